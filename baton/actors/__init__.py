@@ -1,0 +1,1 @@
+"""RolloutActors, TrainActors and what both need. Private."""

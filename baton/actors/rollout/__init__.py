@@ -1,0 +1,1 @@
+"""The rollout side: engines, episodes and the HTTP endpoint. Private."""

@@ -1,0 +1,105 @@
+"""The RolloutActor: one replica of the engine, with its episodes, rewards and endpoint. A thin shell round them."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from typing import TYPE_CHECKING
+
+from baton.actors.worker import Setup, Worker
+from baton.types import Episode, GroupRequest, Metrics, Receipt, Transcript
+
+if TYPE_CHECKING:
+    from baton.actors.rollout.engine import Engine
+    from baton.actors.rollout.prompting import Prompter
+    from baton.actors.weights import Address
+
+
+class RolloutActor(Worker):
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self._progress = 0.0, time.monotonic()
+        self._engine: Engine | None = None
+
+    async def start(self) -> int:
+        """Loads the model. Returns how many ranks will receive weights."""
+        from baton.actors.rollout.episodes import EpisodeRunner
+        from baton.rewards.pool import RewardPool
+
+        config = self.setup.config
+        engine, self._prompter = await asyncio.to_thread(self._load)
+        self._rewards = RewardPool(config.rewards, config.rollout.reward_workers)
+        await self._rewards.start()
+        self._runner = EpisodeRunner(config, engine, self._prompter, self._rewards)
+        self._engine = engine
+        return engine.ranks
+
+    async def open_endpoint(self) -> str:
+        from baton.actors.rollout.endpoint import Endpoint
+
+        self._runner.endpoint = Endpoint(self.setup.config, self.engine, self._prompter)
+        return await self._runner.endpoint.start(self.setup.host)
+
+    async def generate(self, request: GroupRequest) -> AsyncIterator[list[Episode] | list[Transcript]]:
+        """Yields scored episodes as they finish, in any order. Last come all of their transcripts, in index order."""
+        tasks = [asyncio.create_task(self._runner.run(request, index)) for index in request.indices]
+        try:
+            waiting = set(tasks)
+            while waiting:
+                done, waiting = await asyncio.wait(waiting, return_when=asyncio.FIRST_COMPLETED)
+                yield [task.result()[0] for task in done]
+            yield [task.result()[1] for task in tasks]
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    async def connect(self, address: Address) -> None:
+        await self.engine.connect(address, self.setup.host, self.patience)
+
+    async def load_weights(self) -> list[Receipt]:
+        receipts = await self.engine.load_weights()
+        self._progress = self._progress[0], time.monotonic()
+        return receipts
+
+    async def sleep(self) -> None:
+        await self.engine.sleep()
+
+    def counters(self) -> Metrics:
+        return self.engine.counters()
+
+    def stalled_for(self) -> float:
+        """How long the engine has had requests without advancing any. Waiting for tools or rewards is not a stall."""
+        if self._engine is None:
+            return 0.0
+        counters = self._engine.counters()
+        work = counters["sampled_tokens"] + counters["prefilled_tokens"]
+        if work != self._progress[0] or not counters["requests"]:
+            self._progress = work, time.monotonic()
+        return time.monotonic() - self._progress[1]
+
+    async def close(self) -> None:
+        if self._engine is not None:
+            if self._runner.endpoint:
+                await self._runner.endpoint.close()
+            self._rewards.close()
+            await self._engine.close()
+
+    @property
+    def engine(self) -> Engine:
+        assert self._engine is not None, "start() comes first"
+        return self._engine
+
+    def _load(self) -> tuple[Engine, Prompter]:
+        from baton.actors.rollout.prompting import Prompter
+        from baton.chat import ChatFormat
+
+        config = self.setup.config
+        chat = ChatFormat(config.model, config.data.chat_template_kwargs)
+        if self.setup.engine == "vllm":
+            from baton.actors.rollout.vllm_engine import VllmEngine
+
+            return VllmEngine(config, self.device, chat.max_context, self.setup.colocated), Prompter(chat)
+        from baton.actors.rollout.torch_engine import TorchEngine
+
+        return TorchEngine(config.model, self.device, **config.rollout.engine_args), Prompter(chat)

@@ -1,0 +1,34 @@
+"""Draws tokens so that a sample depends on its own seed alone, not on its batch or its device."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def sample(logits: Tensor, temperatures: Sequence[float], rngs: Sequence[np.random.Generator]) -> tuple[Tensor, Tensor]:
+    """From logits [rows, vocabulary], the drawn ids [rows] and all log-probs [rows, vocabulary].
+
+    An exponential race picks the largest probability / noise. Unlike an inverse CDF, it seldom changes its pick when
+    rounding changes the logits. It is run twice, for a block of the vocabulary and then inside that block, which draws
+    from the same distribution with twice the vocabulary's square root of random numbers.
+    """
+    logits = logits.float()
+    if any(temperature not in (0, 1) for temperature in temperatures):
+        logits = logits / logits.new_tensor([temperature or 1.0 for temperature in temperatures])[:, None]
+    logprobs = logits.log_softmax(-1)
+    rows, vocabulary = logprobs.shape
+    side = math.isqrt(vocabulary - 1) + 1
+    blocks = logprobs.new_zeros(rows, side * side)
+    blocks[:, :vocabulary] = logprobs.exp()
+    blocks = blocks.view(rows, side, side)
+    noise = torch.from_numpy(np.stack([rng.standard_exponential((2, side)) for rng in rngs])).to(blocks.device)
+    block = (blocks.sum(-1) / noise[:, 0]).argmax(-1)
+    ids = block * side + (blocks[torch.arange(rows, device=blocks.device), block] / noise[:, 1]).argmax(-1)
+    if 0 in temperatures:
+        ids = torch.where(logits.new_tensor(temperatures) == 0, logprobs.argmax(-1), ids)
+    return ids.clamp_max(vocabulary - 1), logprobs

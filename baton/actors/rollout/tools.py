@@ -1,0 +1,84 @@
+"""Plain Python functions as tools."""
+
+import asyncio
+import inspect
+import json
+import re
+import typing
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import pydantic
+
+from baton import user_code
+from baton.actors.rollout.user_calls import UserThread
+from baton.config.schema import Code
+from baton.errors import ConfigError, one_line
+
+
+class Toolbox:
+    def __init__(self, tools: Sequence[Code], timeout: float) -> None:
+        self._timeout = timeout
+        self._tools: dict[str, tuple[Callable[..., Any], Any]] = {}
+        self.schemas: list[dict[str, Any]] = []
+        for i, code in enumerate(tools):
+            key, name = f"rollout.tools.{i}", user_code.name_of(code)
+            function = user_code.load(code, key)
+            if name in self._tools:
+                raise ConfigError(f"{key}: there are two tools named '{name}'. Rename one.")
+            try:
+                description, model = _describe(function)
+                parameters = _without_titles(model.model_json_schema())
+            except (pydantic.PydanticUserError, NameError, TypeError) as error:
+                raise ConfigError(f"{key}: its parameters cannot be given in JSON. {one_line(error)}") from None
+            self._tools[name] = function, model
+            schema = {"name": name, "description": description, "parameters": parameters}
+            self.schemas.append({"type": "function", "function": schema})
+
+    async def call(self, name: str, arguments: dict[str, Any]) -> tuple[str, bool]:
+        """The text for the model, and whether the call failed."""
+        if name not in self._tools:
+            return f"Error: there is no tool '{name}'. The tools are: {', '.join(self._tools)}.", True
+        function, model = self._tools[name]
+        try:
+            checked = model.model_validate(arguments)
+        except pydantic.ValidationError as error:
+            problems = "; ".join(f"{'.'.join(map(str, entry['loc']))}: {entry['msg']}" for entry in error.errors())
+            return f"Error: wrong arguments. {problems}", True
+        given = {model.model_fields[field].alias: getattr(checked, field) for field in checked.model_fields_set}
+        try:
+            with UserThread() as thread:
+                async with asyncio.timeout(self._timeout) as limit:
+                    result = await thread.call(function, **given)
+            text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
+            return text.encode(errors="replace").decode(), False
+        except Exception as error:
+            return (
+                f"Error: timed out after {self._timeout:g} s." if limit.expired() else f"Error: {one_line(error)}",
+                True,
+            )
+
+
+def _describe(function: Callable[..., Any]) -> tuple[str, Any]:
+    """The docstring's summary, and a model of the signature with descriptions from `Args:` or `:param` lines."""
+    doc = inspect.getdoc(function) or ""
+    summary, *rest = re.split(r"(?m)^(?=(?:Args|Arguments|Returns|Raises):|:param )", doc, maxsplit=1)
+    entries = re.findall(r"(?m)^( +|:param )(\w+)(?: \(.*?\))?: *(.*(?:\n\1 +.*)*)", "".join(rest))
+    meanings = {name: " ".join(text.split()) for _, name, text in entries}
+    hints = typing.get_type_hints(function, include_extras=True) if inspect.isroutine(function) else {}
+    fields: dict[str, Any] = {}
+    for name, parameter in inspect.signature(function).parameters.items():
+        if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            default = ... if parameter.default is parameter.empty else parameter.default
+            described: dict[str, Any] = {"description": meanings[name]} if name in meanings else {}
+            # Aliases, because a parameter may be called `json` or `schema`, which a pydantic field may not.
+            fields[f"field_{name}"] = hints.get(name, Any), pydantic.Field(default, alias=name, **described)
+    settings = pydantic.ConfigDict(extra="forbid", coerce_numbers_to_str=True)
+    return summary.strip(), pydantic.create_model("Arguments", __config__=settings, **fields)
+
+
+def _without_titles(schema: dict[str, Any]) -> dict[str, Any]:
+    for entry in (schema, *schema["properties"].values()):
+        entry.pop("title", None)
+    del schema["additionalProperties"]
+    return schema

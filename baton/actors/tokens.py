@@ -1,0 +1,10 @@
+"""Comparing runs of token ids."""
+
+import numpy as np
+
+
+def shared_length(a: np.ndarray, b: np.ndarray) -> int:
+    """The length of the longest common prefix."""
+    length = min(len(a), len(b))
+    differs = np.flatnonzero(a[:length] != b[:length])
+    return int(differs[0]) if len(differs) else length

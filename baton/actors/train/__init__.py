@@ -1,0 +1,1 @@
+"""The train side: advantages, packing, the loss and the backends. Private."""

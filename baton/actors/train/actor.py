@@ -1,0 +1,179 @@
+"""The TrainActor: one rank of the train group. A thin shell round the learner and its backend."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from bisect import bisect_right
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from itertools import accumulate
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import ray
+
+from baton.actors.worker import Setup, Worker, on_node
+from baton.storage import replace_file
+from baton.types import Batch, Receipt, StepResult, Transcript
+
+if TYPE_CHECKING:
+    from baton.actors.weights import Address, Link
+
+T = TypeVar("T")
+
+
+class _Abandoned(Exception):
+    pass
+
+
+class TrainActor(Worker):
+    """All of torch's work runs on one thread, so the event loop can always say whether that work is advancing."""
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self._thread = ThreadPoolExecutor(1, "train")
+        self._last_beat: float | None = None
+        self._abandoning = False
+        self._stores: dict[int | None, Any] = {}
+        self._links: dict[int, Link] = {}
+
+    def stalled_for(self) -> float:
+        return 0.0 if (beat := self._last_beat) is None else time.monotonic() - beat
+
+    async def listen(self, replica: int | None) -> Address:
+        """Hosts the rendezvous for a rollout replica's link, or with None for the train group."""
+        from baton.actors.weights import host_store
+
+        self._stores[replica], address = host_store(self.setup.host, self.patience)
+        return address
+
+    async def start(self, rank: int, address: Address) -> None:
+        """Joins the train group and loads the model."""
+        self._rank = rank
+        await self._work(lambda: self._start(address))
+
+    async def connect(self, replica: int, ranks: int) -> bool:
+        """Off the working thread, so that a replica which never arrives holds up nothing."""
+        from baton.actors.weights import Link
+
+        store = self._stores[replica]
+        try:
+            arguments = store, 0, ranks + 1, self.setup.host, self.device, self.patience
+            link = await asyncio.get_running_loop().run_in_executor(ThreadPoolExecutor(1), Link, *arguments)
+        except RuntimeError:
+            return False
+        if self._stores[replica] is store:
+            self._links[replica] = link
+        return True
+
+    async def train(self, batch: Batch) -> StepResult | None:
+        """Rank 0 returns the result, unless the step was abandoned."""
+        starts = [0, *accumulate(batch.sizes)]
+
+        def fetch(places: list[int]) -> list[Transcript]:
+            owners = [bisect_right(starts, place) - 1 for place in places]
+            needed = sorted(set(owners))
+            chunks = dict(zip(needed, ray.get([batch.chunks[chunk] for chunk in needed])))
+            return [chunks[chunk][place - starts[chunk]] for place, chunk in zip(places, owners)]
+
+        try:
+            result = await self._work(lambda: self._learner.step(batch.step, batch.episodes, fetch))
+        except _Abandoned:
+            return None
+        await self._work(self._release_memory)
+        return result if self._rank == 0 else None
+
+    def abandon(self) -> None:
+        """Gives up the step in progress at its next pass, leaving the weights as they were, ready to be saved."""
+        self._abandoning = True
+
+    async def send_weights(self, version: int, replicas: list[int]) -> tuple[Receipt, list[int]]:
+        """Collective. Returns what this rank sent, and the replicas whose links broke."""
+        from baton.actors.weights import send_weights
+
+        def weights() -> Any:
+            for weight in self._backend.weights(self._backend.dtype, file_layout=self.setup.engine == "vllm"):
+                # The wait may be for a stuck replica, so give the controller time to blame that one first.
+                self._last_beat = time.monotonic() + 2 * self.setup.config.cluster.stuck_timeout
+                yield weight
+
+        links = {replica: self._links[replica] for replica in replicas}
+        receipt, broken = await self._work(lambda: send_weights(weights(), version, links))
+        for replica in broken:
+            links[replica].close()
+        return receipt, broken
+
+    async def save(self, folder: str) -> str | None:
+        from baton.actors.train.shard_files import save_tensors
+
+        return await self._work(lambda: save_tensors(self._backend.tensors(), folder, self._beat))
+
+    async def load(self, folder: str) -> str | None:
+        from baton.actors.train.shard_files import load_tensors
+
+        return await self._work(lambda: load_tensors(self._backend.tensors(), folder, self._beat))
+
+    async def export(self, folder: Path, node: str) -> None:
+        """Writes the model into `folder` on the Ray node `node`."""
+        from baton.actors.train.export import model_files
+
+        def write() -> None:
+            for name, data in model_files(self._backend, leader=self._rank == 0):
+                if node == ray.get_runtime_context().get_node_id():
+                    replace_file(folder / name, data)
+                else:
+                    ray.get(on_node(replace_file, node).remote(folder / name, data))
+                self._beat()
+
+        await self._work(write)
+
+    def _beat(self) -> None:
+        self._last_beat = time.monotonic()
+
+    def _before_pass(self) -> None:
+        import torch
+
+        from baton.actors.train.sharding import all_reduce
+
+        self._beat()
+        if all_reduce(torch.tensor(int(self._abandoning), device=self.device), "MAX"):
+            raise _Abandoned
+
+    async def _work(self, function: Callable[[], T]) -> T:
+        def watched() -> T:
+            self._beat()
+            try:
+                return function()
+            finally:
+                self._last_beat = None
+
+        return await asyncio.get_running_loop().run_in_executor(self._thread, watched)
+
+    def _start(self, address: Address) -> None:
+        from datetime import timedelta
+
+        import torch.distributed as dist
+
+        from baton.actors.train.learner import Learner
+        from baton.actors.train.torch_backend import TorchBackend
+        from baton.actors.weights import join_store
+
+        config, size = self.setup.config, self.setup.config.train.replicas
+        dist.init_process_group(
+            "nccl" if self.device.type == "cuda" and self.setup.own_gpus else "gloo",
+            store=join_store(address, self.patience),
+            rank=self._rank,
+            world_size=size,
+            timeout=timedelta(seconds=self.patience),
+        )
+        self._backend = TorchBackend(config, self.device)
+        self._backend.before_pass = self._before_pass
+        self._learner = Learner(config, self._backend)
+        self._release_memory()
+
+    def _release_memory(self) -> None:
+        if self.setup.colocated:
+            import torch
+
+            torch.cuda.empty_cache()

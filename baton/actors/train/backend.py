@@ -1,0 +1,102 @@
+"""The interface of a train backend, with the parts that do not depend on who makes the update."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from baton.actors.models import compute_dtype
+from baton.actors.train.packing import Pack
+from baton.actors.train.policy import Policy
+from baton.actors.train.sharding import all_reduce, local, reshard, whole
+from baton.actors.weights import NamedWeight
+from baton.config.schema import Config, TrainConfig
+
+# A pack, and its term of the loss as a function of its log-probs. The batch's loss is the sum over packs and ranks.
+Microbatch = tuple[Pack, Callable[[Tensor], Tensor]]
+
+
+class Backend(ABC):
+    """Every method is collective: all ranks call it, in the same order."""
+
+    policy: Policy
+    optimizer: torch.optim.Optimizer
+
+    def __init__(self, config: Config, device: torch.device) -> None:
+        self.config, self.device = config, device
+        self.dtype = compute_dtype(config.model.dtype, device)
+        self.before_pass: Callable[[], None] = lambda: None  # may raise, on all ranks at once, to give up the update
+
+    @abstractmethod
+    def update(self, microbatches: Sequence[Microbatch], step: int) -> tuple[float, float]:
+        """One optimizer step, skipped if the gradient is not finite. Every rank has the same number of micro-batches.
+
+        Returns the gradient's norm before clipping, and the learning rate.
+        """
+
+    def weights(self, dtype: torch.dtype, file_layout: bool = False) -> Iterator[NamedWeight]:
+        """Whole tensors, a few at a time. `file_layout` gives them the names and shapes they have in a saved model."""
+        from transformers.core_model_loading import revert_weight_conversion
+
+        reshard(self.policy)
+        aliases: dict[Tensor, list[str]] = {}
+        for name, parameter in self.policy.model.named_parameters(remove_duplicate=False):
+            aliases.setdefault(parameter, []).append(name)
+        for _, block in groupby(aliases.items(), key=lambda item: item[1][0].rsplit(".", 2)[0]):
+            untied = {}
+            for parameter, names in block:
+                if file_layout and len(names) == 1:
+                    untied[names[0]] = whole(parameter, dtype)
+                else:
+                    yield names, whole(parameter, dtype)
+            if untied:
+                yield from (([name], t) for name, t in revert_weight_conversion(self.policy.model, untied).items())
+
+    def tensors(self) -> dict[str, Tensor]:
+        """The weights and optimizer state by name, sharded as they are held. Loading a checkpoint fills these in."""
+        reshard(self.policy)
+        tensors = {}
+        for name, parameter in self.policy.model.named_parameters():
+            tensors[f"model/{name}"] = parameter.detach()
+            if isinstance(self.optimizer, torch.optim.AdamW):
+                state = self.optimizer.state[parameter]
+                if not state:
+                    state["step"] = torch.zeros((), device=self.device)
+                    state["exp_avg"], state["exp_avg_sq"] = torch.zeros_like(parameter), torch.zeros_like(parameter)
+                tensors |= {f"optimizer/{name}/{part}": tensor for part, tensor in state.items()}
+        return tensors
+
+    def make_optimizer(self) -> torch.optim.Optimizer:
+        train = self.config.train
+        kind: Any = torch.optim.AdamW if train.optimizer == "adamw" else torch.optim.SGD
+        return kind(self.policy.parameters(), lr=train.lr, weight_decay=train.weight_decay, fused=True)
+
+    def clip_gradients(self) -> float:
+        """Returns the norm from before clipping. A parameter that got no gradient gets zeros, as it would if sharded."""
+        reshard(self.policy)
+        gradients, sharded = [], False
+        for parameter in self.policy.parameters():
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+            gradients.append(local(parameter.grad))
+            sharded = sharded or gradients[-1] is not parameter.grad
+        # On CPUs, torch's own norm of a large float32 tensor is off by 0.2%; a dot product is much closer.
+        squares = torch.stack([gradient.flatten() @ gradient.flatten() for gradient in gradients]).double().sum()
+        norm, limit = math.sqrt(all_reduce(squares) if sharded else squares), self.config.train.max_grad_norm
+        if limit is not None and limit < norm < math.inf:
+            torch._foreach_mul_(gradients, limit / (norm + 1e-6))
+        return norm
+
+
+def learning_rate(train: TrainConfig, step: int) -> float:
+    """For steps from 1. The decay is such that the last step still learns."""
+    if step <= train.warmup_steps:
+        return train.lr * step / train.warmup_steps
+    done = (step - 1 - train.warmup_steps) / (train.steps - train.warmup_steps)
+    return train.lr * {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[train.schedule]

@@ -1,0 +1,53 @@
+"""The trained model as the files that `from_pretrained` reads, made without holding all of it at once."""
+
+from __future__ import annotations
+
+import copy
+import json
+from collections.abc import Iterator
+
+import safetensors.torch
+import torch
+
+from baton.actors.train.backend import Backend
+
+SHARD_BYTES = 1 << 30
+
+
+def model_files(backend: Backend, leader: bool) -> Iterator[tuple[str, bytes]]:
+    """Names and contents, on the leading rank. The others yield nothing, but must read this to its end.
+
+    The float32 master weights are saved, since rounding to bfloat16 would erase much of a small update.
+    """
+    model, shard = backend.policy.model, {}
+    parameters = {name for name, _ in model.named_parameters(remove_duplicate=False)}
+    buffers = [([name], tensor) for name, tensor in model.state_dict().items() if name not in parameters]
+    index: dict[str, str] = {}
+    total = 0
+
+    def flush(last: bool) -> tuple[str, bytes]:
+        file = "model.safetensors" if last and not index else f"model-{len(set(index.values())) + 1:05d}.safetensors"
+        index.update(dict.fromkeys(shard, file))
+        return file, safetensors.torch.save(shard, metadata={"format": "pt"})
+
+    for source in (backend.weights(torch.float32, file_layout=True), buffers):
+        for names, tensor in source:
+            if not leader:
+                continue
+            if shard and sum(held.nbytes for held in shard.values()) + tensor.nbytes > SHARD_BYTES:
+                yield flush(last=False)
+                shard = {}
+            shard[names[0]] = tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
+            total += tensor.nbytes
+    if not leader:
+        return
+    yield flush(last=True)
+    if len(set(index.values())) > 1:
+        yield (
+            "model.safetensors.index.json",
+            json.dumps({"metadata": {"total_size": total}, "weight_map": index}).encode(),
+        )
+    config = copy.deepcopy(model.config)
+    config.dtype, config.architectures = torch.float32, [type(model).__name__]
+    yield "generation_config.json", model.generation_config.to_json_string().encode()
+    yield "config.json", config.to_json_string().encode()

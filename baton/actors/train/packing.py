@@ -1,0 +1,66 @@
+"""Packs sequences as prefix trees, so that what they share goes through the model once.
+
+A pack lists a tree's tokens depth first. The descendants of token j are then the tokens from j up to `ends[j]`, so
+token i attends to j exactly when j <= i < ends[j].
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from baton.actors.tokens import shared_length
+from baton.types import TokenSequence
+
+
+@dataclass
+class Pack:
+    ids: np.ndarray  # [tokens]
+    positions: np.ndarray  # [tokens]
+    ends: np.ndarray  # [tokens]
+    sources: np.ndarray  # [sampled]: the token whose logits predict each sampled token
+    targets: np.ndarray  # [sampled]: the sampled ids, member after member
+    members: list[int]  # the sequences in this pack, as indices into the caller's list
+
+
+def pack_sequences(sequences: Sequence[TokenSequence], budget: int) -> list[Pack]:
+    """Packs of at most `budget` distinct tokens. A longer sequence has one to itself, and so has every one at 0."""
+    sampled = {i: at for i, sequence in enumerate(sequences) if len(at := np.flatnonzero(sequence.loss_mask))}
+    inputs = {i: sequences[i].token_ids[: at[-1]].astype(np.int64) for i, at in sampled.items()}
+    plans: list[list[tuple[int, int]]] = []
+    size, previous = 0, np.zeros(0, np.int64)
+    for i in sorted(inputs, key=lambda i: inputs[i].tobytes()):  # neighbours in this order share the most
+        shared = shared_length(previous, inputs[i])
+        if not plans or size + len(inputs[i]) - shared > budget:
+            plans.append([])
+            size = shared = 0
+        plans[-1].append((i, shared))
+        size, previous = size + len(inputs[i]) - shared, inputs[i]
+
+    def build(plan: list[tuple[int, int]]) -> Pack:
+        total = sum(len(inputs[i]) - shared for i, shared in plan)
+        ids, positions, ends = (np.full(total, total) for _ in range(3))
+        path, used, sources = np.zeros(0, np.int64), 0, []
+        for i, shared in plan:
+            ends[path[shared:]] = used
+            new = np.arange(used, used := used + len(inputs[i]) - shared)
+            ids[new], positions[new] = inputs[i][shared:], np.arange(shared, len(inputs[i]))
+            path = np.concatenate([path[:shared], new])
+            sources.append(path[sampled[i] - 1])
+        targets = np.concatenate([sequences[i].token_ids[sampled[i]] for i, _ in plan]).astype(np.int64)
+        return Pack(ids, positions, ends, np.concatenate(sources), targets, [i for i, _ in plan])
+
+    return [build(plan) for plan in plans]
+
+
+def filler_pack() -> Pack:
+    """For a rank that has run out of work, since sharded ranks must all make the same number of passes."""
+    zero = np.zeros(1, np.int64)
+    return Pack(zero, zero, zero + 1, zero, zero, members=[])
+
+
+def balanced_shares(costs: Sequence[int], count: int) -> np.ndarray:
+    """The share that each item falls in. Shares are consecutive, which keeps groups together, and near equal in cost."""
+    sizes = np.asarray(costs, dtype=np.float64)
+    middles = np.cumsum(sizes) - sizes / 2
+    return np.minimum(middles * count // max(sizes.sum(), 1), count - 1).astype(np.int64)

@@ -1,0 +1,114 @@
+"""A causal model as a function from a pack to the log-probs of its sampled tokens."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from baton.actors.attention import eager_attention, run_packed, use_packed_attention
+from baton.actors.models import agrees, probe_tokens
+from baton.actors.train.packing import Pack, pack_sequences
+from baton.actors.train.tree_attention import TreeAttention
+from baton.types import TokenSequence
+
+LOGITS_PER_CHUNK = 1 << 25  # on a GPU, eight times as many
+
+
+class Policy(torch.nn.Module):
+    """If `takes_trees` is false, each pack must hold a single sequence."""
+
+    def __init__(self, model: Any, temperature: float) -> None:
+        super().__init__()
+        self.model, self._temperature = model, temperature
+        self._after_head: Callable[[Tensor], Tensor] | None = None
+        self.takes_trees = False
+
+    @torch.no_grad()
+    def probe(self) -> Policy:
+        """Turns on each fast path that gives this model's own results."""
+        model, tokens = self.model, probe_tokens(self.model, 14)
+        branches = np.array([tokens[:9], tokens[:4] + tokens[9:]])
+        sequences = [TokenSequence(ids, np.arange(9) > 1, np.zeros(9), np.zeros(9)) for ids in branches]
+        (pack,) = pack_sequences(sequences, budget=100)
+        ids = torch.tensor(branches[pack.members], device=model.device)
+        try:
+            with eager_attention(model):
+                logits = model(ids, use_cache=False).logits[:, 1:-1].float() / self._temperature
+            self._after_head = _measure_after_head(model)
+        except (ValueError, RuntimeError, NotImplementedError):  # its kernels need a GPU, which it is not on yet
+            return self
+        expected = logits.log_softmax(-1).gather(2, ids[:, 2:, None]).flatten() * self._temperature
+        self.takes_trees = True
+        self.takes_trees = use_packed_attention(
+            model, lambda: agrees(self(pack) * self._temperature, expected, model.dtype)
+        )
+        return self
+
+    def forward(self, pack: Pack) -> Tensor:
+        """[sampled], in float32, at the sampling temperature. Logits exist only for one chunk of rows at a time."""
+        device = self.model.device
+        rows, row_of_token = np.unique(pack.sources, return_inverse=True)
+        states = self._states(pack)[torch.as_tensor(rows, device=device)]
+        vocabulary = self.model.config.get_text_config().vocab_size
+        size = max(1, LOGITS_PER_CHUNK * (8 if states.is_cuda else 1) // vocabulary)
+        parts, order = [], []
+        for i, chunk in enumerate(states.split(size)):
+            order.append(tokens := np.flatnonzero(row_of_token // size == i))
+            picks = torch.as_tensor(np.stack([row_of_token[tokens] % size, pack.targets[tokens]]), device=device)
+            if (i + 1) * size < len(rows):
+                parts.append(checkpoint(self._pick, chunk, picks, use_reentrant=False))
+            else:  # the backward pass starts with the last chunk, so it is kept
+                parts.append(self._pick(chunk, picks))
+        return torch.cat(parts)[torch.as_tensor(np.argsort(np.concatenate(order)), device=device)]
+
+    def _states(self, pack: Pack) -> Tensor:
+        """For each token, the output head's input; or the logits, where what follows the head is not understood."""
+        ids, positions, ends = torch.as_tensor(
+            np.stack([pack.ids, pack.positions, pack.ends]), device=self.model.device
+        )
+
+        def run() -> Tensor:
+            if self.takes_trees:
+                return run_packed(self.model, ids, positions, TreeAttention(positions, ends))
+            return self.model(ids[None], use_cache=False).logits[0]
+
+        if self._after_head is None:
+            return run()
+        captured = []
+
+        def capture(head: torch.nn.Module, inputs: tuple[Tensor]) -> Tensor:
+            captured.append(inputs[0][0])
+            return inputs[0][:, :0]
+
+        with self.model.get_output_embeddings().register_forward_pre_hook(capture):
+            run()
+        return captured[0]
+
+    def _pick(self, states: Tensor, picks: Tensor) -> Tensor:
+        logits = self._after_head(self.model.get_output_embeddings()(states)) if self._after_head else states
+        logits = logits.float() if self._temperature == 1 else logits.float() / self._temperature
+        return logits.log_softmax(-1)[picks[0], picks[1]]
+
+
+def _measure_after_head(model: Any) -> Callable[[Tensor], Tensor] | None:
+    """What the model does to its head's output, if that is a scale and a soft cap. Found by feeding it known values."""
+    head = model.get_output_embeddings()
+    if not isinstance(head, torch.nn.Linear):
+        return None
+    known = torch.linspace(-80, 80, head.out_features, dtype=torch.float64, device=model.device)
+    known[:2] = torch.tensor([2.0**-12, 2.0**30])
+    with head.register_forward_hook(lambda *_: known.clone()[None, None]):
+        found = model(torch.zeros(1, 1, dtype=torch.int64, device=model.device), use_cache=False).logits[0, 0].double()
+    scale = float(np.float32((found[0] / known[0]).item()))
+    cap = found[1].item() if found[1] < scale * known[1] / 2 else None
+
+    def after_head(logits: Tensor) -> Tensor:
+        logits = logits if scale == 1 else logits * scale
+        return logits if cap is None else torch.tanh(logits / cap) * cap
+
+    return after_head if found.shape == known.shape and torch.allclose(after_head(known), found, atol=1e-5) else None

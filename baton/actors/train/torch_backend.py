@@ -1,0 +1,31 @@
+"""The `torch` backend: a plain loop over micro-batches, with FSDP2 across replicas."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from baton.actors.train.backend import Backend, Microbatch, learning_rate
+from baton.actors.train.sharding import load_policy, place, world_size
+from baton.config.schema import Config
+
+
+class TorchBackend(Backend):
+    def __init__(self, config: Config, device: torch.device) -> None:
+        super().__init__(config, device)
+        self.policy = place(load_policy(config), device, self.dtype)
+        self.optimizer = self.make_optimizer()
+
+    def update(self, microbatches: Sequence[Microbatch], step: int) -> tuple[float, float]:
+        for pack, loss in microbatches:
+            self.before_pass()
+            (loss(self.policy(pack)) * world_size()).backward()  # FSDP averages over ranks, and the loss is a sum
+        norm, rate = self.clip_gradients(), learning_rate(self.config.train, step)
+        if math.isfinite(norm):
+            for group in self.optimizer.param_groups:
+                group["lr"] = rate
+            self.optimizer.step()
+        self.optimizer.zero_grad()
+        return norm, rate

@@ -1,0 +1,223 @@
+"""Sending weights from one train rank to the ranks of one rollout replica, in bounded buckets.
+
+Each replica has a link of its own, so one that dies breaks no other. Headers travel over gloo. The bytes travel over
+gloo between CPUs, over NCCL between GPUs, and through CUDA IPC to a rank on the sender's own GPU, since NCCL refuses
+two ranks on one device.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import math
+import socket
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from baton.errors import WeightUpdateError
+from baton.types import Receipt
+
+BUCKET_BYTES = 256 << 20  # on GPUs. A larger tensor travels alone.
+CPU_BUCKET_BYTES = 16 << 20  # small enough to stay in the processor's cache between copies
+
+NamedWeight = tuple[list[str], Tensor]  # a tied tensor has several names
+
+
+@dataclass(frozen=True)
+class Address:
+    host: str
+    port: int
+
+
+def host_store(host: str, timeout: float) -> tuple[dist.TCPStore, Address]:
+    """A rendezvous on a port that is bound before it is published, and on `host` alone."""
+    listener = socket.create_server((host, 0))
+    port = listener.getsockname()[1]
+    wait = timedelta(seconds=timeout)
+    store = dist.TCPStore(
+        host, port, is_master=True, timeout=wait, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
+    return store, Address(host, port)
+
+
+def join_store(address: Address, timeout: float) -> dist.TCPStore:
+    return dist.TCPStore(address.host, address.port, timeout=timedelta(seconds=timeout))
+
+
+class Checksum:
+    """Of tensors' bits, by name. Integer sums are exact in any order, so every device gives the same one."""
+
+    def __init__(self) -> None:
+        self._sums: dict[str, Tensor] = {}
+
+    def add(self, names: list[str], tensor: Tensor) -> None:
+        integer = torch.int32 if tensor.element_size() == 4 else torch.int16
+        self._sums |= dict.fromkeys(names, tensor.view(integer).sum(dtype=integer))
+
+    def receipt(self, version: int) -> Receipt:
+        sums = sorted((name, int(total)) for name, total in self._sums.items())
+        return Receipt(version, hashlib.sha256(json.dumps(sums).encode()).hexdigest()[:16])
+
+
+class Link:
+    """Rank 0 sends, and the others receive. Every rank constructs its end at the same time."""
+
+    def __init__(self, store: Any, rank: int, size: int, host: str, device: torch.device, timeout: float) -> None:
+        wait = timedelta(seconds=timeout)
+        self._store, self._rank, self._device = store, rank, device
+        options: Any = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
+        options._timeout, options._devices = wait, [dist.ProcessGroupGloo.create_device(hostname=host)]
+        self._gloo: Any = dist.ProcessGroupGloo(dist.PrefixStore("gloo", store), rank, size, options)  # type: ignore
+        store.set(f"device/{rank}", str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else "")
+        gpus = [store.get(f"device/{other}") for other in range(size)]
+        self._uses_gpus = all(gpus)
+        self._any_shared = self._uses_gpus and gpus[0] in gpus[1:]
+        self._shares_gpu = self._uses_gpus and rank > 0 and gpus[rank] == gpus[0]
+        apart = [other for other in range(size) if other == 0 or gpus[other] != gpus[0]]
+        self._nccl: Any = None
+        if self._uses_gpus and len(apart) > 1 and rank in apart:
+            settings: Any = dist.ProcessGroupNCCL.Options()
+            settings._timeout = wait
+            self._nccl = dist.ProcessGroupNCCL(dist.PrefixStore("nccl", store), apart.index(rank), len(apart), settings)
+        self._buffer = torch.empty(0, dtype=torch.uint8)
+
+    def send(self, header: dict[str, Any], data: Tensor | None = None) -> None:
+        if data is not None and self._any_shared:
+            torch.cuda.synchronize(self._device)
+            handle = data.untyped_storage()._share_cuda_()[1:]
+            header = header | {"ipc": [{"hex": item.hex()} if isinstance(item, bytes) else item for item in handle]}
+        encoded = torch.frombuffer(bytearray(json.dumps(header).encode()), dtype=torch.uint8)
+        self._broadcast(torch.tensor([len(encoded)]))
+        self._broadcast(encoded)
+        if data is None:
+            return
+        if not self._uses_gpus:
+            self._broadcast(data.cpu())
+            return
+        self._gloo.barrier().wait()  # a receiver that has died shows here, where NCCL would wait for it
+        if self._nccl:
+            self._nccl.broadcast(data, 0).wait()
+        self._gloo.barrier().wait()  # the receivers are done with the buffer
+
+    def receive(self, load: Callable[[list[NamedWeight]], None]) -> int:
+        """Calls `load` on each bucket, whose tensors last only for that call. Returns the sender's version."""
+        failure: Exception | None = None
+        while "version" not in (header := self._receive_header()):
+            data = self._receive_data(header)
+            try:
+                if failure is None:
+                    load(_unpack(header["tensors"], data.to(self._device)))
+            except Exception as error:  # keep reading, so that the sender is not left waiting
+                failure = error
+            del data
+            if self._uses_gpus:
+                torch.cuda.synchronize(self._device)
+                self._gloo.barrier().wait()
+        self._buffer = torch.empty(0, dtype=torch.uint8)
+        if failure is not None:
+            raise WeightUpdateError(f"The engine could not load version {header['version']}: {failure}") from failure
+        return header["version"]
+
+    def close(self) -> None:
+        if self._nccl:
+            self._nccl.abort()
+
+    def _broadcast(self, tensor: Tensor) -> Tensor:
+        self._gloo.broadcast(tensor, 0).wait()
+        return tensor
+
+    def _receive_header(self) -> dict[str, Any]:
+        size = int(self._broadcast(torch.zeros(1, dtype=torch.int64)))
+        return json.loads(self._broadcast(torch.empty(size, dtype=torch.uint8)).numpy().tobytes())
+
+    def _receive_data(self, header: dict[str, Any]) -> Tensor:
+        size = header["bytes"]
+        if self._uses_gpus:
+            self._gloo.barrier().wait()
+        if self._shares_gpu:
+            handle = [bytes.fromhex(item["hex"]) if isinstance(item, dict) else item for item in header["ipc"]]
+            storage = torch.UntypedStorage._new_shared_cuda(self._device.index or 0, *handle)
+            return torch.empty(0, dtype=torch.uint8, device=self._device).set_(storage)[:size]
+        if len(self._buffer) < size:
+            self._buffer = torch.empty(size, dtype=torch.uint8, device=self._device if self._uses_gpus else "cpu")
+        if self._uses_gpus:
+            self._nccl.broadcast(self._buffer[:size], 0).wait()
+            return self._buffer[:size]
+        return self._broadcast(self._buffer[:size])
+
+
+def send_weights(
+    weights: Iterable[NamedWeight], version: int, links: dict[int, Link], bucket_bytes: int | None = None
+) -> tuple[Receipt, list[int]]:
+    """Sends on every link. Returns what was sent, and the keys of the links that broke on the way.
+
+    `weights` is read to its end even with no links, because gathering a sharded tensor takes every train rank.
+    """
+    checksum, broken = Checksum(), []
+
+    def send(header: dict[str, Any], data: Tensor | None = None) -> None:
+        for key in links.keys() - broken:
+            try:
+                links[key].send(header, data)
+            except RuntimeError:
+                broken.append(key)
+
+    for entries, data in _buckets(weights, bucket_bytes):
+        for names, tensor in _unpack(entries, data):
+            checksum.add(names, tensor)
+        send({"tensors": entries, "bytes": len(data)}, data)
+    send({"version": version})
+    return checksum.receipt(version), broken
+
+
+def _buckets(weights: Iterable[NamedWeight], limit: int | None) -> Iterator[tuple[list[Any], Tensor]]:
+    """Copies tensors into one buffer, which is used again for the next bucket."""
+    entries: list[Any] = []
+    buffer, used = torch.empty(0, dtype=torch.uint8), 0
+    for names, tensor in weights:
+        limit = limit or (BUCKET_BYTES if tensor.is_cuda else CPU_BUCKET_BYTES)
+        if entries and used + tensor.nbytes > limit:
+            yield entries, buffer[:used]
+            entries, used = [], 0
+        if len(buffer) < max(limit, tensor.nbytes):
+            buffer = torch.empty(max(limit, tensor.nbytes), dtype=torch.uint8, device=tensor.device)
+        entries.append([names, list(tensor.shape), str(tensor.dtype).removeprefix("torch."), used])
+        _unpack(entries[-1:], buffer)[0][1].copy_(tensor)
+        used += -(-tensor.nbytes // 16) * 16
+    if entries:
+        yield entries, buffer[:used]
+
+
+def _unpack(entries: list[Any], data: Tensor) -> list[NamedWeight]:
+    unpacked = []
+    for names, shape, dtype_name, start in entries:
+        dtype = getattr(torch, dtype_name)
+        unpacked.append((names, data[start : start + math.prod(shape) * dtype.itemsize].view(dtype).view(shape)))
+    return unpacked
+
+
+@torch.no_grad()
+def receive_into(model: torch.nn.Module, link: Link) -> Receipt:
+    """Loads an update into a transformers model. The receipt is read back from the model's own parameters."""
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    missing, checksum = set(parameters), Checksum()
+
+    def load(bucket: list[NamedWeight]) -> None:
+        for names, tensor in bucket:
+            if unknown := [name for name in names if name not in parameters or parameters[name].shape != tensor.shape]:
+                raise KeyError(f"its model has no tensor {unknown[0]} of shape {list(tensor.shape)}")
+            for parameter in {parameters[name] for name in names}:
+                held = parameter.copy_(tensor).to(tensor.dtype)
+                checksum.add([name for name in names if parameters[name] is parameter], held)
+            missing.difference_update(names)
+
+    version = link.receive(load)
+    if missing:
+        raise WeightUpdateError(f"Version {version} of the weights lacks {', '.join(sorted(missing)[:5])}.")
+    return checksum.receipt(version)

@@ -1,0 +1,141 @@
+"""What every actor process does first: its variables, devices, threads, log file and the user's files.
+
+Actors import torch only after this, which is why their modules import it late.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import ctypes
+import os
+import sys
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import psutil
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from baton.config.schema import Config
+from baton.types import Metrics
+
+if TYPE_CHECKING:
+    import torch
+
+# An outer launcher's variables describe its processes, not ours, and would mislead torch and transformers.
+_LAUNCHER_VARIABLES = (
+    *("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "NODE_RANK", "GROUP_RANK"),
+    *("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_", "MLFLOW_RUN_ID"),
+)
+
+
+@dataclass
+class Setup:
+    name: str  # such as rollout-0
+    config: Config
+    engine: str
+    env: dict[str, str]  # passed here rather than in Ray's runtime_env, which Ray logs
+    host: str  # this node's address
+    gpus: list[str]
+    threads: int
+    own_gpus: bool  # no two train ranks share a GPU
+    colocated: bool  # the two sides share GPUs
+    directory: Path  # the controller's working directory
+    files: dict[str, bytes] | None  # the user's files by path; None on the controller's node
+    python_path: list[str]
+
+
+class Worker:
+    def __init__(self, setup: Setup) -> None:
+        self.setup = setup
+        # The controller's own time limits come first. This one only ends a wait that the controller has given up on.
+        self.patience = 4 * max(setup.config.cluster.start_timeout, setup.config.cluster.stuck_timeout)
+        for name in [name for name in os.environ if name.startswith(_LAUNCHER_VARIABLES)]:
+            del os.environ[name]
+        os.environ |= {"OMP_NUM_THREADS": str(setup.threads), "CUDA_VISIBLE_DEVICES": ",".join(setup.gpus)}
+        if interface := _interface_of(setup.host):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
+        os.environ |= {"VLLM_HOST_IP": setup.host} | setup.env
+        if setup.files is None:
+            self._log_to(setup.directory / setup.config.output_dir / "logs" / f"{setup.name}-{os.getpid()}.log")
+        os.chdir(setup.directory if setup.files is None else _unpack(setup.files, setup.config))
+        sys.path += [entry for entry in setup.python_path if entry not in sys.path]
+        if not setup.gpus:
+            keep_freed_memory()
+
+    async def prepare(self) -> None:
+        """Imports torch, which takes seconds, without blocking the event loop."""
+        await asyncio.to_thread(lambda: self.device)
+
+    @property
+    def device(self) -> torch.device:
+        import torch
+
+        return torch.device("cuda", 0) if self.setup.gpus else torch.device("cpu")
+
+    def usage(self) -> Metrics:
+        """Memory and utilisation of this actor's devices."""
+        if not self.setup.gpus:
+            self._process = getattr(self, "_process", None) or psutil.Process()
+            busy = self._process.cpu_percent() / 100 / self.setup.threads
+            return {"cpu/memory_gb": self._process.memory_info().rss / 2**30, "cpu/utilization": busy}
+        import torch
+
+        usage = {}
+        for index, gpu in enumerate(self.setup.gpus):
+            with suppress(ImportError, RuntimeError):  # these need nvidia-ml-py
+                usage[f"gpu{gpu}/memory_gb"] = torch.cuda.device_memory_used(index) / 2**30
+                usage[f"gpu{gpu}/utilization"] = torch.cuda.utilization(index) / 100
+        return usage
+
+    @staticmethod
+    def _log_to(path: Path) -> None:
+        with suppress(OSError), path.open("wb") as log:
+            for stream in (sys.stdout, sys.stderr):
+                stream.flush()
+                os.dup2(log.fileno(), stream.fileno())
+
+
+def on_node(function: Callable[..., Any], node: str) -> Any:
+    """`function` as a Ray task that runs on the node with this id."""
+    return ray.remote(num_cpus=0, scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False))(function)
+
+
+def keep_freed_memory() -> None:
+    """glibc returns each large block to the kernel, and the next step then pays to fault its pages in again."""
+    with suppress(OSError, AttributeError):
+        mallopt = ctypes.CDLL("libc.so.6").mallopt
+        for option, value in ((-1, 2**31 - 1), (-3, 2**30), (-8, 1)):  # M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_ARENA_MAX
+            mallopt(option, value)
+
+
+def _interface_of(host: str) -> str | None:
+    interfaces = psutil.net_if_addrs().items()
+    return next((name for name, addresses in interfaces if any(entry.address == host for entry in addresses)), None)
+
+
+def _unpack(files: dict[str, bytes], config: Config) -> Path:
+    """Lays the files out under a new working directory, and points the config's absolute paths there too."""
+    root = Path(tempfile.mkdtemp(prefix="files-", dir=ray._private.worker.global_worker.node.get_session_dir_path()))
+    directory = root.joinpath("work", *["up"] * max((Path(name).parts.count("..") for name in files), default=0))
+    directory.mkdir(parents=True)
+
+    def moved(entry: Any) -> Any:
+        is_shipped = isinstance(entry, str) and os.path.normpath(entry.rpartition(":")[0] or entry) in files
+        return f"{root}{entry}" if is_shipped and os.path.isabs(entry) else entry
+
+    for name, data in files.items():
+        path = (directory / moved(name)).resolve()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(data)
+    rollout = config.rollout
+    rollout.tools, rollout.agent = [moved(tool) for tool in rollout.tools], moved(rollout.agent)
+    rollout.environment, config.model.chat_template = moved(rollout.environment), moved(config.model.chat_template)
+    for reward in config.rewards:
+        reward.fn = moved(reward.fn)
+    return directory

@@ -1,0 +1,62 @@
+"""The command line. Nothing heavy is imported until the config has been read."""
+
+import argparse
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from baton.errors import BatonError, ConfigError
+
+_COMMANDS = {
+    "train": "train, or resume the run in output_dir",
+    "check": "check the config, data, rewards and resources without loading weights",
+    "serve": "start only the rollout replicas and their OpenAI-compatible endpoints",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns the exit status: 0 done, 2 bad config or data, 1 any other failure."""
+    arguments = _parse(argv)
+    signal.signal(signal.SIGTERM, _interrupt)
+    try:
+        _run(arguments)
+    except BatonError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, ConfigError) else 1
+    except KeyboardInterrupt:
+        print("Stopped.", file=sys.stderr)
+        return 1
+    return 0
+
+
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="baton", description="Reinforcement learning for language models.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, summary in _COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary)
+        command.add_argument("config", nargs="?", help="a YAML file; on a job platform, its parameters by default")
+        command.add_argument("overrides", nargs="*", metavar="key=value", help="such as train.lr=1e-5")
+        if name == "check":
+            command.add_argument("--smoke", action="store_true", help="also train, transfer and save at full length")
+    arguments, late = parser.parse_known_args(argv)  # argparse loses track of overrides that follow a flag
+    if flags := [entry for entry in late if entry.startswith("-")]:
+        parser.error(f"unrecognized argument {flags[0]}; write overrides as key=value")
+    words = [word for word in (arguments.config, *arguments.overrides, *late) if word]
+    has_file = words and ("=" not in words[0] or os.path.exists(words[0]))
+    arguments.config, arguments.overrides = (words[0], words[1:]) if has_file else (None, words)
+    return arguments
+
+
+def _run(arguments: argparse.Namespace) -> None:
+    from baton.config.load import load_config, platform_parameters
+
+    config = load_config(arguments.config, arguments.overrides, platform_parameters())
+    from baton.controller import commands
+
+    getattr(commands, arguments.command)(config, **({"smoke": True} if getattr(arguments, "smoke", False) else {}))
+
+
+def _interrupt(*_: Any) -> None:
+    raise KeyboardInterrupt

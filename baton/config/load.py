@@ -1,0 +1,130 @@
+"""From a YAML file or a mapping, with overrides, to a validated Config."""
+
+import dataclasses
+import os
+import typing
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import pydantic
+
+from baton.config.rules import broken_rules
+from baton.config.schema import Config
+from baton.config.tree import MAX_BYTES, apply_override, copy_tree, merge, parse_yaml, resolve_references
+from baton.errors import ConfigError, nearest
+from baton.text_files import open_text
+
+Source = str | os.PathLike[str] | Mapping[str, Any]
+
+_MOSAIC_PARAMETERS = Path("/mnt/config/parameters.yaml")
+_TRUNCATING = {"top_p", "top_k", "min_p", "repetition_penalty"}
+
+
+@dataclasses.dataclass
+class _Document:
+    """Hands pydantic's settings down to the sections, which have none of their own."""
+
+    __pydantic_config__ = pydantic.ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
+    config: Config
+
+
+def load_config(source: Source | None, overrides: Sequence[str] = (), parameters: Path | None = None) -> Config:
+    """`parameters` is laid over `source`, and `overrides` over both."""
+    if source is None and parameters is None:
+        raise ConfigError("Name a config file, as in: baton train yamls/demo.yaml")
+    tree: dict[str, Any] = {}
+    for layer in (source, parameters):
+        found = {} if layer is None else copy_tree(layer if isinstance(layer, Mapping) else _read(Path(layer)))
+        if not isinstance(found, dict):
+            raise ConfigError(f"{layer}: a config is a mapping of keys such as 'model' and 'data'.")
+        tree = merge(tree, found)
+    for override in overrides:
+        apply_override(tree, override)
+    config = _validate(resolve_references(tree))
+    if problems := list(broken_rules(config)):
+        raise ConfigError(*problems)
+    return config
+
+
+def platform_parameters() -> Path | None:
+    """The file in which Databricks AI Runtime or MosaicML has put the job's `parameters`."""
+    if named := os.environ.get("HYPERPARAMETERS_PATH"):
+        return Path(named)
+    return _MOSAIC_PARAMETERS if _MOSAIC_PARAMETERS.is_file() else None
+
+
+def config_keys(section: Any = Config, prefix: str = "") -> Iterator[tuple[str, dataclasses.Field[Any]]]:
+    """Every dotted key. A list's entries count as one section: `rewards.fn`."""
+    for field in dataclasses.fields(section):
+        yield prefix + field.name, field
+        inner = typing.get_args(field.type)[0] if typing.get_origin(field.type) is list else field.type
+        if dataclasses.is_dataclass(inner):
+            yield from config_keys(inner, f"{prefix}{field.name}.")
+
+
+def _read(path: Path) -> Any:
+    try:
+        with open_text(path) as file:
+            return parse_yaml(file.read(MAX_BYTES + 1), str(path))
+    except OSError as error:
+        raise ConfigError(f"Cannot read the config {path}: {error.strerror}.") from None
+
+
+def _validate(tree: dict[str, Any]) -> Config:
+    # A section with nothing under it reads as null, and a reward may be given by its name alone.
+    sections = {field.name for field in dataclasses.fields(Config) if field.default is dataclasses.MISSING}
+    tree = {name: value for name, value in tree.items() if value is not None or name not in sections}
+    if isinstance(tree.get("rewards"), list):
+        tree["rewards"] = [entry if isinstance(entry, dict) else {"fn": entry} for entry in tree["rewards"]]
+    if isinstance(tree.get("env"), dict):
+        tree["env"] = {name: str(v).lower() if isinstance(v, bool) else v for name, v in tree["env"].items()}
+    problems = dict(_booleans_for_numbers(tree))
+    try:
+        config = pydantic.TypeAdapter(_Document).validate_python({"config": tree}).config
+    except pydantic.ValidationError as error:
+        for detail in error.errors():
+            problems.setdefault(*_explain(detail))
+    if problems:
+        raise ConfigError(*(f"{name}: {problem}" for name, problem in problems.items()))
+    return config
+
+
+def _booleans_for_numbers(tree: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[str, str]]:
+    """pydantic would read `true` as 1."""
+    if isinstance(tree, dict | list):
+        for name, value in tree.items() if isinstance(tree, dict) else enumerate(tree):
+            yield from _booleans_for_numbers(value, (*path, name))
+    elif isinstance(tree, bool) and (field := dict(config_keys()).get(_schema_key(path))):
+        if {int, float} & {field.type, *typing.get_args(field.type)}:
+            yield ".".join(map(str, path)), f"expected a number, got {str(tree).lower()}."
+
+
+def _schema_key(path: Sequence[Any]) -> str:
+    return ".".join(str(part) for part in path if not isinstance(part, int))
+
+
+def _explain(detail: Mapping[str, Any]) -> tuple[str, str]:
+    path, keys = detail["loc"][1:], dict(config_keys())
+    if detail["type"] == "unexpected_keyword_argument":
+        return ".".join(map(str, path)), _unknown_key(_schema_key(path), list(keys))
+    if path[-1] in ("str", "callable"):  # pydantic reports each member of a union
+        path = path[:-1]
+    field = keys.get(_schema_key(path))
+    meaning = f" ({field.metadata['description']})" if field else ""
+    if detail["type"] == "missing":
+        return ".".join(map(str, path)), f"this key is required.{meaning}"
+    expected = "Input should be a mapping of keys" if detail["type"] == "dataclass_type" else detail["msg"]
+    got = "" if path[0] == "env" else f", got {detail['input']!r:.80}"
+    return ".".join(map(str, path)), f"{expected.replace('Input should be', 'expected')}{got}.{meaning}"
+
+
+def _unknown_key(name: str, keys: list[str]) -> str:
+    parent, _, leaf = name.rpartition(".")
+    if leaf in _TRUNCATING:
+        return "not supported, because the trainer could not match such a sampler's log-probs. Use rollout.temperature."
+    if leaf == "learning_rate":
+        return "unknown key. Did you mean 'train.lr'?"
+    siblings = [key for key in keys if key.rpartition(".")[0] == parent]
+    elsewhere = [key for key in keys if key.rpartition(".")[2] == leaf]
+    return "unknown key." + (nearest(name, elsewhere, 0) or nearest(name, siblings, 0))

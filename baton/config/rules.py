@@ -1,0 +1,41 @@
+"""Combinations of keys that cannot work, as far as the config alone tells."""
+
+from collections.abc import Iterator
+
+from baton.config.schema import Config
+
+
+def broken_rules(config: Config) -> Iterator[str]:
+    rollout = config.rollout
+    if not config.rewards and rollout.environment is None and rollout.agent is None:
+        yield "rewards: nothing would score an episode. Add a reward, such as [{fn: gsm8k}], or an environment."
+    if rollout.generations_per_prompt < 2:
+        yield "rollout.generations_per_prompt: a group of one has no baseline, so nothing is learned. Use 2 or more."
+    if rollout.agent is not None and (rollout.tools or rollout.environment is not None):
+        yield "rollout.agent plays the whole episode, so it cannot be combined with rollout.tools or rollout.environment."
+    if rollout.tools and rollout.max_turns == 1:
+        yield "rollout.max_turns: with 1 turn the model never sees the result of rollout.tools. Use 2 or more."
+    if rollout.engine == "torch":
+        yield from needs_vllm(config)
+    if config.cluster.colocate and config.algorithm.max_staleness:
+        yield (
+            "cluster.colocate makes the two sides take turns, so it cannot be combined with algorithm.max_staleness. "
+            "Set max_staleness: 0 or colocate: false."
+        )
+    if "://" in config.output_dir:
+        yield "output_dir: this must be a folder on the first node. Only checkpoint.dir can be a URL."
+    for name in config.env:
+        if not name or "=" in name or "\0" in name + config.env[name]:
+            yield f"env: {name!r} cannot be set as an environment variable."
+
+
+def needs_vllm(config: Config) -> Iterator[str]:
+    """What the built-in engine cannot do."""
+    for name in ("tensor_parallel", "pipeline_parallel"):
+        if getattr(config.rollout, name) > 1:
+            yield f"rollout.{name} needs vLLM's async engine. Set rollout.engine: vllm, or rollout.{name}: 1."
+    for name, value in config.rollout.engine_args.items():
+        if name != "cache_gb":
+            yield f"rollout.engine_args.{name}: the built-in engine takes only cache_gb. Set rollout.engine: vllm."
+        elif not isinstance(value, int | float) or value <= 0:
+            yield f"rollout.engine_args.cache_gb: expected a positive number, got {value!r}."

@@ -1,0 +1,164 @@
+"""Every config key, with its type, default and meaning. docs/config.md is generated from this file.
+
+The sections are plain dataclasses that pydantic validates in load.py, so engines and backends run without pydantic.
+"""
+
+from collections.abc import Callable
+from dataclasses import MISSING, dataclass, field
+from typing import Any, Literal
+
+Code = str | Callable[..., Any]  # file.py:name or module:name; from Python, also the object itself
+
+
+def key(default: Any, meaning: str, **limits: Any) -> Any:
+    metadata = {"description": meaning, **limits}
+    if callable(default):
+        return field(default_factory=default, metadata=metadata)
+    return field(default=default, metadata=metadata)
+
+
+@dataclass(kw_only=True)
+class ModelConfig:
+    name: str = key(MISSING, "A hub name or a folder.", min_length=1)
+    dtype: Literal["auto", "float32", "bfloat16"] = key(
+        "auto", "What both sides compute in. `auto` is bfloat16 on devices with instructions for it."
+    )
+    max_context: int | None = key(None, "Tokens per sequence; null is the model's own limit.", ge=2)
+    chat_template: str | None = key(None, "A Jinja file to use instead of the tokenizer's chat template.")
+    trust_remote_code: bool = key(False, "Run code from the model's repository.")
+
+
+@dataclass(kw_only=True)
+class DataConfig:
+    train: str = key(MISSING, "A JSONL, JSON, Parquet or CSV file, a folder or a hub data set.", min_length=1)
+    eval: str | None = key(None, "Held-out rows, in any of the same forms.")
+    subset: str | None = key(None, "The hub data set's configuration, such as `main`.")
+    train_split: str = key("train", "The split of `data.train`, if it has several.")
+    eval_split: str = key("test", "The split of `data.eval`, if it has several.")
+    prompt_column: str = key("prompt", "The column with the prompt: text or a message list.")
+    prompt_template: str | None = key(None, "Text with `{column}` fields, used instead of `prompt_column`.")
+    system_prompt: str | None = key(None, "Added to every prompt that has no system message.")
+    chat_template_kwargs: dict[str, Any] = key(dict, "Passed to the chat template, such as `enable_thinking`.")
+    long_prompts: Literal["refuse", "skip"] = key("refuse", "What happens to rows that leave no room for a reply.")
+    shuffle: bool = key(True, "A new seeded order for each pass; false is file order, wrapping round at the end.")
+
+
+@dataclass(kw_only=True)
+class RewardConfig:
+    fn: Code = key(MISSING, "A built-in name, `file.py:function` or `module:function`.")
+    name: str | None = key(None, "Its name in `scores` and the metrics; null is the function's.", min_length=1)
+    weight: float = key(1.0, "Its factor in the episode's reward.")
+    args: dict[str, Any] = key(dict, "Fixed arguments for the function.")
+    timeout: float = key(60.0, "Seconds for one call, after which its worker is killed.", gt=0)
+
+
+@dataclass(kw_only=True)
+class RolloutConfig:
+    engine: Literal["auto", "torch", "vllm"] = key("auto", "`auto` is vLLM on GPUs if it is installed.")
+    replicas: int = key(1, "How many RolloutActors.", ge=1, le=4096)
+    generations_per_prompt: int = key(8, "The size of a group.", ge=1, le=65536)
+    max_new_tokens: int = key(256, "Tokens per turn.", ge=1)
+    temperature: float = key(1.0, "For sampling, and for the log-probs on both sides.", gt=0)
+    tensor_parallel: int = key(1, "vLLM only: devices that split each layer.", ge=1)
+    pipeline_parallel: int = key(1, "vLLM only: stages that split the layers.", ge=1)
+    engine_args: dict[str, Any] = key(dict, "vLLM's engine arguments, or `cache_gb` for the built-in engine.")
+    max_concurrent_episodes: int = key(256, "Episodes that one replica runs at once.", ge=1)
+    episode_timeout: float = key(3600.0, "Seconds after which an episode ends, unscored.", gt=0)
+    reward_workers: int = key(2, "Most processes per replica that run blocking rewards.", ge=1)
+    max_errors_in_a_row: int = key(64, "This many episodes in a row with an error in user code stop the run.", ge=1)
+    max_turns: int = key(1, "Replies per episode.", ge=1)
+    tools: list[Code] = key(list, "Functions that the model may call, as `file.py:function`.")
+    tool_timeout: float = key(60.0, "Seconds for one tool call.", gt=0)
+    max_observation_tokens: int | None = key(None, "A longer tool result or observation ends its episode.", ge=1)
+    environment: Code | None = key(None, "`file.py:Class`, made once per episode.")
+    agent: Code | None = key(None, "`file.py:function` that plays an episode through an OpenAI client.")
+    http: bool = key(False, "Publish the replicas' endpoints in `endpoints.json` during training.")
+    http_host: str = key("127.0.0.1", "Where the endpoints listen. Any host but loopback needs an API key.")
+    api_key: str | None = key(None, "The endpoints' key; generated if one is needed and none is given.", min_length=1)
+
+
+@dataclass(kw_only=True)
+class TrainConfig:
+    backend: Literal["torch"] = key("torch", "What makes the update.")
+    replicas: int = key(1, "How many TrainActors. They shard the model between them.", ge=1, le=4096)
+    steps: int = key(100, "Batches to train on.", ge=1)
+    prompts_per_step: int = key(4, "Groups in a batch.", ge=1, le=1_000_000)
+    optimizer: Literal["adamw", "sgd"] = key("adamw", "`sgd` has no momentum.")
+    lr: float = key(1e-6, "The learning rate.", ge=0)
+    weight_decay: float = key(0.0, "Decoupled weight decay.", ge=0)
+    warmup_steps: int = key(0, "Steps over which the learning rate rises to `lr`.", ge=0)
+    schedule: Literal["constant", "linear", "cosine"] = key("constant", "How the learning rate falls after that.")
+    max_grad_norm: float | None = key(1.0, "Null turns clipping off.", gt=0)
+    max_tokens_per_microbatch: int = key(4096, "Distinct tokens per pass. A longer sequence trains alone, uncut.", ge=1)
+    activation_checkpointing: bool = key(False, "Compute each layer again in the backward pass, to save memory.")
+
+
+@dataclass(kw_only=True)
+class AlgorithmConfig:
+    name: Literal["grpo"] = key("grpo", "The algorithm.")
+    kl_coef: float = key(0.0, "Weight of the KL penalty to the starting model, which is loaded only if needed.", ge=0)
+    max_staleness: int = key(0, "Versions by which rollouts may run ahead of training.", ge=0, le=1024)
+    clip_low: float = key(0.2, "The ratio is clipped below at 1 minus this.", ge=0)
+    clip_high: float = key(0.2, "The ratio is clipped above at 1 plus this.", ge=0)
+    max_correction: float | None = key(2.0, "Cap on the trainer-to-sampler importance weight; null omits it.", ge=1)
+    mask_truncated: bool = key(False, "Leave episodes that were cut off out of the loss.")
+
+
+@dataclass(kw_only=True)
+class EvalConfig:
+    every: int | None = key(None, "Steps between evaluations. There is always one before and one after.", ge=1)
+    generations: int = key(1, "Samples per held-out row.", ge=1, le=65536)
+    temperature: float | None = key(None, "0 is greedy; null is `rollout.temperature`.", ge=0)
+    max_rows: int | None = key(None, "Use only the first rows.", ge=1)
+
+
+@dataclass(kw_only=True)
+class CheckpointConfig:
+    every: int | None = key(50, "Steps between checkpoints; the last step is saved too. Null saves none.", ge=1)
+    keep: int = key(2, "How many stay.", ge=1)
+    dir: str | None = key(None, "A folder or fsspec URL that every node reaches; null is `output_dir/checkpoints`.")
+
+
+@dataclass(kw_only=True)
+class EpisodesConfig:
+    every: int | None = key(1, "Steps between episode files; null writes none.", ge=1)
+    keep: int | None = key(100, "How many files stay; null keeps all.", ge=1)
+
+
+@dataclass(kw_only=True)
+class MlflowConfig:
+    tracking_uri: str | None = key(None, "Null is `MLFLOW_TRACKING_URI`, else SQLite beside `output_dir`.")
+    experiment: str = key("baton", "On Databricks, a workspace path such as `/Users/me/baton`.", min_length=1)
+    run_name: str | None = key(None, "Null is the last part of `output_dir`.")
+
+
+@dataclass(kw_only=True)
+class ClusterConfig:
+    device: Literal["auto", "cpu", "cuda"] = key("auto", "`auto` uses GPUs if the cluster has any.")
+    colocate: bool = key(False, "Both sides share GPUs. They always do if there is only one.")
+    cpus_per_actor: float | None = key(None, "CPUs to reserve in Ray for each actor; null shares them all.", gt=0)
+    interface: str | None = key(None, "The network interface between nodes; null is the one that reaches the first.")
+    port: int | None = key(None, "The first of two ports on the first node; null is `MASTER_PORT` + 1.", ge=1, le=65534)
+    files: list[str] = key(list, "Files and folders that the user's code reads, to be sent to other nodes.")
+    start_timeout: float = key(1800.0, "Seconds for a worker to download, load and compile.", gt=0)
+    join_timeout: float = key(600.0, "Seconds to wait for nodes to join and for resources to come free.", gt=0)
+    stuck_timeout: float = key(600.0, "Seconds without progress after which a worker is replaced.", gt=0)
+    max_restarts: int = key(10, "Worker failures to heal before the run stops.", ge=0)
+
+
+@dataclass(kw_only=True)
+class Config:
+    output_dir: str = key("runs/baton", "The run folder. Running again with the same one resumes.", min_length=1)
+    seed: int = key(0, "Decides the data order and every sample.", ge=0, lt=2**63)
+    model: ModelConfig = key(MISSING, "The model to train.")
+    data: DataConfig = key(MISSING, "The prompts.")
+    rewards: list[RewardConfig] = key(list, "The functions that score an episode.")
+    rollout: RolloutConfig = key(RolloutConfig, "How episodes are sampled.")
+    train: TrainConfig = key(TrainConfig, "How the update is made.")
+    algorithm: AlgorithmConfig = key(AlgorithmConfig, "What is optimised.")
+    eval: EvalConfig = key(EvalConfig, "How `data.eval` is scored.")
+    checkpoint: CheckpointConfig = key(CheckpointConfig, "Resumable state.")
+    episodes: EpisodesConfig = key(EpisodesConfig, "Which steps' episodes are written.")
+    mlflow: MlflowConfig = key(MlflowConfig, "Where the run is tracked.")
+    cluster: ClusterConfig = key(ClusterConfig, "Devices, time limits and healing.")
+    env: dict[str, str] = key(dict, "Variables for every worker process.")

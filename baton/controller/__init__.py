@@ -1,0 +1,1 @@
+"""The controller: the loop, and everything that it calls on. Private."""

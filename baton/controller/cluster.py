@@ -1,0 +1,138 @@
+"""Starting or joining Ray, reserving what a placement needs, and starting actors in it."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray.util.placement_group import placement_group, remove_placement_group
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from baton.actors.worker import Setup, on_node
+from baton.config.schema import Config
+from baton.controller import environment
+from baton.controller.placement import Bundle, Node, Placement, Seat
+from baton.errors import BatonError, one_line
+
+_QUIET: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.CRITICAL}
+
+
+@contextmanager
+def connected(address: str | None = None, host: str | None = None) -> Iterator[None]:
+    """Uses the caller's connection if there is one, else joins a cluster, else starts one on loopback."""
+    if ray.is_initialized():
+        yield
+        return
+    address = address or os.environ.get("RAY_ADDRESS") or "local"
+    if address.startswith("ray://"):
+        raise BatonError("RAY_ADDRESS: the controller must run on a node of the cluster. Submit it with `ray job`.")
+    try:
+        if address == "local":
+            start_local()
+        else:
+            ray.init(address, **({"_node_ip_address": host} if host else {}), **_QUIET)
+    except Exception as error:
+        raise BatonError(f"Could not start or join Ray at '{address}'. {one_line(error)}") from None
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+def start_local(**options: Any) -> None:
+    # This switch, whatever its name, is the only way to make Ray listen on loopback alone.
+    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+    ray._private.ray_constants.ENABLE_RAY_CLUSTER = False
+    # Ray's guess at the CPUs ignores this process's affinity.
+    cpus = min(ray._private.utils.get_num_cpus(), len(os.sched_getaffinity(0))) if sys.platform == "linux" else None
+    ray.init("local", include_dashboard=False, **{"num_cpus": cpus, **_QUIET, **options})
+
+
+def this_node() -> str:
+    return ray.get_runtime_context().get_node_id()
+
+
+def nodes() -> list[Node]:
+    """The living nodes, with this one first."""
+    found = [
+        Node(entry["NodeID"], entry["NodeManagerAddress"], has.get("CPU", 0), int(has.get("GPU", 0)))
+        for entry in ray.nodes()
+        if entry["Alive"] and (has := entry["Resources"])
+    ]
+    return sorted(found, key=lambda node: (node.id != this_node(), node.host, node.id))
+
+
+async def settle() -> None:
+    """Waits until Ray has made up its mind about every node, which for a dead one takes it some seconds."""
+    probes = [on_node(_own_gpus, node.id).options(max_retries=0).remote() for node in nodes()[1:]]
+    await asyncio.gather(*probes, return_exceptions=True)
+
+
+class Reservation:
+    """A placement group with one bundle per device set. Actors take no GPUs from Ray themselves, and are told which
+    of their bundle's to use, because Ray cannot share several GPUs between one actor and others."""
+
+    def __init__(self, config: Config, placement: Placement) -> None:
+        self._config, self._placement, self._bundles = config, placement, placement.bundles
+        self._group = placement_group(
+            [{"CPU": b.cpus, "GPU": b.gpus, f"node:{b.node.host}": 0.0001} for b in self._bundles],
+            bundle_label_selector=[{"ray.io/node-id": bundle.node.id} for bundle in self._bundles],
+        )
+        remote = any(bundle.node.id != this_node() for bundle in self._bundles)
+        self._files = environment.user_files(config) if remote else None
+
+    async def wait(self) -> None:
+        limit = self._config.cluster.join_timeout
+        for _ in range(int(limit) + 1):  # in short waits, so that Ctrl-C is heard
+            if await asyncio.to_thread(self._group.wait, 1):
+                self._gpus = dict(zip(self._bundles, await asyncio.gather(*map(self._gpus_of, self._bundles))))
+                return
+        free = ray.available_resources()
+        raise BatonError(
+            f"After cluster.join_timeout ({limit:g} s), Ray still could not reserve {sum(b.gpus for b in self._bundles)} "
+            f"GPUs and {sum(b.cpus for b in self._bundles):g} CPUs. {free.get('GPU', 0):g} GPUs and "
+            f"{free.get('CPU', 0):g} CPUs are free; another job may hold the rest."
+        )
+
+    def spawn(self, kind: type, seat: Seat) -> Any:
+        config, placement, node = self._config, self._placement, seat.bundle.node
+        setup = Setup(
+            name=seat.name,
+            config=config,
+            engine=placement.engine,
+            env=environment.worker_variables(config),
+            host=node.host,
+            gpus=[self._gpus[seat.bundle][place] for place in seat.gpus],
+            threads=seat.threads,
+            own_gpus=placement.trainers_own_gpus,
+            colocated=placement.colocated,
+            directory=Path.cwd(),
+            files=None if node.id == this_node() else self._files,
+            python_path=sys.path if node.id == this_node() else [],
+        )
+        variables = environment.start_variables(config)
+        options = {"runtime_env": {"env_vars": variables}} if variables else {}
+        return ray.remote(kind).options(max_concurrency=100_000, **self._inside(seat.bundle), **options).remote(setup)
+
+    def release(self) -> None:
+        remove_placement_group(self._group)
+
+    def _inside(self, bundle: Bundle) -> dict[str, Any]:
+        strategy = PlacementGroupSchedulingStrategy(self._group, self._bundles.index(bundle))
+        return {"num_cpus": 0, "scheduling_strategy": strategy}
+
+    async def _gpus_of(self, bundle: Bundle) -> list[str]:
+        if not bundle.gpus:
+            return []
+        return await ray.remote(num_gpus=bundle.gpus, max_calls=0, **self._inside(bundle))(_own_gpus).remote()
+
+
+def _own_gpus() -> list[str]:
+    return [str(gpu) for gpu in ray.get_gpu_ids()]

@@ -1,0 +1,49 @@
+"""What the terminal shows: a progress bar, or one plain line per step when the output is piped."""
+
+import re
+import sys
+from typing import Any
+
+from tqdm import tqdm
+
+from baton.types import Metrics
+
+
+class Console:
+    def __init__(self) -> None:
+        self._bar: Any = None
+        self._pace = 0.0  # seconds per step, smoothed
+
+    def say(self, message: str) -> None:
+        printable = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "", message)  # model output must not steer the terminal
+        encoding = sys.stdout.encoding or "utf-8"
+        tqdm.write(printable.encode(encoding, "replace").decode(encoding), file=sys.stdout)
+        sys.stdout.flush()
+
+    def sample(self, label: str, prompt: str, answer: str) -> None:
+        self.say(f"{label}: {_shortened(prompt)!r} -> {_shortened(answer)!r}")
+
+    def step(self, metrics: Metrics, total: int) -> None:
+        step, seconds = int(metrics["step"]), metrics["time/step"]
+        self._pace = 0.7 * self._pace + 0.3 * seconds if self._pace else seconds
+        status = (
+            f"reward {metrics['reward/mean']:.3f} | {seconds:.1f} s/step | {metrics['tokens/per_second']:.0f} tokens/s"
+            f" | {tqdm.format_interval(self._pace * (total - step))} left"
+        )
+        if not sys.stdout.isatty():
+            return self.say(f"step {step}/{total} | {status}")
+        if self._bar is None:
+            self._bar = tqdm(
+                total=total, file=sys.stdout, bar_format="step {n}/{total} |{bar}| {desc}", dynamic_ncols=True
+            )
+        self._bar.n = step
+        self._bar.set_description_str(status)
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+            self._bar = None
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= 160 else f"{text[:75]} ... {text[-75:]}"

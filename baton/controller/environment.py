@@ -1,0 +1,84 @@
+"""Environment variables and files: the controller's defaults, and what it passes on to workers."""
+
+import os
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from baton.config.schema import Config
+from baton.errors import ConfigError
+
+MAX_SHIPPED_BYTES = 64 << 20
+
+_DEFAULTS = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_LOGGING_LEVEL": "ERROR",
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",  # the tracker retries by itself
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": "20",
+    "VLLM_NO_USAGE_STATS": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_VERBOSITY": "error",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "TRANSFORMERS_VERBOSITY": "error",
+    "DATASETS_VERBOSITY": "error",
+    "TOKENIZERS_PARALLELISM": "false",
+}
+_FORWARDED = re.compile(
+    r"(HF|HUGGINGFACE|HUGGING_FACE|TRANSFORMERS|TOKENIZERS|NCCL|TORCH|TORCHDYNAMO|TORCHINDUCTOR|PYTORCH|VLLM|OPENAI"
+    r"|DATABRICKS|AWS|AZURE|FSSPEC|BATON)_.*|DO_NOT_TRACK|(HTTPS?|NO)_PROXY",
+    re.I,
+)
+_PER_NODE = re.compile(
+    r"VLLM_(HOST_IP|PORT|RPC_BASE_PATH|CPU_OMP_THREADS_BIND|DP_.*)|NCCL_(SOCKET_IFNAME|IB_HCA|TOPO_FILE|HOSTID|COMM_ID)"
+)
+# These are read as a process starts, so they cannot be set from inside it.
+_AT_START = re.compile(r"LD_.*|PYTHON.*|MALLOC_.*|GLIBC_TUNABLES|RAY_.*")
+
+
+def set_defaults() -> None:
+    """Telemetry and chatter off, unless the user has said otherwise. Must come before those libraries are imported."""
+    for name, value in _DEFAULTS.items():
+        os.environ.setdefault(name, value)
+
+
+def worker_variables(config: Config) -> dict[str, str]:
+    inherited = {
+        name: v for name, v in os.environ.items() if _FORWARDED.fullmatch(name) and not _PER_NODE.fullmatch(name)
+    }
+    return inherited | config.env
+
+
+def start_variables(config: Config) -> dict[str, str]:
+    return {name: value for name, value in config.env.items() if _AT_START.fullmatch(name)}
+
+
+def user_files(config: Config) -> dict[str, bytes]:
+    """What another node needs to run the user's code, by path as the config gives it.
+
+    That is each file that the config names, the packages imported from beside them or from the working directory,
+    the Python files next to any of those, and `cluster.files`. The code must have been loaded here first.
+    """
+    rollout = config.rollout
+    code = [*(reward.fn for reward in config.rewards), *rollout.tools, rollout.environment, rollout.agent]
+    sources = [entry.rpartition(":")[0] for entry in code if isinstance(entry, str)]
+    paths = {Path(source) for source in sources if source.endswith(".py")}
+    for folder in {Path(), *(path.parent for path in paths)}:
+        paths.update(_imported_from(folder))
+    paths.update(neighbour for path in list(paths) for neighbour in path.parent.glob("*.py"))
+    for entry in map(Path, filter(None, [*config.cluster.files, config.model.chat_template])):
+        paths.update(filter(Path.is_file, entry.rglob("*")) if entry.is_dir() else [entry])
+    if sum(path.stat().st_size for path in paths) > MAX_SHIPPED_BYTES:
+        raise ConfigError(f"cluster.files: at most {MAX_SHIPPED_BYTES >> 20} MiB is sent to other nodes.")
+    return {str(path): path.read_bytes() for path in paths}
+
+
+def _imported_from(folder: Path) -> Iterator[Path]:
+    root = folder.resolve()
+    for name, module in list(sys.modules.items()):
+        file = getattr(module, "__dict__", {}).get("__file__")
+        if isinstance(file, str) and name.split(".")[0] != "baton" and file.startswith(str(root / name.split(".")[0])):
+            yield folder / Path(file).relative_to(root)

@@ -1,0 +1,193 @@
+"""The actors of a run: starting them, moving weights between them, and replacing a rollout replica that is lost.
+
+Who waits for whom:
+- `_turn` is held for every collective call on the train group, so all ranks see those calls in one order.
+- A replica's `version` is None until it has confirmed its weights, and the dispatcher sends it nothing until then.
+- A lost replica is replaced by its own supervisor. A lost trainer or node comes out of `supervise` as WorkerLost,
+  and the caller builds a new fleet from the last checkpoint.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NoReturn
+
+from baton.actors.rollout.actor import RolloutActor
+from baton.actors.train.actor import TrainActor
+from baton.config.schema import Config
+from baton.controller import cluster
+from baton.controller.dispatch import Dispatcher, WorkerLost
+from baton.controller.handles import Handle, first_of
+from baton.controller.placement import Placement
+from baton.errors import WeightUpdateError
+from baton.types import Batch, Metrics, StepResult
+
+_CLOSE_SECONDS = 10
+
+
+class Fleet:
+    def __init__(
+        self,
+        config: Config,
+        placement: Placement,
+        on_loss: Callable[[WorkerLost], None],
+        on_endpoints: Callable[[list[str]], None],
+    ) -> None:
+        """`on_loss` is told of each lost replica, and raises if the run should not go on."""
+        self._config, self._placement, self._on_loss, self._on_endpoints = config, placement, on_loss, on_endpoints
+        self._limits = config.cluster
+        self._reservation = cluster.Reservation(config, placement)
+        self._trainers: list[Handle] = []
+        self._replicas: list[Handle] = []
+        self._linked: set[Handle] = set()  # the replicas that get every update
+        self._turn = asyncio.Lock()
+        self._loaded, self._restored = asyncio.Event(), asyncio.Event()
+        self.version = 0  # of the trainers' weights
+        self.dispatcher = Dispatcher(lambda: self._replicas, config.rollout.max_concurrent_episodes)
+
+    async def supervise(self) -> NoReturn:
+        """Starts every actor, side by side, and watches over them until it is cancelled."""
+        await self._reservation.wait()
+        self._trainers = [Handle(s, self._reservation.spawn(TrainActor, s)) for s in self._placement.train]
+        self._replicas = [Handle(s, self._reservation.spawn(RolloutActor, s)) for s in self._placement.rollout]
+        await first_of(self._keep_trainers(), *map(self._keep_replica, range(len(self._replicas))))
+        raise AssertionError("supervisors end only by raising")
+
+    async def load(self, folder: str | None) -> str | None:
+        """Waits for the trainers, and loads a checkpoint into them. Returns what is wrong with it, if anything."""
+        await self._loaded.wait()
+        return None if folder is None else await self._collective("load", folder)
+
+    async def open(self, version: int) -> None:
+        """Lets the replicas take the trainers' weights as `version`, and waits until all can serve."""
+        self.version = version
+        self._restored.set()
+        while not self._replicas or any(replica.version is None for replica in self._replicas):
+            await asyncio.sleep(0.02)
+
+    async def train(self, batch: Batch) -> StepResult | None:
+        """None if the step was abandoned."""
+        async with self._turn:
+            if self._placement.colocated:
+                await _despite_losses(
+                    replica.call("sleep", limit=self._limits.stuck_timeout) for replica in self._linked
+                )
+            result = (await asyncio.gather(*(trainer.call("train", batch) for trainer in self._trainers)))[0]
+            self.version += result is not None
+        return result
+
+    async def abandon_step(self) -> None:
+        await _despite_losses(trainer.call("abandon") for trainer in self._trainers)
+
+    async def publish(self) -> None:
+        await self._send_weights(lambda: [replica for replica in self._replicas if replica in self._linked])
+
+    async def save(self, folder: str) -> str | None:
+        return await self._collective("save", folder)
+
+    async def export(self, folder: Path) -> None:
+        await self._collective("export", folder.absolute(), cluster.this_node())
+
+    async def usage(self) -> Metrics:
+        handles = [*self._trainers, *self._linked]
+        found = await _despite_losses(handle.call("usage", limit=self._limits.stuck_timeout) for handle in handles)
+        return {f"{h.seat.name}/{name}": value for h, of in zip(handles, found) for name, value in (of or {}).items()}
+
+    async def close(self) -> None:
+        self.dispatcher.close()
+        await _despite_losses(replica.call("close", limit=_CLOSE_SECONDS) for replica in self._linked)
+        for handle in self._trainers + self._replicas:
+            handle.lose("was closed.")
+        self._reservation.release()
+
+    async def _collective(self, method: str, *arguments: Any) -> Any:
+        async with self._turn:
+            return (await asyncio.gather(*(trainer.call(method, *arguments) for trainer in self._trainers)))[0]
+
+    async def _keep_trainers(self) -> None:
+        if not self._trainers:
+            await asyncio.Future()
+        limit = self._limits.start_timeout
+        await asyncio.gather(*(trainer.call("prepare", limit=limit) for trainer in self._trainers))
+        address = await self._trainers[0].call("listen", None, limit=limit)
+        await asyncio.gather(*(t.call("start", i, address, limit=limit) for i, t in enumerate(self._trainers)))
+        self._loaded.set()
+        await first_of(*(trainer.watch(self._limits.stuck_timeout) for trainer in self._trainers))
+
+    async def _keep_replica(self, index: int) -> None:
+        while True:
+            replica = self._replicas[index]
+            try:
+                ranks = await replica.call("start", limit=self._limits.start_timeout)
+                await first_of(replica.watch(self._limits.stuck_timeout), self._bring_in(index, ranks))
+            except WorkerLost as loss:
+                self._linked.discard(replica)
+                await cluster.settle()
+                if loss.name != replica.seat.name or replica.seat.bundle.node not in cluster.nodes():
+                    raise
+                if loss.raised:  # a broken link may be the trainer's doing
+                    await asyncio.gather(*(trainer.call("stalled_for") for trainer in self._trainers))
+                self._on_loss(loss)
+                self._replicas[index] = Handle(replica.seat, self._reservation.spawn(RolloutActor, replica.seat))
+
+    async def _bring_in(self, index: int, ranks: int) -> None:
+        replica, rollout = self._replicas[index], self._config.rollout
+        if self._trainers:
+            await self._loaded.wait()
+            sender = self._trainers[index % len(self._trainers)]
+            address = await sender.call("listen", index)
+            joining = replica.call("connect", address, limit=self._limits.stuck_timeout)
+            _, connected = await asyncio.gather(joining, sender.call("connect", index, ranks))
+            if not connected:
+                raise replica.lose("could not be linked to its trainer.", raised=True)
+            await self._restored.wait()
+            await self._send_weights(lambda: [replica])
+        if rollout.http or rollout.agent:
+            replica.url = await replica.call("open_endpoint")
+            if rollout.http and all(urls := [other.url or "" for other in self._replicas]):
+                self._on_endpoints(urls)
+        self._linked.add(replica)
+        replica.serving = True
+        self.dispatcher.pump()
+        await asyncio.Future()
+
+    async def _send_weights(self, choose: Callable[[], list[Handle]]) -> None:
+        """Shielded, because a transfer that has begun must end before the trainers take another call."""
+        await asyncio.shield(self._transfer(choose))
+
+    async def _transfer(self, choose: Callable[[], list[Handle]]) -> None:
+        async with self._turn:
+            targets = {self._replicas.index(replica): replica for replica in choose() if not replica.is_lost}
+            count, limit = len(self._trainers), self._limits.stuck_timeout
+            sending = [
+                trainer.call("send_weights", self.version, [index for index in targets if index % count == rank])
+                for rank, trainer in enumerate(self._trainers)
+            ]
+            loading = _despite_losses(replica.call("load_weights", limit=limit) for replica in targets.values())
+            loaded, *sent = await asyncio.gather(loading, *sending)
+            for (index, replica), receipts in zip(targets.items(), loaded):
+                receipt, broken = sent[index % count]
+                if receipts is None or index in broken:
+                    replica.lose("was lost during a weight transfer.")
+                elif set(receipts) != {receipt}:
+                    raise WeightUpdateError(
+                        f"The weight update did not take on {replica.seat.name}. It was sent {receipt}, and its ranks "
+                        f"hold {receipts}."
+                    )
+                else:
+                    replica.holds = self.version
+                    self._linked.add(replica)
+        self.dispatcher.pump()
+
+
+async def _despite_losses(calls: Iterable[Awaitable[Any]]) -> list[Any]:
+    """None for each worker that is lost, which its supervisor will deal with."""
+
+    async def one(call: Awaitable[Any]) -> Any:
+        with suppress(WorkerLost):
+            return await call
+
+    return await asyncio.gather(*map(one, calls))

@@ -1,0 +1,76 @@
+"""Noticing that a run has gone wrong: what deserves a warning, and what ends it."""
+
+from collections.abc import Callable
+
+from baton.config.schema import Config
+from baton.controller.dispatch import WorkerLost
+from baton.errors import BatonError
+from baton.types import Batch, Metrics
+
+_STEPS_BEFORE_WARNING = 3
+
+
+class Health:
+    def __init__(self, config: Config, report: Callable[[str, str], None]) -> None:
+        """`report` takes an event's kind and its message."""
+        self._config, self._report = config, report
+        self._streaks: dict[str, int] = {}
+        self._errors_in_a_row, self._errors_seen = 0, False
+        self._restarts, self._furthest = 0, 0
+        self._raised: set[str] = set()  # workers that have raised since the run last got further
+
+    def worker_lost(self, loss: WorkerLost, remedy: str) -> None:
+        if loss.raised and loss.name in self._raised:
+            raise BatonError(f"A restart did not help: {loss}")
+        if self._restarts >= self._config.cluster.max_restarts:
+            raise BatonError(f"cluster.max_restarts ({self._restarts}) is used up, and {loss}")
+        self._raised |= {loss.name} if loss.raised else set()
+        self._restarts += 1
+        self._report("restart", f"{loss}\n{remedy} (restart {self._restarts} of {self._config.cluster.max_restarts}).")
+
+    def check_episodes(self, batch: Batch) -> None:
+        """Before the batch is trained."""
+        config = self._config
+        whole_run = config.train.steps * len(batch.episodes)
+        for episode in batch.episodes:
+            age = 0 if episode.oldest_version is None else batch.step - 1 - episode.oldest_version
+            if not 0 <= age <= config.algorithm.max_staleness:
+                raise BatonError(f"Step {batch.step} got tokens from version {episode.oldest_version}; this is a bug.")
+            self._errors_in_a_row = self._errors_in_a_row + 1 if episode.error else 0
+            if self._errors_in_a_row >= min(config.rollout.max_errors_in_a_row, whole_run):
+                raise BatonError(
+                    f"{self._errors_in_a_row} episodes in a row ended in an error. The last, on row {episode.row}:\n"
+                    f"{episode.error}"
+                )
+            if episode.error and not self._errors_seen:
+                self._errors_seen = True
+                self._report(
+                    "episode_error",
+                    f"An episode on row {episode.row} is unscored. Further ones are counted in episodes/errors.\n"
+                    f"{episode.error}",
+                )
+
+    def check_step(self, metrics: Metrics) -> None:
+        if metrics["step"] > self._furthest:
+            self._furthest, self._raised = int(metrics["step"]), set()
+        if metrics["update/skipped"]:
+            why = "its gradient was not finite" if metrics["tokens/in_loss"] else "it had no token to train on"
+            self._report("skipped_update", f"Step {metrics['step']} left the weights as they were: {why}.")
+        symptoms = {
+            "Nearly every answer is cut off. Raise rollout.max_new_tokens or model.max_context.": (
+                metrics["endings/length"] + metrics["endings/context_full"] > 0.9
+            ),
+            "Nearly every episode runs out of turns. Raise rollout.max_turns.": metrics["endings/max_turns"] > 0.9,
+            "Every group's rewards are equal, so there is nothing to learn from. Unless the task is solved, compare "
+            "the reward with the answers in episodes/, or use easier prompts or larger groups.": (
+                metrics["groups/flat"] == 1
+            ),
+            "The sampler's and the trainer's log-probs differ widely on the same weights. Try model.dtype: float32 "
+            "to see whether rounding is the cause.": metrics["logprob_error/mean"] > 0.1,
+        }
+        for message, present in symptoms.items():
+            streak = self._streaks.get(message, 0)
+            if streak < _STEPS_BEFORE_WARNING:
+                self._streaks[message] = streak + 1 if present else 0
+                if self._streaks[message] == _STEPS_BEFORE_WARNING:
+                    self._report("warning", message)

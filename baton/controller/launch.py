@@ -1,0 +1,8 @@
+from contextlib import contextmanager
+
+
+@contextmanager
+def launched(config):
+    from baton.controller.cluster import connected
+
+    yield connected

@@ -1,0 +1,73 @@
+"""The numbers that describe a step or an evaluation."""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+
+from baton.actors.train.advantages import scored_groups
+from baton.types import FINISH_REASONS, Batch, Episode, Metrics, StepResult
+
+
+class Stopwatch:
+    def __init__(self) -> None:
+        self._start = time.perf_counter()
+        self._phases: Metrics = {}
+
+    @contextmanager
+    def __call__(self, phase: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self._phases[f"time/{phase}"] = time.perf_counter() - start
+
+    def metrics(self) -> Metrics:
+        return {"time/step": time.perf_counter() - self._start, **self._phases}
+
+
+def step_metrics(batch: Batch, result: StepResult, times: Metrics, rollout_idle: float) -> Metrics:
+    episodes = batch.episodes
+    ages = [batch.step - 1 - e.oldest_version for e in episodes if e.oldest_version is not None] or [0]
+    return {
+        "step": batch.step,
+        **_episode_metrics(episodes, np.array(result.rewards, dtype=float)),
+        **result.metrics,
+        "staleness/max": max(ages),
+        "staleness/mean": _mean(ages),
+        **times,
+        "time/rollout_idle": min(rollout_idle, times["time/step"]),
+        "time/train_idle": times["time/step"] - times["time/train"] - times["time/weight_sync"],
+        "tokens/per_second": sum(episode.sampled_tokens for episode in episodes) / times["time/step"],
+    }
+
+
+def eval_metrics(batch: Batch, rewards: np.ndarray) -> Metrics:
+    """The standard error is over rows, since the samples of one row are not independent."""
+    rows = [rewards[members].mean() for members in scored_groups(rewards, [e.group for e in batch.episodes])]
+    error = float(np.std(rows, ddof=1)) / math.sqrt(len(rows)) if len(rows) > 1 else math.nan
+    found = _episode_metrics(batch.episodes, rewards) | {"reward/stderr": error}
+    return {"step": batch.step} | {f"eval/{name}": value for name, value in found.items()}
+
+
+def _episode_metrics(episodes: Sequence[Episode], rewards: np.ndarray) -> Metrics:
+    scored, endings = rewards[~np.isnan(rewards)], Counter(episode.ending for episode in episodes)
+    sampled, turns = sum(e.sampled_tokens for e in episodes), sum(e.turns for e in episodes)
+    metrics = {"reward/mean": _mean(scored.tolist()), "reward/std": float(scored.std()) if len(scored) else math.nan}
+    for name in dict.fromkeys(name for episode in episodes for name in episode.scores):
+        metrics[f"scores/{name}"] = _mean([s for e in episodes if (s := e.scores.get(name)) is not None])
+    return metrics | {
+        "episodes/unscored": len(rewards) - len(scored),
+        "episodes/errors": sum(episode.error is not None for episode in episodes),
+        **{f"endings/{ending}": endings[ending] / len(episodes) for ending in FINISH_REASONS},
+        "turns/mean": turns / len(episodes),
+        "tokens/sampled": sampled,
+        "tokens/per_turn": sampled / max(turns, 1),
+        "tools/calls": sum(episode.tool_calls for episode in episodes),
+        "tools/errors": sum(episode.tool_errors for episode in episodes),
+    }
+
+
+def _mean(values: Sequence[float]) -> float:
+    return math.fsum(values) / len(values) if values else math.nan

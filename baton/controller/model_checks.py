@@ -1,0 +1,135 @@
+"""What a model's config and tokenizer say about a run, without loading its weights."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import importlib.util
+import json
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+from baton.chat import ChatFormat
+from baton.config.schema import Config
+from baton.controller.placement import Placement
+from baton.errors import ConfigError, nearest, one_line
+
+# vLLM arguments that the run's own keys decide, or that would change the distribution it samples from.
+_RESERVED_ENGINE_ARGS = {
+    "model": "model.name",
+    "dtype": "model.dtype",
+    "trust_remote_code": "model.trust_remote_code",
+    "max_model_len": "model.max_context",
+    "tensor_parallel_size": "rollout.tensor_parallel",
+    "pipeline_parallel_size": "rollout.pipeline_parallel",
+    "data_parallel_size": "rollout.replicas",
+    **dict.fromkeys(("logprobs_mode", "generation_config", "override_generation_config"), "rollout.temperature"),
+    **dict.fromkeys(("distributed_executor_backend", "worker_extension_cls", "weight_transfer_config"), ""),
+    "skip_tokenizer_init": "",
+}
+
+
+def open_model(config: Config) -> ChatFormat:
+    name, template = config.model.name, config.model.chat_template
+    if template and not Path(template).is_file():
+        raise ConfigError(f"model.chat_template: there is no file {Path(template).absolute()}.")
+    if name.startswith(("/", ".", "~")) and not Path(name).is_dir():
+        raise ConfigError(f"model.name: there is no folder {Path(name).absolute()}.")
+    try:
+        return ChatFormat(config.model, config.data.chat_template_kwargs)
+    except Exception as error:  # the hub, transformers and tokenizers each have their own
+        if "trust_remote_code" in str(error):
+            raise ConfigError(
+                f"model.name: {name} runs code of its own. Read it, then set model.trust_remote_code: true."
+            ) from None
+        raise ConfigError(f"model.name: cannot read the config and tokenizer of '{name}'. {one_line(error)}") from None
+
+
+def misfits(config: Config, chat: ChatFormat) -> Iterator[str]:
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    model, rollout, folder = chat.model_config, config.rollout, Path(config.model.name)
+    if model.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not config.model.trust_remote_code:
+        yield f"model.name: a '{model.model_type}' model is not a causal language model."
+    if folder.is_dir() and not _weight_files(folder):
+        yield f"model.name: {folder} has no weights (.safetensors or .bin files)."
+    if getattr(model, "quantization_config", None):
+        yield "model.name: a quantised model cannot be trained. Use its float version."
+    if chat.model_limit and chat.max_context > chat.model_limit:
+        yield f"model.max_context: {chat.max_context} is more than the model's own limit, {chat.model_limit}."
+    if config.data.chat_template_kwargs and not chat.has_template:
+        yield "data.chat_template_kwargs: the tokenizer has no chat template. Set model.chat_template."
+    heads, split = getattr(model, "num_attention_heads", 1), rollout.tensor_parallel
+    kv_heads = getattr(model, "num_key_value_heads", None) or heads
+    fits = [n for n in range(1, heads + 1) if heads % n == 0 and (kv_heads % n == 0 or n % kv_heads == 0)]
+    if split not in fits:
+        yield f"rollout.tensor_parallel: {heads} heads ({kv_heads} for keys) cannot be split {split} ways. Use one of {fits}."
+    if rollout.pipeline_parallel > (layers := getattr(model, "num_hidden_layers", 1)):
+        yield f"rollout.pipeline_parallel: the model has only {layers} layers. Use at most that many stages."
+
+
+def check_vllm(config: Config) -> None:
+    problems = [
+        f"rollout.engine_args.{name}: Baton sets this itself." + (f" Use {key}." if key else "")
+        for name, key in _RESERVED_ENGINE_ARGS.items()
+        if name in config.rollout.engine_args
+    ]
+    if importlib.util.find_spec("vllm") is None:
+        problems.append(
+            "rollout.engine: vLLM is not installed. Install the `vllm` extra, or set rollout.engine: torch."
+        )
+    elif config.rollout.engine_args:
+        from vllm import AsyncEngineArgs
+
+        known = [field.name for field in dataclasses.fields(AsyncEngineArgs)]
+        unknown = [name for name in config.rollout.engine_args if name not in known]
+        problems += [
+            f"rollout.engine_args.{name}: vLLM has no such argument.{nearest(name, known)}" for name in unknown
+        ]
+    if problems:
+        raise ConfigError(*problems)
+
+
+def fingerprint(config: Config) -> str:
+    """A hub model's name and config; a folder's config and samples of its weights, wherever it has been moved."""
+    from transformers.utils import cached_file
+
+    folder = Path(config.model.name)
+    settings = json.loads(Path(cached_file(config.model.name, "config.json")).read_bytes())
+    settings.pop("transformers_version", None)
+    digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
+    if not folder.is_dir():
+        digest.update(config.model.name.encode())
+    for path in _weight_files(folder):
+        with path.open("rb") as file:
+            for part in range(16):
+                file.seek(path.stat().st_size * part // 16)
+                digest.update(file.read(4096))
+    return digest.hexdigest()[:16]
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    return sorted(folder.glob("*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
+
+
+def memory_estimate(config: Config, chat: ChatFormat, placement: Placement) -> list[str]:
+    """A line for each side, from a model built on the meta device."""
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(chat.model_config, trust_remote_code=config.model.trust_remote_code)
+    count, sizes, on_gpu = model.num_parameters(), Counter(chat.model_config.to_dict()), bool(placement.rollout[0].gpus)
+    width = 2 if config.model.dtype == "bfloat16" or (config.model.dtype == "auto" and on_gpu) else 4
+    state = count * (8 + 8 * (config.train.optimizer == "adamw") + 4 * bool(config.algorithm.kl_coef))
+    hidden, layers = getattr(chat.model_config, "hidden_size", 0), getattr(chat.model_config, "num_hidden_layers", 0)
+    per_layer = (14 * hidden + 4 * (sizes["intermediate_size"] or 4 * hidden)) * width
+    per_token = layers * hidden * width + per_layer if config.train.activation_checkpointing else layers * per_layer
+    ranks = config.rollout.tensor_parallel * config.rollout.pipeline_parallel
+    return [
+        f"Each train rank: {state / config.train.replicas / 2**30:.1f} GiB of weights, gradients and optimizer state "
+        f"({count / 1e6:,.0f}M parameters), and about "
+        f"{per_token * config.train.max_tokens_per_microbatch / 2**30:.1f} GiB for a full micro-batch.",
+        f"Each rollout device: {count * width / ranks / 2**30:.1f} GiB of weights, and its cache.",
+    ]

@@ -1,0 +1,101 @@
+"""Where a run's news goes: the run folder, MLflow and the terminal."""
+
+from __future__ import annotations
+
+from collections import deque
+from contextlib import suppress
+from typing import Any
+
+from baton.config.save import without_passwords
+from baton.config.schema import Config
+from baton.controller.console import Console
+from baton.controller.health import Health
+from baton.controller.placement import Placement
+from baton.controller.run_folder import RunFolder
+from baton.controller.tracking import Tracker
+from baton.types import Batch, Metrics, StepResult, Transcript
+
+_SAMPLED_STEPS = 20  # about this many steps put a group in MLflow's table
+_SAMPLE_CHARACTERS = 4000
+
+
+class Recorder:
+    def __init__(self, config: Config, folder: RunFolder, console: Console) -> None:
+        self._config, self.folder, self.console = config, folder, console
+        self.tracker = Tracker(config, folder, console.say)
+        self.health = Health(config, self.event)
+        self._step = 0
+        self._placement: list[str] = []
+        self._caught_up = False
+
+    def event(self, kind: str, message: str, step: int | None = None) -> None:
+        step, message = self._step if step is None else step, without_passwords(message)
+        self.console.say(message if kind == "resume" else f"Warning: {message}")
+        self.tracker.log_event(step, kind, message)
+        with suppress(OSError):  # the event may be that the disk is full
+            self.folder.add_event(step, kind, message)
+
+    def show_placement(self, placement: Placement) -> None:
+        if placement.describe() != self._placement:
+            self._placement = placement.describe()
+            self.console.say(f"Engine: {placement.engine}. " + "\n  ".join(["Placement:", *self._placement]))
+
+    async def rewind(self, step: int) -> None:
+        self._step = step
+        await self.folder.rewind(step)
+        if not self._caught_up:
+            self.tracker.catch_up()
+            self._caught_up = True
+
+    async def step(self, batch: Batch, result: StepResult, metrics: Metrics) -> None:
+        step, last = batch.step, self._config.train.steps
+        self._step = step
+        self.folder.append("metrics.jsonl", metrics)
+        self.tracker.log_metrics(metrics)
+        await self.folder.write_episodes(batch, result)
+        self.console.step(metrics, last)
+        if step in (1, last) or step % -(-last // _SAMPLED_STEPS) == 0:
+            transcripts = await batch.chunks[0]
+            self.tracker.log_samples(_table(batch, result, transcripts[:8]))
+            if step in (1, last) and self._config.data.eval is None:
+                self._show_sample(step == last, transcripts[0])
+        self.health.check_episodes(batch)
+        self.health.check_step(metrics)
+
+    def has_evaluated(self, step: int) -> bool:
+        return any(record["step"] == step for record in self.folder.records("eval.jsonl"))
+
+    async def evaluation(self, batch: Batch, metrics: Metrics) -> None:
+        self.folder.append("eval.jsonl", metrics)
+        self.tracker.log_metrics(metrics)
+        if batch.step in (0, self._config.train.steps):
+            self._show_sample(batch.step > 0, (await batch.chunks[0])[0])
+        mean, error = metrics["eval/reward/mean"], metrics["eval/reward/stderr"]
+        self.console.say(f"Held-out reward at step {batch.step}: {mean:.3f} (standard error {error:.3f})")
+
+    def final_metrics(self) -> Metrics:
+        final: Metrics = {}
+        for name in ("eval.jsonl", "metrics.jsonl"):
+            for record in deque(self.folder.records(name), maxlen=1):
+                final |= {key: float("nan") if value is None else value for key, value in record.items()}
+        return final
+
+    def _show_sample(self, after: bool, transcript: Transcript) -> None:
+        if after:
+            self.console.close()
+        self.console.sample("After" if after else "Before", _question(transcript), transcript.text)
+
+
+def _question(transcript: Transcript) -> str:
+    return next((message["content"] for message in reversed(transcript.messages) if message["role"] == "user"), "")
+
+
+def _table(batch: Batch, result: StepResult, transcripts: list[Transcript]) -> dict[str, list[Any]]:
+    episodes = batch.episodes[: len(transcripts)]
+    return {
+        **{name: [getattr(e, name) for e in episodes] for name in ("step", "row", "index", "finish_reason")},
+        "prompt": [_question(transcript)[-_SAMPLE_CHARACTERS:] for transcript in transcripts],
+        "text": [transcript.text[-_SAMPLE_CHARACTERS:] for transcript in transcripts],
+        "reward": result.rewards[: len(episodes)],
+        "advantage": result.advantages[: len(episodes)],
+    }

@@ -1,0 +1,157 @@
+"""One run from start to finish: resuming, recording, evaluating, saving, and starting over when a trainer is lost."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import TypeVar
+
+from ray.exceptions import ObjectLostError, RayError
+
+from baton.actors.train.advantages import weighted_rewards
+from baton.config.schema import Config
+from baton.controller import cluster
+from baton.controller.checkpoints import Checkpoint, Checkpoints
+from baton.controller.dispatch import WorkerLost
+from baton.controller.fleet import Fleet
+from baton.controller.handles import first_of
+from baton.controller.loop import train_steps
+from baton.controller.metrics import Stopwatch, eval_metrics, step_metrics
+from baton.controller.placement import Placement
+from baton.controller.preflight import Checked
+from baton.controller.prompts import PromptSource, eval_block
+from baton.controller.recorder import Recorder
+from baton.errors import BatonError, ConfigError
+from baton.rewards.calling import reward_weights
+from baton.types import Batch, StepResult
+
+T = TypeVar("T")
+
+
+class Stopped(Exception):
+    """Ctrl-C or SIGTERM."""
+
+
+class Run:
+    def __init__(self, config: Config, checked: Checked, recorder: Recorder, stop: asyncio.Event) -> None:
+        self.config, self._checked, self._recorder, self._stop = config, checked, recorder, stop
+        self._checkpoints = Checkpoints(config)
+        self._saved = 0  # the step of the newest checkpoint
+
+    async def to_the_end(self, place: Callable[[], Placement]) -> None:
+        recorder, placement = self._recorder, place()
+        while True:
+            recorder.show_placement(placement)
+            fleet = Fleet(self.config, placement, self._replica_lost, recorder.folder.publish_endpoints)
+            try:
+                return await first_of(self._drive(fleet), fleet.supervise())
+            except (WorkerLost, ObjectLostError) as error:
+                loss = (
+                    error if isinstance(error, WorkerLost) else WorkerLost("A node", "was lost, with episodes on it.")
+                )
+                if self._stop.is_set():
+                    raise Stopped from None
+                if self.config.checkpoint.every is None and fleet.version:
+                    raise BatonError(
+                        f"{loss}\nThere is no checkpoint to go back to: checkpoint.every is null."
+                    ) from None
+                recorder.health.worker_lost(loss, "Going back to the last checkpoint")
+            finally:
+                await fleet.close()
+                recorder.folder.publish_endpoints(None)
+            await self.unless_stopped(cluster.settle())
+            try:
+                placement = place()
+            except ConfigError as error:
+                raise BatonError(f"The nodes that are left have no room for the run. {error}") from None
+
+    async def unless_stopped(self, work: Awaitable[T]) -> T:
+        async def stopping() -> None:
+            await self._stop.wait()
+            raise Stopped
+
+        return await first_of(stopping(), work)
+
+    async def unless_abandoned(self, training: Awaitable[StepResult | None], fleet: Fleet) -> StepResult:
+        """A stop ends the step between two of its passes, or else lets it finish."""
+        task = asyncio.ensure_future(training)
+        try:
+            try:
+                await self.unless_stopped(asyncio.shield(task))
+            except Stopped:
+                await fleet.abandon_step()
+            if (result := await task) is None:
+                raise Stopped
+            return result
+        finally:
+            task.cancel()
+
+    async def record(self, fleet: Fleet, batch: Batch, result: StepResult, watch: Stopwatch) -> None:
+        usage = await fleet.usage()
+        idle, self._idle = fleet.dispatcher.idle_seconds() - self._idle, fleet.dispatcher.idle_seconds()
+        await self._recorder.step(batch, result, step_metrics(batch, result, watch.metrics(), idle) | usage)
+
+    async def evaluate_if_due(self, fleet: Fleet) -> None:
+        step, every, data = fleet.version, self.config.eval.every, self._checked.eval
+        due = step in (0, self.config.train.steps) or (every and step % every == 0)
+        if data and due and not self._recorder.has_evaluated(step):
+            batch = await self.unless_stopped(fleet.dispatcher.submit(eval_block(self.config, data, step), step))
+            rewards = weighted_rewards(batch.episodes, reward_weights(self.config.rewards))
+            await self._recorder.evaluation(batch, eval_metrics(batch, rewards))
+
+    async def save_if_due(self, fleet: Fleet, prompts: PromptSource, stopping: bool = False) -> None:
+        step, every = fleet.version, self.config.checkpoint.every
+        if not every or step == self._saved or not (stopping or step % every == 0 or step == self.config.train.steps):
+            return
+        await self._recorder.folder.flush()  # a resumed run will not write these steps' episodes again
+        checkpoint = Checkpoint(step, prompts.position(step), self._checked.identity)
+        try:
+            await asyncio.to_thread(self._checkpoints.remove, step)
+            if problem := await fleet.save(self._checkpoints.folder(step)):
+                raise OSError(problem)
+            await asyncio.to_thread(self._checkpoints.commit, checkpoint)
+            self._saved = step
+        except OSError as error:
+            self._recorder.event("save_failed", f"Step {step} could not be saved; older checkpoints stand. {error}")
+            with suppress(OSError):
+                await asyncio.to_thread(self._checkpoints.remove, step)
+        if stopping and self._saved == step:
+            self._recorder.console.say(f"Saved step {step}. Run the same command to go on.")
+
+    def _replica_lost(self, loss: WorkerLost) -> None:
+        self._recorder.health.worker_lost(loss, "Replacing it")
+
+    async def _drive(self, fleet: Fleet) -> None:
+        start = await self.unless_stopped(self._restore(fleet))
+        self._saved, prompts = start.step, PromptSource(self.config, self._checked.train, start.step, start.position)
+        await self._recorder.rewind(start.step)
+        await self.unless_stopped(fleet.open(start.step))
+        await self.unless_stopped(asyncio.to_thread(self._recorder.tracker.check))
+        try:
+            await self.evaluate_if_due(fleet)
+            self._idle = fleet.dispatcher.idle_seconds()
+            await train_steps(self, fleet, prompts)
+        except Stopped:
+            with suppress(RayError):  # SIGTERM may have reached Ray's processes too
+                await self.save_if_due(fleet, prompts, stopping=True)
+            raise
+        folder = self._recorder.folder
+        folder.empty_model_folder()
+        self._checked.chat.tokenizer.save_pretrained(folder.model)
+        await fleet.export(folder.model)
+        await folder.flush()
+        folder.update_state(finished=fleet.version)
+
+    async def _restore(self, fleet: Fleet) -> Checkpoint:
+        damaged = None
+        for checkpoint in self._checkpoints.newest_first(lambda why: self._recorder.event("bad_checkpoint", why)):
+            damaged = await fleet.load(self._checkpoints.folder(checkpoint.step))
+            if damaged is None:
+                self._recorder.event("resume", f"Resuming after step {checkpoint.step}.", checkpoint.step)
+                return checkpoint
+            self._recorder.event("bad_checkpoint", f"Passing over the checkpoint of step {checkpoint.step}: {damaged}.")
+        if damaged:
+            raise BatonError("No checkpoint could be loaded. To start again, choose another output_dir.")
+        await fleet.load(None)
+        return Checkpoint(0, 0, self._checked.identity)

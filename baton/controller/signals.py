@@ -1,0 +1,45 @@
+"""Running the controller's event loop so that Ctrl-C and SIGTERM ask it to stop, in a script or in a notebook."""
+
+import asyncio
+import signal
+import threading
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+def run_stoppable(main: Callable[[asyncio.Event], Awaitable[T]]) -> T:
+    """The first signal sets the event that `main` is given. A second cancels it, and raises KeyboardInterrupt.
+
+    The loop has a thread of its own, because a notebook's main thread is already running one.
+    """
+    stop, started = asyncio.Event(), threading.Event()
+    running: list[Any] = []
+
+    async def wrapped() -> T:
+        running.extend([asyncio.get_running_loop(), asyncio.current_task()])
+        started.set()
+        return await main(stop)
+
+    def on_signal(*_: Any) -> None:
+        loop, task = running
+        with suppress(RuntimeError):  # the loop has just closed
+            loop.call_soon_threadsafe(task.cancel if stop.is_set() else stop.set)
+
+    with ThreadPoolExecutor(1, "controller") as thread:
+        future = thread.submit(asyncio.run, wrapped())
+        started.wait()
+        numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+        previous = {number: signal.signal(number, on_signal) for number in numbers}
+        try:
+            while not wait([future], timeout=0.2).done:
+                pass
+            return future.result()
+        except asyncio.CancelledError:
+            raise KeyboardInterrupt from None
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, handler or signal.SIG_DFL)

@@ -1,0 +1,1 @@
+"""Built-in rewards, how rewards are called, and the processes that run them. Private."""

@@ -1,0 +1,156 @@
+"""Scores episodes in processes that can be killed.
+
+A blocking reward has a process to itself for the length of a call. Async rewards share one process, any number of
+calls at a time. A call that hangs, or whose process dies, is tried once more in a fresh process.
+"""
+
+import asyncio
+import itertools
+import os
+import socket
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import psutil
+
+from baton.config.schema import RewardConfig
+from baton.errors import BatonError
+from baton.rewards import worker
+from baton.rewards.calling import Reward, reward_names
+
+_ATTEMPTS = 2
+
+
+class _Process:
+    def __init__(self, configs: Sequence[RewardConfig]) -> None:
+        self._calls: dict[int, asyncio.Future[tuple[float | None, str | None]]] = {}
+        self._numbers = itertools.count()
+        self._process: asyncio.subprocess.Process | None = None
+        self.usable = True
+        self.started = asyncio.create_task(self._start(configs))
+
+    async def _start(self, configs: Sequence[RewardConfig]) -> None:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._process = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-P", "-m", worker.__name__, str(theirs.fileno())),
+                stdin=asyncio.subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                env=os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": _package_path()},
+            )
+        reader, self._writer = await asyncio.open_connection(sock=ours)
+        worker.send(self._writer, sys.path)
+        worker.send(self._writer, configs)
+        with suppress(asyncio.IncompleteReadError, ConnectionError):
+            await worker.receive(reader)
+        self._reading = asyncio.create_task(self._read(reader, self._process))
+
+    async def _read(self, reader: asyncio.StreamReader, process: asyncio.subprocess.Process) -> None:
+        with suppress(asyncio.IncompleteReadError, ConnectionError):
+            while True:
+                number, score, error = await worker.receive(reader)
+                if (call := self._calls.get(number)) and not call.done():
+                    call.set_result((score, error))
+        self.kill()
+        self._writer.close()
+        status = await process.wait()
+        for call in self._calls.values():
+            if not call.done():
+                call.set_result((None, f"Its process died with status {status}."))
+
+    async def call(self, index: int, arguments: dict[str, Any], timeout: float) -> tuple[float | None, str | None]:
+        """The score, or what went wrong. After a failure the process is retired, and ends with its last call."""
+        await asyncio.shield(self.started)
+        if self._reading.done():
+            return None, "Its process died."
+        number = next(self._numbers)
+        self._calls[number] = asyncio.get_running_loop().create_future()
+        outcome: tuple[float | None, str | None] = None, f"It ran past its timeout of {timeout:g} s."
+        try:
+            worker.send(self._writer, (number, index, arguments))
+            with suppress(TimeoutError):
+                outcome = await asyncio.wait_for(self._calls[number], timeout)
+            return outcome
+        finally:
+            del self._calls[number]
+            self.usable &= outcome[1] is None
+            if not self.usable and not self._calls:
+                self.kill()
+
+    def kill(self) -> None:
+        self.usable = False
+        if self._process is not None and self._process.returncode is None:
+            with suppress(psutil.Error, ProcessLookupError):
+                children = psutil.Process(self._process.pid).children(recursive=True)
+                self._process.kill()
+                for child in children:
+                    child.kill()
+
+
+class RewardPool:
+    def __init__(self, configs: Sequence[RewardConfig], size: int) -> None:
+        self._configs = list(configs)
+        self._names = reward_names(configs)
+        self._rewards = [Reward(config, f"rewards.{i}") for i, config in enumerate(configs)]
+        self._slots = asyncio.Semaphore(size)
+        self._idle: list[_Process] = []
+        self._shared: _Process | None = None
+        self._all: set[_Process] = set()
+
+    async def start(self) -> None:
+        """Starts the first process, so that a file which cannot be imported there stops the run before it trains."""
+        if self._rewards:
+            self._idle.append(process := self._spawn())
+            await process.started
+            await asyncio.sleep(0)
+            if not process.usable:
+                raise BatonError("A reward worker died while importing the rewards. Its traceback is in the logs.")
+
+    async def score(self, offered: Mapping[str, Any]) -> tuple[dict[str, float | None], dict[str, str]]:
+        """Each reward's score, and what went wrong with those that failed, by name."""
+        outcomes = await asyncio.gather(*(self._score(i, offered) for i in range(len(self._rewards))))
+        errors = {name: f"The reward '{name}' failed. {why}" for name, (_, why) in zip(self._names, outcomes) if why}
+        return {name: score for name, (score, _) in zip(self._names, outcomes)}, errors
+
+    def wants(self, name: str) -> bool:
+        return any(reward.wants(name) for reward in self._rewards)
+
+    def close(self) -> None:
+        for process in self._all:
+            process.kill()
+
+    async def _score(self, index: int, offered: Mapping[str, Any]) -> tuple[float | None, str | None]:
+        reward = self._rewards[index]
+        call = index, reward.arguments(offered), self._configs[index].timeout
+        for attempt in range(_ATTEMPTS):
+            if reward.is_async and attempt == 0:
+                if self._shared is None or not self._shared.usable:
+                    self._shared = self._spawn()
+                score, error = await self._shared.call(*call)
+            else:  # a second try runs alone, so that it cannot fail for another call's fault
+                async with self._slots:
+                    process = self._lease(fresh=attempt > 0)
+                    score, error = await process.call(*call)
+                    self._idle.append(process)
+            if error is None:
+                break
+        return score, error
+
+    def _lease(self, fresh: bool) -> _Process:
+        self._idle = [process for process in self._idle if process.usable]
+        if self._idle and fresh:
+            self._idle.pop().kill()
+        return self._idle.pop() if self._idle and not fresh else self._spawn()
+
+    def _spawn(self) -> _Process:
+        self._all = {process for process in self._all if process.usable or process._calls}
+        self._all.add(process := _Process(self._configs))
+        return process
+
+
+def _package_path() -> str:
+    """So that the child finds this very package, however this process found it."""
+    root = os.path.dirname(os.path.dirname(os.path.dirname(worker.__file__)))
+    return os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), root]))

@@ -1,0 +1,74 @@
+"""A reward process: python -m baton.rewards.worker FD. It answers calls on that socket, and ends with its parent."""
+
+import asyncio
+import ctypes
+import os
+import pickle
+import signal
+import socket
+import struct
+import sys
+from contextlib import suppress
+from typing import Any
+
+import cloudpickle
+
+from baton.rewards.calling import Reward, as_score
+from baton.user_code import user_traceback
+
+_LENGTH = struct.Struct("!Q")
+
+
+def send(writer: asyncio.StreamWriter, message: Any) -> None:
+    data = cloudpickle.dumps(message)
+    writer.write(_LENGTH.pack(len(data)) + data)
+
+
+async def receive(reader: asyncio.StreamReader) -> Any:
+    """Only ever reads from a socket pair that a process shares with its own child."""
+    (length,) = _LENGTH.unpack(await reader.readexactly(_LENGTH.size))
+    return pickle.loads(await reader.readexactly(length))
+
+
+async def _serve(connection: socket.socket) -> None:
+    reader, writer = await asyncio.open_connection(sock=connection)
+    sys.path[:] = await receive(reader)
+    rewards = [Reward(config, f"rewards.{i}") for i, config in enumerate(await receive(reader))]
+    send(writer, "ready")
+
+    async def answer(call: int, reward: Reward, arguments: dict[str, Any]) -> None:
+        try:
+            if reward.is_async:
+                value = await reward.function(**arguments)
+            else:
+                value = _outside_the_loop(reward, arguments)
+            send(writer, (call, as_score(value), None))
+        except (Exception, SystemExit) as error:
+            send(writer, (call, None, user_traceback(error)))
+
+    async with asyncio.TaskGroup() as calls:
+        while True:
+            try:
+                call, index, arguments = await receive(reader)
+            except (asyncio.IncompleteReadError, ConnectionError):
+                os._exit(0)
+            calls.create_task(answer(call, rewards[index], arguments))
+
+
+def _outside_the_loop(reward: Reward, arguments: dict[str, Any]) -> Any:
+    """On the main thread, where signal-based time limits work, yet free to call asyncio.run itself."""
+    loop = asyncio.get_running_loop()
+    asyncio._set_running_loop(None)
+    try:
+        return reward.function(**arguments)
+    finally:
+        asyncio._set_running_loop(loop)
+
+
+if __name__ == "__main__":
+    with suppress(OSError, AttributeError):  # Linux only
+        ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG: even a reward that spins dies with its parent
+        with open("/proc/self/oom_score_adj", "w") as score:
+            score.write("1000")  # when memory runs out, the kernel takes this process and not the engine
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    asyncio.run(_serve(socket.socket(fileno=int(sys.argv[1]))))

@@ -1,0 +1,125 @@
+"""What crosses actor boundaries.
+
+An episode travels in two parts. The `Episode` is small and goes to the controller. The `Transcript` holds its text and
+tokens, and goes by reference from the rollout replica to whoever reads it.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import numpy as np
+
+Message = dict[str, Any]
+Prompt = str | list[Message]
+Metrics = dict[str, float]
+
+# Why an episode ended, and the coarser finish_reason that each ending is reported as.
+FINISH_REASONS = {
+    "stop": "stop",
+    "length": "length",
+    "context_full": "length",
+    "long_observation": "length",
+    "max_turns": "max_turns",
+    "timeout": "error",
+    "exception": "error",
+}
+
+
+@dataclass(frozen=True)
+class GroupRequest:
+    """Samples of one draw of one data row: the whole group, or consecutive members of it."""
+
+    step: int
+    group: int
+    row: int
+    data: dict[str, Any]
+    prompt: Prompt
+    indices: range
+    seed: tuple[int, ...]  # the run's seed and the draw's identity; a sample's seed adds its index
+    temperature: float
+
+
+@dataclass
+class Episode:
+    step: int
+    row: int
+    group: int
+    index: int
+    ending: str = "stop"
+    scores: dict[str, float | None] = field(default_factory=dict)
+    prompt_tokens: int = 0
+    sampled_tokens: int = 0
+    total_tokens: int = 0
+    turns: int = 0
+    tool_calls: int = 0
+    tool_errors: int = 0
+    oldest_version: int | None = None  # of the weights that sampled any of its tokens
+    error: str | None = None  # a traceback from user code; such an episode is unscored
+
+    @property
+    def finish_reason(self) -> str:
+        return FINISH_REASONS[self.ending]
+
+    def as_json(self, transcript: Transcript, **more: Any) -> dict[str, Any]:
+        """As in `episodes/`, and as rewards get it."""
+        names = ("step", "row", "group", "index", "finish_reason", "ending", "error", "turns", "scores")
+        record = {name: getattr(self, name) for name in names} | more
+        sequences = [sequence.as_json() for sequence in transcript.sequences]
+        return record | {"text": transcript.text, "messages": transcript.messages, "sequences": sequences}
+
+
+@dataclass
+class TokenSequence:
+    """Four arrays of equal length. Entry i of `logprobs` and `versions` describes token i where `loss_mask` is set."""
+
+    token_ids: np.ndarray
+    loss_mask: np.ndarray
+    logprobs: np.ndarray
+    versions: np.ndarray
+
+    def as_json(self) -> dict[str, list[Any]]:
+        return {name: array.tolist() for name, array in vars(self).items()}
+
+
+@dataclass
+class Transcript:
+    text: str  # the last reply
+    messages: list[Message]
+    sequences: list[TokenSequence]
+
+
+@dataclass
+class Batch:
+    """A step's episodes in group order. Chunk i is a reference to the transcripts of the next `sizes[i]` of them."""
+
+    step: int
+    episodes: list[Episode]
+    chunks: list[Any]
+    sizes: list[int]
+
+
+@dataclass
+class StepResult:
+    metrics: Metrics
+    rewards: list[float | None]
+    advantages: list[float]
+
+
+@dataclass(frozen=True)
+class Receipt:
+    """What one rank sent or loaded in a weight update."""
+
+    version: int
+    checksum: str
+
+
+@dataclass(frozen=True)
+class TrainResult:
+    """The last step's metrics and the folder that `from_pretrained` loads."""
+
+    metrics: Metrics
+    model_path: Path
