@@ -18,11 +18,10 @@ def train(config: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequenc
 
     `config` is a YAML file or a mapping of the same shape, in which functions and classes may stand for their names.
     `overrides` are `key=value` strings. Raises ConfigError for a bad config or bad data, BatonError for a failed run
-    and KeyboardInterrupt, after saving, when interrupted.
+    and KeyboardInterrupt, after saving, when interrupted. Under a launcher, every process but the first ends in
+    SystemExit.
     """
     from baton.config.load import load_config
+    from baton.controller.launch import run_command
 
-    settings = load_config(config, overrides)
-    from baton.controller import commands
-
-    return commands.train(settings)
+    return run_command("train", load_config(config, overrides))

@@ -51,11 +51,10 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 def _run(arguments: argparse.Namespace) -> None:
     from baton.config.load import load_config, platform_parameters
+    from baton.controller.launch import run_command
 
     config = load_config(arguments.config, arguments.overrides, platform_parameters())
-    from baton.controller import commands
-
-    getattr(commands, arguments.command)(config, **({"smoke": True} if getattr(arguments, "smoke", False) else {}))
+    run_command(arguments.command, config, **({"smoke": arguments.smoke} if arguments.command == "check" else {}))
 
 
 def _interrupt(*_: Any) -> None:

@@ -6,11 +6,12 @@ import inspect
 import sys
 import traceback
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from baton.config.schema import Code
+from baton.config.schema import Code, Config
 from baton.errors import ConfigError, nearest
 
 
@@ -55,6 +56,23 @@ def _import_file(path: Path) -> ModuleType:
             del sys.modules[name]
             raise
     return sys.modules[name]
+
+
+def map_code(config: Config, change: Callable[[Any], Any]) -> Config:
+    """The config with `change` applied to each entry that can name the user's code or template."""
+    rollout, composer = config.rollout, config.train.composer
+    parts = {
+        kind: {change(name): arguments for name, arguments in getattr(composer, kind).items()}
+        for kind in ("algorithms", "callbacks", "schedulers")
+    }
+    task = {"environment": change(rollout.environment), "agent": change(rollout.agent)}
+    return replace(
+        config,
+        model=replace(config.model, chat_template=change(config.model.chat_template)),
+        rewards=[replace(reward, fn=change(reward.fn)) for reward in config.rewards],
+        rollout=replace(rollout, tools=[change(tool) for tool in rollout.tools], **task),
+        train=replace(config.train, composer=replace(composer, **parts)),
+    )
 
 
 def name_of(code: Code) -> str:

@@ -14,7 +14,7 @@ rollout:
   generations_per_prompt: 8
   max_new_tokens: 16
 train:
-  steps: 20
+  steps: 12
   prompts_per_step: 4
   lr: 2e-5
 eval:

@@ -12,6 +12,7 @@ import json
 import math
 import socket
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -50,6 +51,17 @@ def join_store(address: Address, timeout: float) -> dist.TCPStore:
     return dist.TCPStore(address.host, address.port, timeout=timedelta(seconds=timeout))
 
 
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    """Both ends work at once in a transfer, and torch's idle threads would spin on the cores that the other needs."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
 class Checksum:
     """Of tensors' bits, by name. Integer sums are exact in any order, so every device gives the same one."""
 
@@ -71,7 +83,7 @@ class Link:
     def __init__(self, store: Any, rank: int, size: int, host: str, device: torch.device, timeout: float) -> None:
         wait = timedelta(seconds=timeout)
         self._store, self._rank, self._device = store, rank, device
-        options: Any = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
+        options: Any = dist.ProcessGroupGloo._Options()
         options._timeout, options._devices = wait, [dist.ProcessGroupGloo.create_device(hostname=host)]
         self._gloo: Any = dist.ProcessGroupGloo(dist.PrefixStore("gloo", store), rank, size, options)  # type: ignore
         store.set(f"device/{rank}", str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else "")
@@ -105,6 +117,7 @@ class Link:
             self._nccl.broadcast(data, 0).wait()
         self._gloo.barrier().wait()  # the receivers are done with the buffer
 
+    @_one_thread()
     def receive(self, load: Callable[[list[NamedWeight]], None]) -> int:
         """Calls `load` on each bucket, whose tensors last only for that call. Returns the sender's version."""
         failure: Exception | None = None
@@ -152,6 +165,7 @@ class Link:
         return self._broadcast(self._buffer[:size])
 
 
+@_one_thread()
 def send_weights(
     weights: Iterable[NamedWeight], version: int, links: dict[int, Link], bucket_bytes: int | None = None
 ) -> tuple[Receipt, list[int]]:
@@ -159,7 +173,7 @@ def send_weights(
 
     `weights` is read to its end even with no links, because gathering a sharded tensor takes every train rank.
     """
-    checksum, broken = Checksum(), []
+    checksum, broken = Checksum(), list[int]()
 
     def send(header: dict[str, Any], data: Tensor | None = None) -> None:
         for key in links.keys() - broken:

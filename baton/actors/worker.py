@@ -22,6 +22,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from baton.config.schema import Config
 from baton.types import Metrics
+from baton.user_code import map_code
 
 if TYPE_CHECKING:
     import torch
@@ -63,7 +64,9 @@ class Worker:
         os.environ |= {"VLLM_HOST_IP": setup.host} | setup.env
         if setup.files is None:
             self._log_to(setup.directory / setup.config.output_dir / "logs" / f"{setup.name}-{os.getpid()}.log")
-        os.chdir(setup.directory if setup.files is None else _unpack(setup.files, setup.config))
+            os.chdir(setup.directory)
+        else:
+            setup.config = _unpack(setup.files, setup.config)
         sys.path += [entry for entry in setup.python_path if entry not in sys.path]
         if not setup.gpus:
             keep_freed_memory()
@@ -108,6 +111,7 @@ def on_node(function: Callable[..., Any], node: str) -> Any:
 
 def keep_freed_memory() -> None:
     """glibc returns each large block to the kernel, and the next step then pays to fault its pages in again."""
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch then asks for huge pages, which fault far less often
     with suppress(OSError, AttributeError):
         mallopt = ctypes.CDLL("libc.so.6").mallopt
         for option, value in ((-1, 2**31 - 1), (-3, 2**30), (-8, 1)):  # M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_ARENA_MAX
@@ -119,9 +123,9 @@ def _interface_of(host: str) -> str | None:
     return next((name for name, addresses in interfaces if any(entry.address == host for entry in addresses)), None)
 
 
-def _unpack(files: dict[str, bytes], config: Config) -> Path:
+def _unpack(files: dict[str, bytes], config: Config) -> Config:
     """Lays the files out under a new working directory, and points the config's absolute paths there too."""
-    root = Path(tempfile.mkdtemp(prefix="files-", dir=ray._private.worker.global_worker.node.get_session_dir_path()))
+    root = Path(tempfile.mkdtemp(prefix="files-", dir=ray._private.worker._global_node.get_session_dir_path()))
     directory = root.joinpath("work", *["up"] * max((Path(name).parts.count("..") for name in files), default=0))
     directory.mkdir(parents=True)
 
@@ -133,9 +137,5 @@ def _unpack(files: dict[str, bytes], config: Config) -> Path:
         path = (directory / moved(name)).resolve()
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(data)
-    rollout = config.rollout
-    rollout.tools, rollout.agent = [moved(tool) for tool in rollout.tools], moved(rollout.agent)
-    rollout.environment, config.model.chat_template = moved(rollout.environment), moved(config.model.chat_template)
-    for reward in config.rewards:
-        reward.fn = moved(reward.fn)
-    return directory
+    os.chdir(directory)
+    return map_code(config, moved)

@@ -95,8 +95,9 @@ def _booleans_for_numbers(tree: Any, path: tuple[Any, ...] = ()) -> Iterator[tup
     if isinstance(tree, dict | list):
         for name, value in tree.items() if isinstance(tree, dict) else enumerate(tree):
             yield from _booleans_for_numbers(value, (*path, name))
-    elif isinstance(tree, bool) and (field := dict(config_keys()).get(_schema_key(path))):
-        if {int, float} & {field.type, *typing.get_args(field.type)}:
+    elif isinstance(tree, bool):
+        field = dict(config_keys()).get(_schema_key(path))
+        if field and {int, float} & {field.type, *typing.get_args(field.type)}:
             yield ".".join(map(str, path)), f"expected a number, got {str(tree).lower()}."
 
 

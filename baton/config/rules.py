@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from baton.config.schema import Config
+from baton.config.schema import ComposerConfig, Config
 
 
 def broken_rules(config: Config) -> Iterator[str]:
@@ -12,7 +12,7 @@ def broken_rules(config: Config) -> Iterator[str]:
     if rollout.generations_per_prompt < 2:
         yield "rollout.generations_per_prompt: a group of one has no baseline, so nothing is learned. Use 2 or more."
     if rollout.agent is not None and (rollout.tools or rollout.environment is not None):
-        yield "rollout.agent plays the whole episode, so it cannot be combined with rollout.tools or rollout.environment."
+        yield "rollout.agent plays the whole episode, so it cannot go with rollout.tools or rollout.environment."
     if rollout.tools and rollout.max_turns == 1:
         yield "rollout.max_turns: with 1 turn the model never sees the result of rollout.tools. Use 2 or more."
     if rollout.engine == "torch":
@@ -22,6 +22,10 @@ def broken_rules(config: Config) -> Iterator[str]:
             "cluster.colocate makes the two sides take turns, so it cannot be combined with algorithm.max_staleness. "
             "Set max_staleness: 0 or colocate: false."
         )
+    if config.train.backend != "composer" and config.train.composer != ComposerConfig():
+        yield "train.composer: these settings would be ignored. Set train.backend: composer."
+    if (config.train.composer.fsdp or {}).keys() & {"activation_checkpointing", "activation_cpu_offload"}:
+        yield "train.composer.fsdp: Composer's wrappers would rename the weights. Use train.activation_checkpointing."
     if "://" in config.output_dir:
         yield "output_dir: this must be a folder on the first node. Only checkpoint.dir can be a URL."
     for name in config.env:

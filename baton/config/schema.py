@@ -77,9 +77,20 @@ class RolloutConfig:
     api_key: str | None = key(None, "The endpoints' key; generated if one is needed and none is given.", min_length=1)
 
 
+Parts = dict[str, dict[str, Any] | None]  # a class's name, and its arguments
+
+
+@dataclass(kw_only=True)
+class ComposerConfig:
+    algorithms: Parts = key(dict, "Each is one of Composer's class names or `file.py:Class`, with its arguments.")
+    callbacks: Parts = key(dict, "The same, for callbacks.")
+    schedulers: Parts = key(dict, "The same, for schedulers. Their factors multiply the learning rate.")
+    fsdp: dict[str, Any] | None = key(dict, "Settings of Composer's `FSDP2Config`; null replicates with DDP instead.")
+
+
 @dataclass(kw_only=True)
 class TrainConfig:
-    backend: Literal["torch"] = key("torch", "What makes the update.")
+    backend: Literal["torch", "composer"] = key("torch", "What makes the update.")
     replicas: int = key(1, "How many TrainActors. They shard the model between them.", ge=1, le=4096)
     steps: int = key(100, "Batches to train on.", ge=1)
     prompts_per_step: int = key(4, "Groups in a batch.", ge=1, le=1_000_000)
@@ -91,6 +102,7 @@ class TrainConfig:
     max_grad_norm: float | None = key(1.0, "Null turns clipping off.", gt=0)
     max_tokens_per_microbatch: int = key(4096, "Distinct tokens per pass. A longer sequence trains alone, uncut.", ge=1)
     activation_checkpointing: bool = key(False, "Compute each layer again in the backward pass, to save memory.")
+    composer: ComposerConfig = key(ComposerConfig, "For `backend: composer`.")
 
 
 @dataclass(kw_only=True)
@@ -138,7 +150,7 @@ class ClusterConfig:
     colocate: bool = key(False, "Both sides share GPUs. They always do if there is only one.")
     cpus_per_actor: float | None = key(None, "CPUs to reserve in Ray for each actor; null shares them all.", gt=0)
     interface: str | None = key(None, "The network interface between nodes; null is the one that reaches the first.")
-    port: int | None = key(None, "The first of two ports on the first node; null is `MASTER_PORT` + 1.", ge=1, le=65534)
+    port: int | None = key(None, "Where the nodes meet, on the first; null is `MASTER_PORT` + 1.", ge=1, le=65535)
     files: list[str] = key(list, "Files and folders that the user's code reads, to be sent to other nodes.")
     start_timeout: float = key(1800.0, "Seconds for a worker to download, load and compile.", gt=0)
     join_timeout: float = key(600.0, "Seconds to wait for nodes to join and for resources to come free.", gt=0)

@@ -31,11 +31,6 @@ class _Loader(yaml.SafeLoader):
         None: [(_TAG + tag, re.compile(rf"(?:{pattern})\Z")) for tag, pattern in _SCALARS.items()]
     }
 
-    def flatten_mapping(self, node: yaml.MappingNode) -> None:
-        super().flatten_mapping(node)
-        if len(node.value) > MAX_VALUES:
-            raise yaml.MarkedYAMLError(problem=f"merges expand past {MAX_VALUES} values", problem_mark=node.start_mark)
-
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         node = super().compose_mapping_node(anchor)
         seen: set[Hashable] = set()
@@ -119,7 +114,7 @@ def apply_override(tree: dict[str, Any], override: str) -> None:
         slot = _slot(node, part, name)
         if isinstance(node, dict) and node.get(slot) is None:
             node[slot] = {}
-        elif node is tree.get("rewards") and not isinstance(node[slot], dict):
+        elif parents[0] == "rewards" and isinstance(node, list) and not isinstance(node[slot], dict):
             node[slot] = {"fn": node[slot]}
         node = node[slot]
     node[_slot(node, leaf, name)] = _override_value(text, name)

@@ -5,9 +5,12 @@ from __future__ import annotations
 import asyncio
 import logging
 import os
+import signal
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -25,33 +28,38 @@ _QUIET: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.CRITI
 
 
 @contextmanager
-def connected(address: str | None = None, host: str | None = None) -> Iterator[None]:
-    """Uses the caller's connection if there is one, else joins a cluster, else starts one on loopback."""
+def connected(host: str | None = None) -> Iterator[None]:
+    """Uses the caller's connection if there is one, else joins RAY_ADDRESS, else starts Ray on `host` or loopback."""
     if ray.is_initialized():
         yield
         return
-    address = address or os.environ.get("RAY_ADDRESS") or "local"
+    address, handler = os.environ.get("RAY_ADDRESS") or "local", signal.getsignal(signal.SIGTERM)
     if address.startswith("ray://"):
         raise BatonError("RAY_ADDRESS: the controller must run on a node of the cluster. Submit it with `ray job`.")
     try:
         if address == "local":
-            start_local()
+            start(host)
         else:
-            ray.init(address, **({"_node_ip_address": host} if host else {}), **_QUIET)
+            ray.init(address, **_QUIET)
     except Exception as error:
         raise BatonError(f"Could not start or join Ray at '{address}'. {one_line(error)}") from None
+    if handler and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, handler)  # Ray has put in its own, which exits without saving
     try:
         yield
     finally:
         ray.shutdown()
 
 
-def start_local(**options: Any) -> None:
-    # This switch, whatever its name, is the only way to make Ray listen on loopback alone.
-    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
-    ray._private.ray_constants.ENABLE_RAY_CLUSTER = False
-    # Ray's guess at the CPUs ignores this process's affinity.
-    cpus = min(ray._private.utils.get_num_cpus(), len(os.sched_getaffinity(0))) if sys.platform == "linux" else None
+def start(host: str | None = None, **options: Any) -> None:
+    if host:
+        options["_node_ip_address"] = host
+    else:  # this switch, whatever its name, is the only way to make Ray listen on loopback alone
+        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+        ray._private.ray_constants.ENABLE_RAY_CLUSTER = False
+    cpus = ray._private.utils.get_num_cpus()
+    if sys.platform == "linux":
+        cpus = min(cpus, len(os.sched_getaffinity(0)))  # Ray's own count ignores this process's affinity
     ray.init("local", include_dashboard=False, **{"num_cpus": cpus, **_QUIET, **options})
 
 
@@ -80,6 +88,8 @@ class Reservation:
     of their bundle's to use, because Ray cannot share several GPUs between one actor and others."""
 
     def __init__(self, config: Config, placement: Placement) -> None:
+        if Path(config.model.name).is_dir():  # other nodes have other working directories
+            config = replace(config, model=replace(config.model, name=str(Path(config.model.name).absolute())))
         self._config, self._placement, self._bundles = config, placement, placement.bundles
         self._group = placement_group(
             [{"CPU": b.cpus, "GPU": b.gpus, f"node:{b.node.host}": 0.0001} for b in self._bundles],
@@ -95,10 +105,10 @@ class Reservation:
                 self._gpus = dict(zip(self._bundles, await asyncio.gather(*map(self._gpus_of, self._bundles))))
                 return
         free = ray.available_resources()
+        gpus, cpus = sum(b.gpus for b in self._bundles), sum(b.cpus for b in self._bundles)
         raise BatonError(
-            f"After cluster.join_timeout ({limit:g} s), Ray still could not reserve {sum(b.gpus for b in self._bundles)} "
-            f"GPUs and {sum(b.cpus for b in self._bundles):g} CPUs. {free.get('GPU', 0):g} GPUs and "
-            f"{free.get('CPU', 0):g} CPUs are free; another job may hold the rest."
+            f"After cluster.join_timeout ({limit:g} s), Ray still could not reserve {gpus} GPUs and {cpus:g} CPUs. "
+            f"{free.get('GPU', 0):g} GPUs and {free.get('CPU', 0):g} CPUs are free; another job may hold the rest."
         )
 
     def spawn(self, kind: type, seat: Seat) -> Any:

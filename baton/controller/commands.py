@@ -1,39 +1,36 @@
-"""What `baton train`, `baton check` and `baton serve` do, once the config is valid.
-
-The heavy imports are inside the functions, so that they come after the variables that keep those libraries quiet, and
-so that a node which only lends its devices never makes them.
-"""
+"""What `baton train`, `baton check` and `baton serve` do on the first node, once the config is valid."""
 
 from __future__ import annotations
 
 import asyncio
 import secrets
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from baton.config.save import without_passwords
 from baton.config.schema import Config
-from baton.controller import environment
+from baton.controller import cluster, environment, folder_checks, model_checks, preflight, tracking
 from baton.controller.console import Console
-from baton.controller.signals import run_stoppable
+from baton.controller.fleet import Fleet
+from baton.controller.health import Health
+from baton.controller.placement import Placement, plan
+from baton.controller.recorder import Recorder
+from baton.controller.run import Run
+from baton.controller.run_folder import RunFolder
+from baton.controller.run_lock import exclusive
+from baton.controller.signals import first_of, run_stoppable
+from baton.controller.smoke import smoke_test
 from baton.errors import BatonError, ConfigError
 from baton.types import TrainResult
 
-if TYPE_CHECKING:
-    from baton.controller.placement import Placement
-    from baton.controller.preflight import Checked
+Connect = Callable[[], AbstractContextManager[None]]  # to Ray
 
 
-def train(config: Config) -> TrainResult:
-    environment.set_defaults()
-    from baton.controller.recorder import Recorder
-    from baton.controller.run import Run, Stopped
-    from baton.controller.run_folder import RunFolder
-
+def train(config: Config, connect: Connect) -> TrainResult:
     console, folder, status = Console(), RunFolder(config), "FAILED"
-    with _ready(config, console) as checked:
+    with _ready(config, connect, console) as checked:
         finished = folder.state().get("finished") == config.train.steps
         folder.begin(checked.identity, finished)
         recorder = Recorder(config, folder, console)
@@ -45,9 +42,9 @@ def train(config: Config) -> TrainResult:
                 keyed = _with_api_key(config, console)
                 run_stoppable(lambda stop: Run(keyed, checked, recorder, stop).to_the_end(lambda: _place(config)))
             status = "FINISHED"
-        except (Stopped, KeyboardInterrupt):
+        except KeyboardInterrupt:
             status = "KILLED"
-            raise KeyboardInterrupt from None
+            raise
         except OSError as error:
             raise BatonError(f"The run cannot go on: {error}. Its checkpoints are whole.") from error
         finally:
@@ -57,32 +54,19 @@ def train(config: Config) -> TrainResult:
     return TrainResult(recorder.final_metrics(), folder.model.absolute())
 
 
-def check(config: Config, smoke: bool = False) -> None:
-    environment.set_defaults()
-    from baton.controller import model_checks, tracking
-    from baton.controller.smoke import smoke_test
-
+def check(config: Config, connect: Connect, smoke: bool = False) -> None:
     console = Console()
-    with _ready(config, console, only_checking=True) as checked:
+    with _ready(config, connect, console, only_checking=True) as checked:
         placement = _place(config)
         console.say(f"Data: {len(checked.train.usable):,} rows. Engine: {placement.engine}.")
         console.say("\n".join([*placement.describe(), *model_checks.memory_estimate(config, checked.chat, placement)]))
-        console.say(f"MLflow: {tracking.without_passwords(tracking.tracking_uri(config))}")
+        console.say(f"MLflow: {without_passwords(tracking.tracking_uri(config))}")
         if smoke:
             run_stoppable(lambda stop: smoke_test(config, checked, placement, console, stop))
     console.say("No problems found.")
 
 
-def serve(config: Config) -> None:
-    environment.set_defaults()
-    from baton.controller import model_checks
-    from baton.controller.fleet import Fleet
-    from baton.controller.handles import first_of
-    from baton.controller.health import Health
-    from baton.controller.launch import launched
-    from baton.controller.run_folder import RunFolder
-    from baton.controller.run_lock import exclusive
-
+def serve(config: Config, connect: Connect) -> None:
     rollout = replace(config.rollout, http=True, tools=[], environment=None, agent=None)
     config, console = replace(config, rollout=rollout, rewards=[]), Console()
     folder, health = RunFolder(config), Health(config, lambda _, message: console.say(message))
@@ -92,8 +76,7 @@ def serve(config: Config) -> None:
         console.say("\n".join(["Serving at:", *urls]))
 
     async def until_stopped(stop: asyncio.Event) -> None:
-        placement = _place(config, with_trainers=False)
-        keyed = _with_api_key(config, console)
+        placement, keyed = _place(config, with_trainers=False), _with_api_key(config, console)
         fleet = Fleet(keyed, placement, lambda loss: health.worker_lost(loss, "Replacing it"), publish)
         try:
             await first_of(stop.wait(), fleet.supervise())
@@ -101,36 +84,34 @@ def serve(config: Config) -> None:
             folder.publish_endpoints(None)
             await fleet.close()
 
-    with launched(config) as connect, exclusive(folder.path):
+    if problems := list(model_checks.misfits(config, model_checks.open_model(config))):
+        raise ConfigError(*problems)
+    folder_checks.check_writable(config)
+    with exclusive(folder.path):
         folder.publish_endpoints(None)
         (folder.path / "logs").mkdir(exist_ok=True)
-        if problems := list(model_checks.misfits(config, model_checks.open_model(config))):
-            raise ConfigError(*problems)
         with connect():
             run_stoppable(until_stopped)
 
 
 @contextmanager
-def _ready(config: Config, console: Console, only_checking: bool = False) -> Iterator[Checked]:
+def _ready(
+    config: Config, connect: Connect, console: Console, only_checking: bool = False
+) -> Iterator[preflight.Checked]:
     """Makes every check, and holds the run folder and the connection to Ray."""
-    from baton.controller.launch import launched
-
     with ExitStack() as stack:
-        connect = stack.enter_context(launched(config))
-        from baton.controller import folder_checks, preflight, tracking
-        from baton.controller.run_lock import exclusive
-
         problems = preflight.Problems()
-        if checked := preflight.check_inputs(config, problems):
-            with problems.collect():
-                run_stoppable(lambda _: preflight.try_rewards(config, checked))
+        with environment.as_in_workers(config):
+            if checked := preflight.check_inputs(config, problems):
+                with problems.collect():
+                    run_stoppable(lambda stop: preflight.try_rewards(config, checked, stop))
         with problems.collect():
             folder_checks.check_writable(config)
             if not only_checking and not problems:
                 stack.enter_context(exclusive(Path(config.output_dir)))
             folder_checks.check_resumable(config, checked.identity if checked else {})
-        with problems.collect():
-            if only_checking:
+        if only_checking:
+            with problems.collect():
                 tracking.check_reachable(config)
         if only_checking or not problems:
             stack.enter_context(connect())
@@ -144,9 +125,6 @@ def _ready(config: Config, console: Console, only_checking: bool = False) -> Ite
 
 
 def _place(config: Config, with_trainers: bool = True) -> Placement:
-    from baton.controller import cluster, model_checks
-    from baton.controller.placement import plan
-
     placement = plan(config, cluster.nodes(), with_trainers)
     if placement.engine == "vllm":
         model_checks.check_vllm(config)

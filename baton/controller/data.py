@@ -62,7 +62,8 @@ class Rows:
             if _suffix(path) in (*_JSON, *_TABLE, *_PARQUET) or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source):
                 raise ConfigError(f"there is no file or folder {path.absolute()}.")
             return _choose_split(datasets.load_dataset(source, subset), split)
-        files = _files_of(path / (subset or ""), split) if path.is_dir() else [path]
+        path = path / subset if subset and (path / subset).is_dir() else path
+        files = _files_of(path, split) if path.is_dir() else [path]
         if all(_suffix(file) in _PARQUET for file in files):
             return datasets.Dataset.from_parquet([str(file) for file in files], cache_dir=self._cache.name)
 

@@ -4,16 +4,20 @@ import os
 import re
 import sys
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from baton.config.schema import Config
 from baton.errors import ConfigError
+from baton.user_code import map_code
 
 MAX_SHIPPED_BYTES = 64 << 20
 
 _DEFAULTS = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    "RAY_BACKEND_LOG_LEVEL": "warning",
+    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "MLFLOW_LOGGING_LEVEL": "ERROR",
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
@@ -52,6 +56,19 @@ def worker_variables(config: Config) -> dict[str, str]:
     return inherited | config.env
 
 
+@contextmanager
+def as_in_workers(config: Config) -> Iterator[None]:
+    """Sets `env` here for a while, since the user's code and the model's files may need it to be checked."""
+    before = {name: os.environ[name] for name in config.env if name in os.environ}
+    os.environ.update(config.env)
+    try:
+        yield
+    finally:
+        for name in config.env:
+            os.environ.pop(name, None)
+        os.environ.update(before)
+
+
 def start_variables(config: Config) -> dict[str, str]:
     return {name: value for name, value in config.env.items() if _AT_START.fullmatch(name)}
 
@@ -62,8 +79,8 @@ def user_files(config: Config) -> dict[str, bytes]:
     That is each file that the config names, the packages imported from beside them or from the working directory,
     the Python files next to any of those, and `cluster.files`. The code must have been loaded here first.
     """
-    rollout = config.rollout
-    code = [*(reward.fn for reward in config.rewards), *rollout.tools, rollout.environment, rollout.agent]
+    code: list[object] = []
+    map_code(config, code.append)
     sources = [entry.rpartition(":")[0] for entry in code if isinstance(entry, str)]
     paths = {Path(source) for source in sources if source.endswith(".py")}
     for folder in {Path(), *(path.parent for path in paths)}:

@@ -20,8 +20,9 @@ from baton.actors.train.actor import TrainActor
 from baton.config.schema import Config
 from baton.controller import cluster
 from baton.controller.dispatch import Dispatcher, WorkerLost
-from baton.controller.handles import Handle, first_of
+from baton.controller.handles import Handle
 from baton.controller.placement import Placement
+from baton.controller.signals import first_of
 from baton.errors import WeightUpdateError
 from baton.types import Batch, Metrics, StepResult
 

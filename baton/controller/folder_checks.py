@@ -75,7 +75,7 @@ def check_nodes(config: Config, placement: Placement) -> None:
                 if blind:
                     problems.append(
                         f"checkpoint.dir: {without_passwords(url)} is not shared with {', '.join(blind)}. Set it to a "
-                        "shared folder such as /Volumes/..., or to a URL such as s3://..., or set checkpoint.every: null."
+                        "shared folder such as /Volumes/... or a URL such as s3://..., or set checkpoint.every: null."
                     )
         except OSError as error:
             problems.append(f"checkpoint.dir: cannot be written to. {without_passwords(one_line(error))}")

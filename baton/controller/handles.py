@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import ray
@@ -13,18 +13,6 @@ from baton.controller.dispatch import WorkerLost
 from baton.controller.placement import Seat
 from baton.errors import BatonError
 from baton.types import Episode, GroupRequest
-
-
-async def first_of(*awaitables: Awaitable[Any]) -> Any:
-    """The outcome of whichever ends first. The others are cancelled."""
-    tasks = [asyncio.ensure_future(awaitable) for awaitable in awaitables]
-    try:
-        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        return next(task for task in tasks if task in done).result()
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
 
 
 class Handle:

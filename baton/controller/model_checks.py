@@ -64,7 +64,10 @@ def misfits(config: Config, chat: ChatFormat) -> Iterator[str]:
     kv_heads = getattr(model, "num_key_value_heads", None) or heads
     fits = [n for n in range(1, heads + 1) if heads % n == 0 and (kv_heads % n == 0 or n % kv_heads == 0)]
     if split not in fits:
-        yield f"rollout.tensor_parallel: {heads} heads ({kv_heads} for keys) cannot be split {split} ways. Use one of {fits}."
+        yield (
+            f"rollout.tensor_parallel: {heads} heads ({kv_heads} for keys) cannot be split {split} ways. "
+            f"Use one of {fits}."
+        )
     if rollout.pipeline_parallel > (layers := getattr(model, "num_hidden_layers", 1)):
         yield f"rollout.pipeline_parallel: the model has only {layers} layers. Use at most that many stages."
 

@@ -58,9 +58,9 @@ class Placement:
             sides = []
             for side, seats in (("train", self.train), ("rollout", self.rollout)):
                 if here := [seat for seat in seats if seat.bundle.node == node]:
-                    each = f"{len(here[0].gpus)} GPU" if here[0].gpus else f"{here[0].threads} CPU thread"
-                    plural = "s" * ((len(here[0].gpus) or here[0].threads) > 1)
-                    sides.append(f"{side} {', '.join(seat.name.split('-')[1] for seat in here)} ({each}{plural} each)")
+                    count, unit = (len(here[0].gpus), "GPU") if here[0].gpus else (here[0].threads, "CPU thread")
+                    numbers = ", ".join(seat.name.split("-")[1] for seat in here)
+                    sides.append(f"{side} {numbers} ({count} {unit}{'s' * (count > 1)}{' each' * (len(here) > 1)})")
             lines.append(f"{node.host}: {'; '.join(sides)}{', sharing GPUs' * bool(self.colocated and node.gpus)}")
         return lines
 
@@ -77,6 +77,8 @@ def plan(config: Config, nodes: Sequence[Node], with_trainers: bool = True) -> P
         placement = _on_gpus(config, engine, [node for node in nodes if node.gpus], train, rollout)
     else:
         placement = _on_cpus(config, engine, [node for node in nodes if node.cpus] or nodes, train, rollout)
+    if gpus and config.train.backend == "composer" and not placement.trainers_own_gpus:
+        raise ConfigError("train.replicas: Composer needs a GPU for each. Lower it, or set train.backend: torch.")
     _share_cpus(config, placement)
     return placement
 

@@ -16,11 +16,13 @@ import numpy as np
 
 from baton.actors.rollout.episodes import Task, as_messages, offer
 from baton.actors.rollout.prompting import ContextFull, Prompter
+from baton.actors.train.composer_parts import build_parts, fsdp_settings
 from baton.chat import ChatFormat
 from baton.config.schema import Config
 from baton.controller import model_checks
 from baton.controller.data import MAX_ROW_CHARACTERS, Row, Rows
 from baton.controller.prompts import BadRow, CheckedRows, PromptSource, column, make_prompt, prompt_columns
+from baton.controller.signals import unless_stopped
 from baton.errors import ConfigError, one_line
 from baton.rewards.calling import Reward
 from baton.rewards.pool import RewardPool
@@ -63,6 +65,10 @@ def check_inputs(config: Config, problems: Problems) -> Checked | None:
     for i, entry in enumerate(config.rewards):
         with problems.collect():
             rewards.append(Reward(entry, f"rewards.{i}"))
+    if config.train.backend == "composer":
+        with problems.collect():
+            build_parts(config.train.composer)
+            fsdp_settings(config.train.composer)
     problems.extend(f"cluster.files: there is no {name}." for name in config.cluster.files if not Path(name).exists())
 
     sets: dict[str, CheckedRows] = {}
@@ -75,9 +81,9 @@ def check_inputs(config: Config, problems: Problems) -> Checked | None:
             if source is not None:
                 rows = Rows(source, split, config.data.subset, [*prompt_columns(config.data), *asked], key)
                 columns = list(rows[0])
-                for user in [*rewards, *filter(None, [task])]:
+                for check in [user.check for user in rewards] + ([task.check] if task else []):
                     with problems.collect():
-                        user.check(columns)
+                        check(columns)
                 checker = _RowChecker(config, prompter, task, [name for name in asked if name in columns])
                 sets[key] = checker.check(rows, key, config.eval.max_rows if key == "data.eval" else None, notes)
     if problems or prompter is None:
@@ -111,7 +117,7 @@ class _RowChecker:
                 fits = self._fits(row)
                 if not fits and self._config.data.long_prompts == "refuse":
                     raise BadRow(
-                        "the prompt leaves no room for a reply. Raise model.max_context, or set data.long_prompts: skip."
+                        "the prompt leaves no room to reply. Raise model.max_context, or set data.long_prompts: skip."
                     )
             except BadRow as error:
                 counts[str(error)] = counts.get(str(error), 0) + 1
@@ -165,7 +171,7 @@ def _name_rows(first: list[int], count: int) -> str:
     return f"row{'s' * (count > 1)} {', '.join(map(str, first))}{more} (counting from 0)"
 
 
-async def try_rewards(config: Config, checked: Checked) -> None:
+async def try_rewards(config: Config, checked: Checked, stop: asyncio.Event) -> None:
     """Calls each reward on made-up replies, in real workers. One that fails on all of them is a problem."""
     pool, block = RewardPool(config.rewards, len(config.rewards)), PromptSource(config, checked.train).block(1)
     failing: dict[str, str] | None = None
@@ -177,7 +183,8 @@ async def try_rewards(config: Config, checked: Checked) -> None:
                 {"role": "assistant", "content": reply},
             ]
             transcript = Transcript(reply, messages, [TokenSequence(ids, ids * 0 + 1, ids * 0.0, ids * 0)])
-            _, errors = await pool.score(offer(request, Episode(0, request.row, 0, 0), transcript, True))
+            scoring = pool.score(offer(request, Episode(0, request.row, 0, 0), transcript, True))
+            _, errors = await unless_stopped(stop, scoring)
             failing = {name: error for name, error in errors.items() if failing is None or name in failing}
             if not failing:
                 return

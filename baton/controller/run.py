@@ -15,13 +15,13 @@ from baton.controller import cluster
 from baton.controller.checkpoints import Checkpoint, Checkpoints
 from baton.controller.dispatch import WorkerLost
 from baton.controller.fleet import Fleet
-from baton.controller.handles import first_of
 from baton.controller.loop import train_steps
 from baton.controller.metrics import Stopwatch, eval_metrics, step_metrics
 from baton.controller.placement import Placement
 from baton.controller.preflight import Checked
 from baton.controller.prompts import PromptSource, eval_block
 from baton.controller.recorder import Recorder
+from baton.controller.signals import Stopped, first_of, unless_stopped
 from baton.errors import BatonError, ConfigError
 from baton.rewards.calling import reward_weights
 from baton.types import Batch, StepResult
@@ -29,15 +29,12 @@ from baton.types import Batch, StepResult
 T = TypeVar("T")
 
 
-class Stopped(Exception):
-    """Ctrl-C or SIGTERM."""
-
-
 class Run:
     def __init__(self, config: Config, checked: Checked, recorder: Recorder, stop: asyncio.Event) -> None:
         self.config, self._checked, self._recorder, self._stop = config, checked, recorder, stop
         self._checkpoints = Checkpoints(config)
         self._saved = 0  # the step of the newest checkpoint
+        self._idle = 0.0  # the dispatcher's count when the last step ended
 
     async def to_the_end(self, place: Callable[[], Placement]) -> None:
         recorder, placement = self._recorder, place()
@@ -67,11 +64,7 @@ class Run:
                 raise BatonError(f"The nodes that are left have no room for the run. {error}") from None
 
     async def unless_stopped(self, work: Awaitable[T]) -> T:
-        async def stopping() -> None:
-            await self._stop.wait()
-            raise Stopped
-
-        return await first_of(stopping(), work)
+        return await unless_stopped(self._stop, work)
 
     async def unless_abandoned(self, training: Awaitable[StepResult | None], fleet: Fleet) -> StepResult:
         """A stop ends the step between two of its passes, or else lets it finish."""

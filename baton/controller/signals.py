@@ -11,6 +11,30 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 
+class Stopped(Exception):
+    """Ctrl-C or SIGTERM. Outside the event loop it becomes KeyboardInterrupt."""
+
+
+async def first_of(*awaitables: Awaitable[Any]) -> Any:
+    """The outcome of whichever ends first. The others are cancelled."""
+    tasks = [asyncio.ensure_future(awaitable) for awaitable in awaitables]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        return next(task for task in tasks if task in done).result()
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def unless_stopped(stop: asyncio.Event, work: Awaitable[T]) -> T:
+    async def stopping() -> None:
+        await stop.wait()
+        raise Stopped
+
+    return await first_of(stopping(), work)
+
+
 def run_stoppable(main: Callable[[asyncio.Event], Awaitable[T]]) -> T:
     """The first signal sets the event that `main` is given. A second cancels it, and raises KeyboardInterrupt.
 
@@ -38,7 +62,7 @@ def run_stoppable(main: Callable[[asyncio.Event], Awaitable[T]]) -> T:
             while not wait([future], timeout=0.2).done:
                 pass
             return future.result()
-        except asyncio.CancelledError:
+        except (asyncio.CancelledError, Stopped):
             raise KeyboardInterrupt from None
         finally:
             for number, handler in previous.items():

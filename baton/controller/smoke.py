@@ -15,10 +15,10 @@ from baton.controller.checkpoints import Checkpoints
 from baton.controller.console import Console
 from baton.controller.dispatch import WorkerLost
 from baton.controller.fleet import Fleet
-from baton.controller.handles import first_of
 from baton.controller.placement import Placement
 from baton.controller.preflight import Checked
 from baton.controller.prompts import PromptSource
+from baton.controller.signals import first_of, unless_stopped
 from baton.errors import BatonError
 from baton.types import Batch, Episode, TokenSequence, Transcript
 
@@ -51,14 +51,12 @@ async def smoke_test(
 
     fleet = Fleet(replace(config, rollout=replace(config.rollout, http=False)), placement, give_up, print)
     try:
-        await first_of(exercise(), fleet.supervise(), stop.wait())
+        await unless_stopped(stop, first_of(exercise(), fleet.supervise()))
     except WorkerLost as loss:
         raise BatonError(str(loss)) from None
     finally:
         await fleet.close()
         scratch.remove_all()
-    if stop.is_set():
-        raise BatonError("Stopped.")
 
 
 def _longest_batch(config: Config, checked: Checked, step: int) -> Batch:

@@ -1,7 +1,6 @@
 """A reward process: python -m baton.rewards.worker FD. It answers calls on that socket, and ends with its parent."""
 
 import asyncio
-import ctypes
 import os
 import pickle
 import signal
@@ -13,6 +12,7 @@ from typing import Any
 
 import cloudpickle
 
+from baton.processes import die_with_parent
 from baton.rewards.calling import Reward, as_score
 from baton.user_code import user_traceback
 
@@ -66,9 +66,8 @@ def _outside_the_loop(reward: Reward, arguments: dict[str, Any]) -> Any:
 
 
 if __name__ == "__main__":
-    with suppress(OSError, AttributeError):  # Linux only
-        ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG: even a reward that spins dies with its parent
-        with open("/proc/self/oom_score_adj", "w") as score:
-            score.write("1000")  # when memory runs out, the kernel takes this process and not the engine
+    die_with_parent()
+    with suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
+        score.write("1000")  # when memory runs out, the kernel takes this process and not the engine
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     asyncio.run(_serve(socket.socket(fileno=int(sys.argv[1]))))

@@ -20,6 +20,7 @@ class RolloutActor(Worker):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self._progress = 0.0, time.monotonic()
+        self._counters: Metrics = {}
         self._engine: Engine | None = None
 
     async def start(self) -> int:
@@ -65,8 +66,11 @@ class RolloutActor(Worker):
     async def sleep(self) -> None:
         await self.engine.sleep()
 
-    def counters(self) -> Metrics:
-        return self.engine.counters()
+    def usage(self) -> Metrics:
+        """With what the engine has done since the last call."""
+        before, self._counters = self._counters, self.engine.counters()
+        work = {f"engine/{name}": self._counters[name] - before.get(name, 0) for name in ("busy", "prefilled_tokens")}
+        return super().usage() | work
 
     def stalled_for(self) -> float:
         """How long the engine has had requests without advancing any. Waiting for tools or rewards is not a stall."""

@@ -102,7 +102,7 @@ class BatchDecoder:
                 self._prefixes[prefix.row], moved.row = moved, prefix.row
 
     def step(self) -> tuple[list[Any], Tensor]:
-        """The samples that are ready for their next token, and their logits. Each must then be appended to or removed."""
+        """The samples that are due a token, and their logits. Each must then be appended to or removed."""
         for sample in self._samples.values():
             if sample.tail and sample.row is None:
                 sample.row = len(self._tails)

@@ -225,12 +225,16 @@ class Endpoint:
 
 
 async def _read_body(http: Request) -> bytes:
-    body, declared = bytearray(), int(http.headers.get("content-length", 0))
+    """Reads on for a while past the limit, because a client that is cut off while sending never sees the refusal."""
+    parts, size = [], 0
     async for part in http.stream():
-        body += part
-        if max(len(body), declared) > MAX_BODY_BYTES:
-            raise ApiError(f"A request may be at most {MAX_BODY_BYTES >> 20} MiB.", status=413)
-    return bytes(body)
+        if (size := size + len(part)) <= MAX_BODY_BYTES:
+            parts.append(part)
+        elif size > 8 * MAX_BODY_BYTES:
+            break
+    if size > MAX_BODY_BYTES:
+        raise ApiError(f"A request may be at most {MAX_BODY_BYTES >> 20} MiB.", status=413)
+    return b"".join(parts)
 
 
 async def _unless_disconnected(http: Request, work: asyncio.Future[list[Turn]]) -> list[Turn]:

@@ -40,7 +40,7 @@ class Task:
     def __init__(self, config: RolloutConfig) -> None:
         self.toolbox = Toolbox(config.tools, config.tool_timeout)
         self.environment = config.environment and user_code.load(config.environment, "rollout.environment")
-        self.agent = config.agent and user_code.load(config.agent, "rollout.agent")
+        self.agent: Any = config.agent and user_code.load(config.agent, "rollout.agent")
 
     def check(self, columns: Collection[str]) -> None:
         offered = ["row", "prompt", *columns]

@@ -161,7 +161,7 @@ def finish_reason(turn: Turn) -> str:
 
 
 def reply_message(turn: Turn) -> Message:
-    message = turn.message | {
+    message: Message = turn.message | {
         "prompt_token_ids": turn.context.ids,
         "generation_token_ids": [token.id for token in turn.tokens],
         "generation_log_probs": [token.logprob for token in turn.tokens],

@@ -7,7 +7,6 @@ kept and only the text after its reply is tokenised.
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -54,7 +53,9 @@ class Turn:
 class Prompter:
     def __init__(self, chat: ChatFormat) -> None:
         self.chat, self.tools = chat, ToolFormat(chat)
-        self._stop_texts = {token: text for token in chat.stop_ids if (text := chat.decode([token]))}
+        self._turn_ends = chat.stop_ids & set(chat.tokenizer.added_tokens_decoder)
+        markers = [re.escape(chat.decode([token])) for token in self._turn_ends]
+        self._stop_pattern = re.compile("|".join(markers) or "(?!)")
 
     def context(
         self,
@@ -71,7 +72,7 @@ class Prompter:
                 required_prefix, context.text[self._end_of_prefix(required_prefix, context.text) :]
             )
             return context
-        for turn in sorted(reversed(earlier), key=lambda turn: -len(turn.context.messages)):
+        for turn in sorted(earlier, key=lambda turn: len(turn.context.messages))[::-1]:
             if (end := self._end_of_reply(turn, context)) is not None:
                 context.ids = self._join(turn.ids, context.text[end:])
                 return context
@@ -99,7 +100,7 @@ class Prompter:
     def _join(self, kept: list[int], rest: str) -> list[int]:
         """`rest` starts where a reply's text ends, so with the end-of-turn token that `kept` may already have."""
         new = self.chat.encode(rest, start=False)
-        ended = kept[-1] in self.chat.stop_ids and new and new[0] in self.chat.stop_ids
+        ended = kept[-1] in self._turn_ends and new and new[0] in self.chat.stop_ids
         return kept + (new[1:] if ended else new)
 
     def _without_stop(self, ids: list[int]) -> str:
@@ -112,31 +113,26 @@ class Prompter:
             return None
         if context.schemas != before.schemas or _gist(context.messages[count]) != _gist(turn.message):
             return None
-        verbatim = before.text + self._without_stop([token.id for token in turn.tokens])
-        after = context.text[len(verbatim) :]
-        if context.text.startswith(verbatim) and after.startswith(tuple(self._stop_texts.values()) + ("\n\n",)):
-            return len(verbatim)
-
-        # The template has changed the reply's spelling. That is harmless unless it has also dropped something.
-        def rendered(upto: int) -> str:
-            return self.tools.render(context.messages[:upto], context.schemas, **context.options | {"reply": False})
-
-        history = os.path.commonprefix([rendered(count), before.text])
-        closed = rendered(count + 1)
-        end = max((closed.rfind(text, len(history)) for text in self._stop_texts.values()), default=-1)
-        head = closed[:end] if end >= 0 else closed
+        start, said = len(before.text.rstrip()), self._without_stop([token.id for token in turn.tokens])
+        if not context.text.startswith(before.text[:start]):
+            return None
+        if not self.chat.has_template:
+            return len(before.text + said) if context.text.startswith(before.text + said) else None
+        # The template may have changed the reply's spelling. That is harmless unless it has also dropped something.
+        ends = self._ends_of_turns(context.text, start)[len(self._ends_of_turns(said)) :]
         pieces = re.split(r"</?think>", turn.message["content"])
-        kept = all(piece.strip() in head[len(history) :] for piece in pieces)
-        return len(head) if kept and head.startswith(history) and context.text.startswith(head) else None
+        return ends[0] if ends and all(piece.strip() in context.text[start : ends[0]] for piece in pieces) else None
+
+    def _ends_of_turns(self, text: str, start: int = 0) -> list[int]:
+        return [match.start() for match in self._stop_pattern.finditer(text, start)]
 
     def _end_of_prefix(self, prefix: list[int], text: str) -> int:
         """Where the text that a client's own ids stand for ends."""
         if text.startswith(verbatim := self._without_stop(prefix)):
             return len(verbatim)
         # The spelling differs, so go by turns: the prefix ends at the same end-of-turn token, counted from the start.
-        markers = "|".join(map(re.escape, self._stop_texts.values()))
-        ends = [match.start() for match in re.finditer(markers, text)] if markers else []
-        finished = sum(token in self.chat.stop_ids for token in prefix[:-1])
+        ends = self._ends_of_turns(text)
+        finished = sum(token in self._turn_ends for token in prefix[:-1])
         if finished >= len(ends):
             raise ValueError("required_prefix_token_ids holds more turns than messages does.")
         return ends[finished]

@@ -89,7 +89,9 @@ def _xml_call(text: str, schemas: Schemas) -> tuple[tuple[str, dict[str, Any]], 
     function = re.fullmatch(r"<function=([^>]+)>(.*)</function>", body.strip(), re.S)
     if not function:
         raise ValueError("expected <function=name>...</function>")
-    schema = next((entry["function"] for entry in schemas if entry["function"]["name"] == function[1]), {})
+    schema: dict[str, Any] = next(
+        (entry["function"] for entry in schemas if entry["function"]["name"] == function[1]), {}
+    )
     *parts, last = function[2].split("</parameter>")
     arguments = {}
     for part in parts + ([last] if last.strip() else []):

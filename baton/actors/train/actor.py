@@ -73,8 +73,8 @@ class TrainActor(Worker):
 
         def fetch(places: list[int]) -> list[Transcript]:
             owners = [bisect_right(starts, place) - 1 for place in places]
-            needed = sorted(set(owners))
-            chunks = dict(zip(needed, ray.get([batch.chunks[chunk] for chunk in needed])))
+            futures = {chunk: batch.chunks[chunk].future() for chunk in set(owners)}
+            chunks = {chunk: future.result() for chunk, future in futures.items()}
             return [chunks[chunk][place - starts[chunk]] for place, chunk in zip(places, owners)]
 
         try:
@@ -123,7 +123,7 @@ class TrainActor(Worker):
                 if node == ray.get_runtime_context().get_node_id():
                     replace_file(folder / name, data)
                 else:
-                    ray.get(on_node(replace_file, node).remote(folder / name, data))
+                    on_node(replace_file, node).remote(folder / name, data).future().result()
                 self._beat()
 
         await self._work(write)
@@ -155,8 +155,8 @@ class TrainActor(Worker):
 
         import torch.distributed as dist
 
+        from baton.actors.train.backend import open_backend
         from baton.actors.train.learner import Learner
-        from baton.actors.train.torch_backend import TorchBackend
         from baton.actors.weights import join_store
 
         config, size = self.setup.config, self.setup.config.train.replicas
@@ -167,7 +167,7 @@ class TrainActor(Worker):
             world_size=size,
             timeout=timedelta(seconds=self.patience),
         )
-        self._backend = TorchBackend(config, self.device)
+        self._backend = open_backend(config, self.device)
         self._backend.before_pass = self._before_pass
         self._learner = Learner(config, self._backend)
         self._release_memory()

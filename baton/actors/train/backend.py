@@ -12,14 +12,20 @@ import torch
 from torch import Tensor
 
 from baton.actors.models import compute_dtype
-from baton.actors.train.packing import Pack
+from baton.actors.train.packing import Pack, filler_pack
 from baton.actors.train.policy import Policy
 from baton.actors.train.sharding import all_reduce, local, reshard, whole
 from baton.actors.weights import NamedWeight
 from baton.config.schema import Config, TrainConfig
+from baton.types import Metrics
 
 # A pack, and its term of the loss as a function of its log-probs. The batch's loss is the sum over packs and ranks.
 Microbatch = tuple[Pack, Callable[[Tensor], Tensor]]
+
+
+def filler_microbatch() -> Microbatch:
+    """For a rank that has run out of work, since sharded ranks must all make the same number of passes."""
+    return filler_pack(), lambda logprobs: logprobs.sum() * 0
 
 
 class Backend(ABC):
@@ -34,10 +40,10 @@ class Backend(ABC):
         self.before_pass: Callable[[], None] = lambda: None  # may raise, on all ranks at once, to give up the update
 
     @abstractmethod
-    def update(self, microbatches: Sequence[Microbatch], step: int) -> tuple[float, float]:
+    def update(self, microbatches: Sequence[Microbatch], step: int) -> Metrics:
         """One optimizer step, skipped if the gradient is not finite. Every rank has the same number of micro-batches.
 
-        Returns the gradient's norm before clipping, and the learning rate.
+        Returns at least `lr` and `grad_norm`, which is from before clipping.
         """
 
     def weights(self, dtype: torch.dtype, file_layout: bool = False) -> Iterator[NamedWeight]:
@@ -74,11 +80,16 @@ class Backend(ABC):
 
     def make_optimizer(self) -> torch.optim.Optimizer:
         train = self.config.train
-        kind: Any = torch.optim.AdamW if train.optimizer == "adamw" else torch.optim.SGD
-        return kind(self.policy.parameters(), lr=train.lr, weight_decay=train.weight_decay, fused=True)
+        if train.optimizer == "sgd":  # its fused form does not take sharded tensors
+            return torch.optim.SGD(self.policy.parameters(), train.lr, weight_decay=train.weight_decay)
+        return torch.optim.AdamW(self.policy.parameters(), train.lr, weight_decay=train.weight_decay, fused=True)
+
+    def set_learning_rate(self, rate: float) -> None:
+        for group in self.optimizer.param_groups:
+            group["lr"] = rate
 
     def clip_gradients(self) -> float:
-        """Returns the norm from before clipping. A parameter that got no gradient gets zeros, as it would if sharded."""
+        """Returns the norm from before clipping. A parameter with no gradient gets zeros, as it would if sharded."""
         reshard(self.policy)
         gradients, sharded = [], False
         for parameter in self.policy.parameters():
@@ -92,6 +103,16 @@ class Backend(ABC):
         if limit is not None and limit < norm < math.inf:
             torch._foreach_mul_(gradients, limit / (norm + 1e-6))
         return norm
+
+
+def open_backend(config: Config, device: torch.device) -> Backend:
+    if config.train.backend == "composer":
+        from baton.actors.train.composer_backend import ComposerBackend
+
+        return ComposerBackend(config, device)
+    from baton.actors.train.torch_backend import TorchBackend
+
+    return TorchBackend(config, device)
 
 
 def learning_rate(train: TrainConfig, step: int) -> float:

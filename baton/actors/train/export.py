@@ -19,7 +19,7 @@ def model_files(backend: Backend, leader: bool) -> Iterator[tuple[str, bytes]]:
 
     The float32 master weights are saved, since rounding to bfloat16 would erase much of a small update.
     """
-    model, shard = backend.policy.model, {}
+    model, shard = backend.policy.model, dict[str, torch.Tensor]()
     parameters = {name for name, _ in model.named_parameters(remove_duplicate=False)}
     buffers = [([name], tensor) for name, tensor in model.state_dict().items() if name not in parameters]
     index: dict[str, str] = {}

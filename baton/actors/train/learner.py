@@ -15,7 +15,7 @@ from torch import Tensor
 
 from baton.actors.train import losses
 from baton.actors.train.advantages import group_advantages, scored_groups, weighted_rewards
-from baton.actors.train.backend import Backend, Microbatch
+from baton.actors.train.backend import Backend, Microbatch, filler_microbatch
 from baton.actors.train.packing import Pack, balanced_shares, filler_pack, pack_sequences
 from baton.actors.train.sharding import all_reduce, load_policy, place, world_size
 from baton.config.schema import Config
@@ -66,13 +66,14 @@ class Learner:
             with torch.no_grad():
                 for pack, loss in microbatches:
                     loss(self._backend.policy(pack))
-        norm, rate = self._backend.update(microbatches if trained else [], step) if denominator else (0.0, 0.0)
+        update = {"grad_norm": 0.0, "lr": 0.0}
+        if denominator:
+            update = self._backend.update(microbatches if trained else [], step)
 
         flat = [np.ptp(rewards[members]) == 0 for members in scored_groups(rewards, groups)]
         metrics = self._metrics() | {
-            "grad_norm": norm,
-            "lr": rate,
-            "update/skipped": float(not denominator or not math.isfinite(norm)),
+            **update,
+            "update/skipped": float(not denominator or not math.isfinite(update["grad_norm"])),
             "groups/flat": float(np.mean(flat)) if flat else 1.0,
             "tokens/in_loss": denominator,
             "microbatches": len(microbatches),
@@ -103,7 +104,7 @@ class Learner:
         for pack in packs + [filler_pack()] * (most - len(packs)):
             reference = self._reference_logprobs(pack)
             if not pack.members:
-                microbatches.append((pack, lambda logprobs: logprobs.sum() * 0))
+                microbatches.append(filler_microbatch())
                 continue
             columns = [
                 (np.full(mask.sum(), advantages[i]), sequence.logprobs[mask], sequence.versions[mask] == step - 1)

@@ -54,13 +54,12 @@ def pack_sequences(sequences: Sequence[TokenSequence], budget: int) -> list[Pack
 
 
 def filler_pack() -> Pack:
-    """For a rank that has run out of work, since sharded ranks must all make the same number of passes."""
     zero = np.zeros(1, np.int64)
     return Pack(zero, zero, zero + 1, zero, zero, members=[])
 
 
 def balanced_shares(costs: Sequence[int], count: int) -> np.ndarray:
-    """The share that each item falls in. Shares are consecutive, which keeps groups together, and near equal in cost."""
+    """Each item's share. Shares are consecutive, which keeps groups together, and near equal in cost."""
     sizes = np.asarray(costs, dtype=np.float64)
     middles = np.cumsum(sizes) - sizes / 2
     return np.minimum(middles * count // max(sizes.sum(), 1), count - 1).astype(np.int64)

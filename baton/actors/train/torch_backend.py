@@ -10,6 +10,7 @@ import torch
 from baton.actors.train.backend import Backend, Microbatch, learning_rate
 from baton.actors.train.sharding import load_policy, place, world_size
 from baton.config.schema import Config
+from baton.types import Metrics
 
 
 class TorchBackend(Backend):
@@ -18,14 +19,13 @@ class TorchBackend(Backend):
         self.policy = place(load_policy(config), device, self.dtype)
         self.optimizer = self.make_optimizer()
 
-    def update(self, microbatches: Sequence[Microbatch], step: int) -> tuple[float, float]:
+    def update(self, microbatches: Sequence[Microbatch], step: int) -> Metrics:
         for pack, loss in microbatches:
             self.before_pass()
             (loss(self.policy(pack)) * world_size()).backward()  # FSDP averages over ranks, and the loss is a sum
         norm, rate = self.clip_gradients(), learning_rate(self.config.train, step)
         if math.isfinite(norm):
-            for group in self.optimizer.param_groups:
-                group["lr"] = rate
+            self.set_learning_rate(rate)
             self.optimizer.step()
         self.optimizer.zero_grad()
-        return norm, rate
+        return {"grad_norm": norm, "lr": rate}

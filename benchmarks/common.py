@@ -1,0 +1,62 @@
+"""What the benchmarks share: running a command while watching its memory, and reading a run's records."""
+
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+@dataclass
+class Measured:
+    seconds: float
+    peak_gib: float  # proportional set size of the whole process tree, so shared pages count once
+    line_times: list[tuple[float, str]]  # when each line of output appeared
+
+    def first(self, start: str) -> float:
+        return next(at for at, line in self.line_times if line.startswith(start))
+
+
+def measure(command: list[str]) -> Measured:
+    with tempfile.NamedTemporaryFile("r") as log, open(log.name, "w") as output:
+        started = time.perf_counter()
+        process = psutil.Popen(command, cwd=ROOT, stdout=output, stderr=subprocess.STDOUT)
+        lines, peak, polls = [], 0, 0
+        while True:
+            ended = process.poll() is not None
+            lines += [(time.perf_counter() - started, line) for line in log.readlines()]
+            if ended:
+                break
+            if (polls := polls + 1) % 20 == 0:
+                peak = max(peak, _tree_memory(process))
+            time.sleep(0.1)
+    if process.returncode:
+        sys.exit("".join(line for _, line in lines))
+    return Measured(time.perf_counter() - started, peak / 2**30, lines)
+
+
+def train(config: str, folder: Path, *overrides: str) -> tuple[Measured, list[dict[str, Any]]]:
+    measured = measure([sys.executable, "-u", "train.py", config, f"output_dir={folder}", *overrides])
+    return measured, records(folder / "metrics.jsonl")
+
+
+def records(path: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def _tree_memory(root: psutil.Process) -> int:
+    total = 0
+    with suppress(psutil.Error):
+        for process in [root, *root.children(recursive=True)]:
+            with suppress(psutil.Error):
+                memory = process.memory_full_info()
+                total += getattr(memory, "pss", memory.rss)
+    return total

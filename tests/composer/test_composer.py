@@ -1,0 +1,73 @@
+import pytest
+import reference
+import tiny
+from backend_suite import check_backend, on_ranks, start
+from harness import LR, baton, settings
+
+from baton.actors.train.composer_parts import build_parts
+from baton.actors.train.sharding import local
+from baton.config.schema import ComposerConfig
+from baton.errors import ConfigError
+
+PARTS = """
+from composer import Algorithm, Callback, Event
+
+class Double(Algorithm):
+    def match(self, event, state):
+        return event == Event.AFTER_LOSS
+    def apply(self, event, state, logger):
+        state.loss = state.loss * 2
+
+class Count(Callback):
+    fits = 0
+    def fit_start(self, state, logger):
+        self.fits += 1
+    def batch_end(self, state, logger):
+        logger.log_metrics({"fits": self.fits, "progress": float(state.get_elapsed_duration())})
+"""
+
+
+def conformance(folders, device, fsdp, scratch):
+    options = {"backend": "composer", "composer": ComposerConfig(fsdp=fsdp)}
+    for i, folder in enumerate(folders):
+        check_backend(folder, f"{scratch}/{i}", device, **options)
+    parameters = list(start(folders[0], device, **options)[0].policy.parameters())
+    return sum(local(p).numel() for p in parameters) / sum(p.numel() for p in parameters)
+
+
+@pytest.mark.parametrize("device", tiny.DEVICES)
+def test_one_rank_makes_the_reference_update(model_folder, device):
+    folders = [model_folder("llama"), model_folder("gpt2")]  # GPT-2 has dropout, which Composer would turn on
+    assert on_ranks(1, conformance, folders, device, {}, backend="nccl" if device == "cuda" else "gloo") == [1]
+
+
+@pytest.mark.parametrize(("fsdp", "share"), [({}, 0.5), (None, 1)], ids=["fsdp2", "ddp"])
+def test_two_ranks_make_the_reference_update(model_folder, fsdp, share):
+    assert on_ranks(2, conformance, [model_folder()], "cpu", fsdp) == pytest.approx([share] * 2, abs=0.01)
+
+
+def test_composer_with_vllm_runs_the_users_algorithm_callback_and_scheduler(model_folder, tmp_path):
+    (tmp_path / "parts.py").write_text(PARTS)
+    composer = {
+        "algorithms": {f"{tmp_path}/parts.py:Double": None},
+        "callbacks": {f"{tmp_path}/parts.py:Count": {}, "lr_monitor": {}},
+        "schedulers": {"constant": {"alpha": 0.25}},
+    }
+    train = {"backend": "composer", "replicas": 2, "composer": composer, "steps": 4}
+    with baton("train", settings(tmp_path, model_folder(), train=train, rollout={"engine": "vllm"})) as run:
+        assert run.status(400) == 0
+    lines = reference.records(tmp_path / "run/metrics.jsonl")
+    assert [(line["composer/fits"], line["composer/progress"]) for line in lines] == [
+        (1, step / 4) for step in range(1, 5)
+    ]
+    assert lines[0]["composer/lr-SGD/group0"] == LR / 4
+    model = reference.load(model_folder())
+    for step in range(1, 5):  # twice the loss at a quarter of the rate
+        gap, _ = reference.sgd_step(model, reference.records(tmp_path / f"run/episodes/{step:06d}.jsonl"), LR / 2)
+        assert gap < 1e-3
+    assert reference.largest_difference(reference.load(tmp_path / "run/model").state_dict(), model.state_dict()) < 1e-4
+
+
+def test_an_unknown_part_is_refused_with_the_nearest():
+    with pytest.raises(ConfigError, match="Did you mean 'GradientClipping'"):
+        build_parts(ComposerConfig(algorithms={"GradientCliping": {}}))

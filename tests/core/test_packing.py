@@ -1,0 +1,59 @@
+import numpy as np
+import pytest
+import tiny
+import torch
+
+from baton.actors.attention import Layer
+from baton.actors.train.packing import balanced_shares, pack_sequences
+from baton.actors.train.tree_attention import TreeAttention
+from baton.types import TokenSequence
+
+
+def random_sequences(rng, count, longest):
+    """Each continues a part of an earlier one, so the tree is deep and has duplicates."""
+    lists = [[]]
+    for _ in range(count):
+        stem = lists[rng.integers(len(lists))]
+        lists.append(stem[: rng.integers(len(stem) + 1)] + rng.integers(0, 3, rng.integers(2, longest)).tolist())
+    masks = [np.r_[False, rng.random(len(ids) - 2) < 0.5, True] for ids in lists[1:]]
+    return [TokenSequence(np.array(ids), mask, mask, mask) for ids, mask in zip(lists[1:], masks)]
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_each_sampled_token_sees_exactly_its_own_context(seed):
+    rng = np.random.default_rng(seed)
+    sequences, budget = random_sequences(rng, 12, 8), int(rng.integers(0, 60))
+    packs = pack_sequences(sequences, budget)
+    assert sorted(member for pack in packs for member in pack.members) == list(range(12))
+    for pack in packs:
+        members = [sequences[member] for member in pack.members]
+        assert len(pack.ids) <= budget or len({tuple(s.token_ids[:-1]) for s in members}) == 1
+        assert len(pack.ids) == len({tuple(s.token_ids[:n]) for s in members for n in range(1, len(s.token_ids))})
+        expected = [s.token_ids[: at + 1].tolist() for s in members for at in np.flatnonzero(s.loss_mask)]
+        for source, target, tokens in zip(pack.sources, pack.targets, expected, strict=True):
+            seen = np.flatnonzero(pack.ends[: source + 1] > source)
+            assert [*pack.ids[seen], target] == tokens
+            assert pack.positions[seen].tolist() == list(range(len(seen)))
+
+
+@pytest.mark.parametrize("device", tiny.DEVICES)
+@pytest.mark.parametrize("layer", [Layer(0.2, None, None), Layer(0.2, 150, 1.5)], ids=["plain", "window and cap"])
+def test_block_sparse_attention_equals_the_dense_mask(device, layer):
+    torch.manual_seed(0)
+    for seed in (0, 1):  # two lengths, since a compiled kernel must take any
+        (pack,) = pack_sequences(random_sequences(np.random.default_rng(seed), 6, 500), 10**6)
+        positions, ends = (torch.tensor(array, device=device) for array in (pack.positions, pack.ends))
+        inputs = [torch.randn(heads, len(ends), 32, device=device, requires_grad=True) for heads in (4, 2, 2)]
+        upstream = torch.randn(len(ends), 4, 32, device=device)
+        outputs = [TreeAttention(positions, ends, block)(*inputs, layer) for block in (10**6, 200)]
+        dense, sparse = ([output, *torch.autograd.grad(output, inputs, upstream)] for output in outputs)
+        torch.testing.assert_close(sparse, dense, atol=2e-5, rtol=1e-4)
+
+
+def test_shares_are_consecutive_and_within_one_item_of_equal():
+    rng = np.random.default_rng(0)
+    for count in (1, 2, 3, 8, 50):
+        costs = rng.integers(1, 100, 40)
+        shares = balanced_shares(costs.tolist(), count)
+        assert (np.diff(shares) >= 0).all()
+        assert np.bincount(shares, costs, count).max() <= costs.sum() / count + costs.max()

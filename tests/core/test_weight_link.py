@@ -1,0 +1,87 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import tiny
+import torch
+import torch.distributed as dist
+from backend_suite import on_ranks
+
+from baton.actors.weights import Link, host_store, join_store, receive_into, send_weights
+
+
+def network(seed, device="cpu", tied=False):
+    torch.manual_seed(seed)
+    model = torch.nn.Sequential(*(torch.nn.Linear(33, 33) for _ in range(3))).to(device)
+    if tied:
+        model[2].weight = model[0].weight
+    return model
+
+
+def named(model):
+    aliases = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        aliases.setdefault(parameter, []).append(name)
+    return [(names, parameter.detach()) for parameter, names in aliases.items()]
+
+
+def linked_pair(pool):
+    store, address = host_store("127.0.0.1", 30)
+    receiver = pool.submit(lambda: Link(join_store(address, 30), 1, 2, "127.0.0.1", torch.device("cpu"), 30))
+    return Link(store, 0, 2, "127.0.0.1", torch.device("cpu"), 30), receiver.result()
+
+
+def test_a_tied_tensor_fills_both_of_the_receivers_separate_ones_in_bounded_buckets():
+    source, target = network(0, tied=True), network(1)
+    with ThreadPoolExecutor(1) as pool:
+        sender, receiver = linked_pair(pool)
+        sizes, send = [], sender.send
+        sender.send = lambda header, data=None: (sizes.append(header.get("bytes", 0)), send(header, data))
+        loading = pool.submit(receive_into, target, receiver)
+        assert send_weights(named(source), 3, {0: sender}, bucket_bytes=5000) == (loading.result(), [])
+    torch.testing.assert_close(target.state_dict(), source.state_dict(), rtol=0, atol=0)
+    assert len(sizes) > 2
+    assert max(sizes) <= 5000
+
+
+def test_a_receipt_shows_weights_that_were_not_kept():
+    source, target = network(0), network(1).half()
+    with ThreadPoolExecutor(1) as pool:
+        sender, receiver = linked_pair(pool)
+        loading = pool.submit(receive_into, target, receiver)
+        assert send_weights(named(source), 1, {0: sender})[0] != loading.result()
+
+
+def transfer(devices, scratch):
+    """Rank 0 sends to each other rank on a link of its own. The last dies in the second update."""
+    rank, store = dist.get_rank(), dist.distributed_c10d._get_default_store()
+    device = torch.device(devices[rank])
+    model, links = network(rank, device), {}
+    for other in (1, 2):
+        if rank in (0, other):
+            links[other] = Link(dist.PrefixStore(f"link{other}", store), int(rank > 0), 2, "127.0.0.1", device, 60)
+    dist.barrier = lambda: None  # the harness would wait for the rank that is gone
+    if rank == 0:
+        first = send_weights(named(model), 1, links, bucket_bytes=5000)
+        return first, send_weights(named(network(5, device)), 2, links, bucket_bytes=5000)
+    first = receive_into(model, links[rank])
+    if rank == 1:
+        return first, receive_into(model, links[rank])
+    links[rank]._receive_header()
+    return first, None  # which drops the link half-way
+
+
+two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+
+
+@pytest.mark.parametrize(
+    "devices",
+    [
+        pytest.param(["cpu"] * 3, id="gloo"),
+        pytest.param(["cuda:0"] * 3, id="ipc", marks=tiny.needs_gpu),
+        pytest.param(["cuda:0", "cuda:1", "cuda:1"], id="nccl", marks=two_gpus),
+    ],
+)
+def test_a_receiver_that_dies_in_a_transfer_breaks_only_its_own_link(devices):
+    (first, second), survivor, (got_first, _) = on_ranks(3, transfer, devices)
+    assert first == (got_first, []) == (survivor[0], [])
+    assert second == (survivor[1], [2])

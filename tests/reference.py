@@ -1,0 +1,92 @@
+"""GRPO written again from its definition: plain transformers, float64, one unpadded sequence at a time.
+
+Nothing here imports Baton. Episodes are dicts, as in a run's episodes/ files.
+"""
+
+import json
+import statistics
+from pathlib import Path
+
+import torch
+import transformers
+
+
+def load(folder):
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float64, attn_implementation="eager", experts_implementation="eager"
+    )
+    return model.eval()
+
+
+def records(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+def logprobs(model, ids, temperature=1.0):
+    """Entry i scores token i + 1."""
+    ids = torch.tensor(ids)
+    logits = model(ids[None], use_cache=False).logits[0, :-1].double() / temperature
+    return logits.log_softmax(-1).gather(1, ids[1:, None])[:, 0]
+
+
+def advantages(episodes):
+    found = []
+    for episode in episodes:
+        group = [e["reward"] for e in episodes if e["group"] == episode["group"] and e["reward"] is not None]
+        if episode["reward"] is None or len(set(group)) < 2:
+            found.append(0.0)
+        else:
+            found.append((episode["reward"] - statistics.fmean(group)) / (statistics.stdev(group) + 1e-4))
+    return found
+
+
+def sgd_step(model, episodes, lr, temperature=1.0, clip=None, cap=2.0, kl=0.0, start=None):
+    """Updates `model`. Returns the largest gap to the sampler's log-probs, and the gradient's norm."""
+    model.zero_grad()
+    scored = [episode for episode in episodes if episode["reward"] is not None]
+    tokens = sum(sum(sequence["loss_mask"]) for episode in scored for sequence in episode["sequences"])
+    gap = 0.0
+    for episode, advantage in zip(episodes, advantages(episodes)):
+        for sequence in episode["sequences"]:
+            mask = torch.tensor(sequence["loss_mask"][1:], dtype=torch.bool)
+            now = logprobs(model, sequence["token_ids"], temperature)[mask]
+            behind = now.detach() - torch.tensor(sequence["logprobs"][1:], dtype=torch.float64)[mask]
+            gap = max(gap, behind.abs().max().item())
+            if episode["reward"] is not None:
+                loss = -advantage * behind.exp().clamp(max=cap) * now
+                if kl:
+                    difference = logprobs(start, sequence["token_ids"], temperature)[mask].detach() - now
+                    loss = loss + kl * (difference.exp() - difference - 1)
+                (loss.sum() / tokens).backward()
+    parameters = [parameter for parameter in model.parameters() if parameter.grad is not None]
+    norm = sum(parameter.grad.square().sum() for parameter in parameters).sqrt().item()
+    with torch.no_grad():
+        for parameter in parameters:
+            parameter -= lr * parameter.grad * (min(1, clip / norm) if clip else 1)
+    return gap, norm
+
+
+def largest_difference(a, b):
+    """Between two mappings from names to tensors."""
+    assert a.keys() == b.keys()
+    return max((a[name].double().cpu() - b[name].double().cpu()).abs().max().item() for name in a)
+
+
+def check_run(folder, start, lr, temperature=1.0, tolerance=1e-4, on_policy=True):
+    """Recomputes every step of an SGD run with no clipping, from its episode files alone."""
+    model, folder = load(start), Path(folder)
+    metrics = records(folder / "metrics.jsonl")
+    assert [line["step"] for line in metrics] == list(range(1, len(metrics) + 1))
+    for line in metrics:
+        episodes = records(folder / f"episodes/{line['step']:06d}.jsonl")
+        places = [(episode["group"], episode["index"]) for episode in episodes]
+        assert places == sorted(set(places))
+        for episode, advantage in zip(episodes, advantages(episodes)):
+            assert abs(episode["advantage"] - advantage) < 1e-9
+        gap, norm = sgd_step(model, episodes, lr, temperature)
+        assert gap < tolerance or not on_policy
+        assert line["logprob_error/max"] < tolerance
+        assert abs(line["grad_norm"] - norm) < 1e-3 * norm
+    trained = load(folder / "model").state_dict()
+    assert largest_difference(trained, load(start).state_dict()) > 1e-3
+    assert largest_difference(trained, model.state_dict()) < tolerance / 10

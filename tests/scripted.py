@@ -1,0 +1,74 @@
+"""An engine that says what a test tells it to, since a random model never calls a tool or reasons."""
+
+import asyncio
+
+import tiny
+
+from baton.actors.rollout.engine import Token
+from baton.actors.rollout.episodes import EpisodeRunner
+from baton.actors.rollout.prompting import Prompter
+from baton.chat import ChatFormat
+from baton.rewards.pool import RewardPool
+from baton.types import GroupRequest
+
+
+class ScriptedEngine:
+    """Spells each reply one character at a time, which is never how the tokenizer would split it."""
+
+    def __init__(self, chat, replies):
+        self.chat, self.replies, self.turns = chat, replies, []
+
+    async def generate(self, request):
+        text = self.replies[(request.seed[-1] - 1) % len(self.replies)]
+        ids = [token for character in text for token in self.chat.encode(character)] + [
+            self.chat.tokenizer.eos_token_id
+        ]
+        self.turns.append((request.prompt, ids[: request.max_tokens]))
+        for token in ids[: request.max_tokens]:
+            await asyncio.sleep(0)
+            yield Token(token, -1.0, 0)
+
+
+def parts(folder, replies, context=None, **rollout):
+    config = tiny.config(folder, rollout={"max_new_tokens": 400} | rollout)
+    config.model.max_context = context
+    prompter = Prompter(ChatFormat(config.model))
+    return config, ScriptedEngine(prompter.chat, replies), prompter
+
+
+def play(config, engine, prompter, count=1):
+    """The (episode, transcript) of each member of a group, in the order in which they finish."""
+
+    async def main():
+        runner = EpisodeRunner(config, engine, prompter, RewardPool([], 1))
+        if config.rollout.agent:
+            from baton.actors.rollout.endpoint import Endpoint
+
+            runner.endpoint = Endpoint(config, engine, prompter)
+            await runner.endpoint.start("127.0.0.1")
+        request = GroupRequest(
+            1,
+            0,
+            0,
+            {"secret": 5, "numbers": [1, 2, 3, 4], "a": 1, "b": 2, "answer": 3},
+            "What is the number?",
+            range(count),
+            (0,),
+            1.0,
+        )
+        results = [await task for task in asyncio.as_completed([runner.run(request, i) for i in range(count)])]
+        if runner.endpoint:
+            await runner.endpoint.close()
+        return results
+
+    return asyncio.run(main())
+
+
+def assert_token_exact(transcript, engine):
+    """Each run of trained tokens is one reply, and what comes before it is the very prompt that the engine got."""
+    found = []
+    for sequence in transcript.sequences:
+        ids, mask = sequence.token_ids.tolist(), [*sequence.loss_mask.tolist(), 0]
+        starts = [i for i in range(len(ids)) if mask[i] and not mask[i - 1]]
+        found += [(ids[:start], ids[start : mask.index(0, start)]) for start in starts]
+    assert sorted(found) == sorted(engine.turns)

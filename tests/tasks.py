@@ -1,0 +1,52 @@
+"""User code for the tests' runs."""
+
+import os
+import zlib
+
+
+def varied(completion):
+    return zlib.crc32(completion.encode()) % 100 / 100
+
+
+def sometimes_unscored(completion):
+    return None if zlib.crc32(completion.encode()) % 5 == 0 else varied(completion)
+
+
+def hidden_answer(answer):
+    return answer
+
+
+def from_variables():
+    return float(os.environ["FROM_CONFIG"]) + float(os.environ["BATON_FROM_DRIVER"]) + ("NOT_FORWARDED" in os.environ)
+
+
+def fails_in_training(episode):
+    if episode["step"]:
+        raise ZeroDivisionError("the user's own mistake")
+
+
+class Maze:
+    """Puts something of its own in each episode's prompt, and ends in several ways."""
+
+    def reset(self, answer):
+        return f"You are in {os.urandom(4).hex()}."
+
+    def step(self, reply):
+        roll = zlib.crc32(reply.encode()) % 10
+        if roll == 0:
+            raise OSError("the maze fell in")
+        return "wall " * (500 if roll == 1 else 2), roll / 10, roll == 2
+
+
+def agent(base_url, model, prompt):
+    """Three turns with the blocking client: a plain one, a streamed one, and one after a summary."""
+    import openai
+
+    with openai.OpenAI(base_url=base_url, api_key="unused", max_retries=0) as client:
+        messages = [{"role": "user", "content": prompt}]
+        messages.append(client.chat.completions.create(model=model, messages=messages, seed=1).choices[0].message)
+        messages.append({"role": "user", "content": "Go on."})
+        stream = client.chat.completions.create(model=model, messages=messages, stream=True)
+        text = "".join(chunk.choices[0].delta.content for chunk in stream)
+        client.chat.completions.create(model=model, messages=[{"role": "user", "content": f"Summary: {text}"}])
+    return varied(text)

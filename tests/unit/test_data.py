@@ -1,0 +1,163 @@
+import gzip
+import json
+import re
+
+import datasets
+import pytest
+from harness import TASKS, settings
+
+from baton.config.load import load_config
+from baton.config.schema import DataConfig
+from baton.controller.data import Rows
+from baton.controller.preflight import Problems, check_inputs
+from baton.controller.prompts import PromptSource, make_prompt
+from baton.errors import ConfigError
+
+ROWS = [
+    {"prompt": 'Größe, "x";\ny?', "answer": "007"},
+    {"prompt": "NA", "answer": "1,000"},
+    {"prompt": "When?", "answer": "2020-01-01"},
+]
+CSV = 'prompt,answer\n"Größe, ""x"";\ny?",007\nNA,"1,000"\nWhen?,2020-01-01\n'
+JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+
+
+def read(path, split="train"):
+    return list(Rows(str(path), split, None, ["prompt", "answer"], "data.train"))
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    {
+        "plain.jsonl": JSONL.encode(),
+        "bom-crlf-blank.jsonl": ("\n" + JSONL + "\n").replace("\n", "\r\n").encode("utf-8-sig"),
+        "wide.jsonl": JSONL.encode("utf-16"),
+        "packed.jsonl.gz": gzip.compress(JSONL.encode()),
+        "lines.json": JSONL.encode(),
+        "array.JSON": json.dumps(ROWS, indent=2).encode(),
+        "plain.csv": CSV.encode(),
+        "wide.csv": CSV.replace("\n", "\r\n").encode("utf-16"),
+        "title.csv": ("My prompts, week 3\n,\n" + CSV.replace("prompt,answer", "Prompt,ANSWER") + ",\n\n").encode(
+            "utf-8-sig"
+        ),
+        "semicolons.csv": 'sep=;\nprompt;answer\n"Größe, ""x"";\ny?";007\nNA;1,000\nWhen?;2020-01-01'.encode(),
+    }.items(),
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_files_as_people_save_them_give_the_same_rows(tmp_path, name, content):
+    (tmp_path / name).write_bytes(content)
+    assert read(tmp_path / name) == ROWS
+
+
+def test_parquet_saved_data_sets_and_folders(tmp_path):
+    data = datasets.Dataset.from_list(ROWS)
+    data.to_parquet(tmp_path / "folder/test-00000.parquet")
+    (tmp_path / "folder/train.jsonl").write_text(JSONL * 2)
+    datasets.DatasetDict(test=data).save_to_disk(tmp_path / "saved")
+    assert (
+        read(tmp_path / "folder/test-00000.parquet")
+        == read(tmp_path / "saved", "test")
+        == read(tmp_path / "folder", "test")
+        == ROWS
+    )
+    assert read(tmp_path / "folder") == ROWS * 2
+    with pytest.raises(ConfigError, match=r"no split 'train'.*\['test'\]"):
+        read(tmp_path / "saved")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", JSONL.encode() + b"{oops\n", "line 4: not valid JSON"),
+        ("a.jsonl", b'"text"\n', "line 1: expected an object"),
+        ("a.jsonl", b"\n", "has no rows"),
+        ("a.jsonl", b'{"a":' * 100_000, "nested too deeply"),
+        ("a.jsonl", b'{"a": "' + b"x" * (5 << 20), "at most 4 MiB"),
+        ("a.csv", CSV.encode("latin-1"), "Save it as UTF-8"),
+        ("a.csv", b"prompt,answer\nHow much?,1,000\n", "line 2: 3 values under 2 columns"),
+        ("a.csv", b'prompt,answer\n"open,1\n', "unexpected end of data"),
+        ("a.parquet", b"not parquet", "cannot read"),
+        ("a.xlsx", b"PK", "Save it as one of those"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_file_is_refused_with_the_cause(tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(ConfigError, match=re.escape(message)):
+        read(tmp_path / name)
+
+
+def test_a_template_fills_columns_and_leaves_other_braces_and_the_rows_own_text_alone():
+    config = DataConfig(train="", prompt_template=r'{q} in \boxed{} or {{q}} as {"a": {"b": 1}}')
+    assert make_prompt({"q": "{secret}", "secret": 1}, config) == r'{secret} in \boxed{} or {q} as {"a": {"b": 1}}'
+
+
+@pytest.fixture
+def check(tmp_path, model_folder):
+    def run(rows, **changes):
+        config = settings(tmp_path, model_folder(), **changes)
+        (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        config, problems = load_config(config), Problems()
+        return config, check_inputs(config, problems), "\n".join(problems)
+
+    return run
+
+
+def test_every_problem_in_rows_rewards_and_model_is_reported_at_once(check):
+    rows = [
+        {"prompt": "ok", "answer": 1},
+        {"prompt": " ", "answer": 1},
+        {"Prompt": "x"},
+        {"prompt": "z" * 100, "answer": 1},
+        {"prompt": "ok"},
+    ]
+    rewards = ["gsm8k", "gsm9k", f"{TASKS}:varried", {"fn": lambda anser: 0}]
+    *_, problems = check(
+        rows,
+        rewards=rewards,
+        model={"max_context": 64},
+        rollout={"engine": "vllm", "tensor_parallel": 3, "pipeline_parallel": 4},
+    )
+    for expected in (
+        "row 1 (counting from 0): the prompt is empty",
+        "row 2 (counting from 0): there is no column 'prompt'. Did you mean 'Prompt'?",
+        "row 3 (counting from 0): the prompt leaves no room",
+        "row 4 (counting from 0): there is no column 'answer'",
+        "Did you mean 'gsm8k'?",
+        "Did you mean 'varied'?",
+        "parameter 'anser'. Did you mean 'answer'?",
+        "cannot be split 3 ways. Use one of [1, 2, 4]",
+        "only 2 layers",
+    ):
+        assert expected in problems
+
+
+def test_long_prompts_can_be_skipped_with_a_count(check):
+    rows = [
+        {"prompt": "z" * 100},
+        {"prompt": [{"role": "user", "content": [{"type": "text", "text": "Hi"}], "name": None}]},
+    ]
+    config, checked, _ = check(rows, model={"max_context": 64}, data={"long_prompts": "skip"})
+    assert "skipping 1 of 2 rows" in checked.notes[0]
+    request = PromptSource(config, checked.train).block(1)[0]
+    assert (request.row, request.prompt) == (1, [{"role": "user", "content": "Hi"}])
+
+
+def test_each_pass_draws_every_row_once_in_a_seeded_order_that_a_resume_continues(check):
+    def draws(seed, first=1):
+        config, checked, _ = check([{"prompt": f"{i}"} for i in range(9)], seed=seed, data={"shuffle": True})
+        source = PromptSource(config, checked.train, first - 1, 3 * (first - 1))
+        return [(request.row, request.seed) for step in range(first, 7) for request in source.block(step)]
+
+    rows = [row for row, _ in draws(0)]
+    assert sorted(rows[:9]) == sorted(rows[9:]) == list(range(9))
+    assert rows[:9] != rows[9:]
+    assert draws(0, first=3) == draws(0)[6:]
+    assert len({seed for _, seed in draws(0) + draws(1)}) == 36
+
+
+def test_a_model_with_code_of_its_own_is_not_trusted_unless_asked(check, tmp_path):
+    (tmp_path / "m").mkdir()
+    (tmp_path / "m/config.json").write_text('{"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}')
+    (tmp_path / "m/own.py").write_text("raise SystemExit('ran')")
+    assert "set model.trust_remote_code: true" in check(ROWS, model={"name": str(tmp_path / "m")})[2]

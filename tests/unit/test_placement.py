@@ -1,0 +1,113 @@
+from collections import Counter
+
+import pytest
+from harness import ROOT
+
+from baton.config.load import load_config
+from baton.controller import environment
+from baton.controller.launchers import Launch, detect
+from baton.controller.placement import Node, plan
+from baton.errors import ConfigError
+
+
+def place(gpus, *overrides, cpus=8):
+    config = load_config(ROOT / "yamls/demo.yaml", overrides)
+    return plan(config, [Node(str(i), f"host{i}", cpus, count) for i, count in enumerate(gpus)])
+
+
+def devices(seats):
+    return [(seat.bundle, gpu) for seat in seats for gpu in seat.gpus]
+
+
+def test_on_cpus_the_side_that_works_has_all_the_cores_unless_both_work_at_once():
+    turns, together = place([0], "rollout.replicas=2"), place([0], "algorithm.max_staleness=1")
+    assert [seat.threads for seat in turns.train + turns.rollout] == [8, 4, 4]
+    assert [seat.threads for seat in together.train + together.rollout] == [4, 4]
+
+
+def test_everything_shares_a_single_gpu():
+    placement = place([1], "rollout.replicas=2", "train.replicas=3")
+    assert len(set(devices(placement.train + placement.rollout))) == 1
+    assert placement.colocated and not placement.trainers_own_gpus
+
+
+def test_train_ranks_fill_nodes_and_each_replica_has_its_own_devices_on_one_node():
+    placement = place(
+        [4, 4, 4], "rollout.engine=vllm", "rollout.tensor_parallel=2", "rollout.replicas=3", "train.replicas=5"
+    )
+    assert [seat.bundle.node.id for seat in placement.train + placement.rollout] == list("00001" + "122")
+    assert set(Counter(devices(placement.train + placement.rollout)).values()) == {1}
+
+
+def test_colocated_sides_share_each_device():
+    placement = place(
+        [4],
+        "cluster.colocate=true",
+        "rollout.engine=vllm",
+        "rollout.tensor_parallel=2",
+        "rollout.replicas=2",
+        "train.replicas=4",
+    )
+    assert devices(placement.train) == devices(placement.rollout)
+
+
+@pytest.mark.parametrize(
+    ("gpus", "overrides", "message"),
+    [
+        ([2], ["train.replicas=2"], "cluster.colocate: true"),
+        ([2], ["train.replicas=3"], "train.replicas"),
+        ([2, 2, 2], ["rollout.engine=vllm", "rollout.tensor_parallel=4"], "stays on one node"),
+        ([1], ["rollout.engine=vllm", "rollout.replicas=2"], "Lower rollout.replicas"),
+        ([1], ["rollout.engine=vllm", "algorithm.max_staleness=1"], "vLLM sleeps"),
+        ([0], ["rollout.engine=auto", "rollout.pipeline_parallel=2"], "needs vLLM's async engine"),
+        ([0], ["cluster.device=cuda"], "no GPU"),
+    ],
+)
+def test_what_the_cluster_cannot_take_is_refused(gpus, overrides, message):
+    with pytest.raises(ConfigError, match=message):
+        place(gpus, *overrides)
+
+
+@pytest.mark.parametrize(("installed", "gpus", "engine"), [(True, 2, "vllm"), (True, 0, "torch"), (False, 2, "torch")])
+def test_auto_picks_vllm_on_gpus_when_it_is_installed(monkeypatch, installed, gpus, engine):
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: installed or None)
+    assert place([gpus], "rollout.engine=auto").engine == engine
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        ("", Launch()),
+        ("WORLD_SIZE=8", Launch()),
+        ("SLURM_NNODES=4 SLURM_NODEID=0", Launch()),
+        (
+            "NODE_RANK=1 NUM_NODES=2 WORLD_SIZE=16 LOCAL_WORLD_SIZE=0 MASTER_ADDR=a MASTER_PORT=7",
+            Launch(1, 2, 0, "a", 7),
+        ),
+        (
+            "NODE_RANK=1 LOCAL_RANK=3 WORLD_SIZE=24 LOCAL_WORLD_SIZE=8 MASTER_ADDR=a MASTER_PORT=7",
+            Launch(1, 3, 3, "a", 7),
+        ),
+        (
+            "GROUP_RANK=2 GROUP_WORLD_SIZE=3 LOCAL_RANK=1 NODE_RANK=0 MASTER_ADDR=a MASTER_PORT=7",
+            Launch(2, 3, 1, "a", 7),
+        ),
+        (
+            "SLURM_NODEID=1 SLURM_NNODES=3 SLURM_LOCALID=0 SLURM_JOB_ID=5003 SLURM_STEP_NODELIST=gpu-[07-08,11],x",
+            Launch(1, 3, 0, "gpu-07", 20006),
+        ),
+    ],
+)
+def test_launchers_are_recognised(variables, expected):
+    assert detect(dict(pair.split("=") for pair in variables.split())) == expected
+
+
+def test_variables_that_belong_to_one_node_are_not_forwarded(monkeypatch):
+    shared, own = (
+        ["HF_TOKEN", "NCCL_DEBUG", "VLLM_ATTENTION_BACKEND"],
+        ["VLLM_HOST_IP", "NCCL_SOCKET_IFNAME", "CUDA_VISIBLE_DEVICES", "RANK", "PATH"],
+    )
+    for name in shared + own:
+        monkeypatch.setenv(name, "1")
+    forwarded = environment.worker_variables(load_config(ROOT / "yamls/demo.yaml", ["env.MINE=2"]))
+    assert forwarded.keys() & {*shared, *own, "MINE"} == {*shared, "MINE"}

@@ -1,0 +1,100 @@
+"""Checkpoint folders, the run folder and its lock, without any actors."""
+
+import json
+import os
+import socket
+import threading
+import time
+
+import fsspec
+import pytest
+from harness import ROOT
+
+from baton.config.load import load_config
+from baton.controller import run_lock
+from baton.controller.checkpoints import Checkpoint, Checkpoints
+from baton.controller.folder_checks import check_resumable
+from baton.controller.health import Health
+from baton.controller.run_folder import RunFolder
+from baton.errors import ConfigError
+
+
+def configured(folder, *overrides):
+    return load_config(ROOT / "yamls/demo.yaml", [f"output_dir={folder}", *overrides])
+
+
+@pytest.fixture(params=["folder", "url"])
+def store(request, tmp_path):
+    url = f"memory://{tmp_path.name}" if request.param == "url" else "null"
+    return lambda keep: Checkpoints(configured(tmp_path, f"checkpoint.dir={url}", f"checkpoint.keep={keep}"))
+
+
+def save(checkpoints, step, commit=True, data=b"tensors"):
+    with fsspec.open(f"{checkpoints.folder(step)}/rank-0.bin", "wb") as file:
+        file.write(data)
+    if commit:
+        checkpoints.commit(Checkpoint(step, 4 * step, {}))
+
+
+def test_an_uncommitted_or_truncated_checkpoint_is_passed_over_with_the_reason(store):
+    checkpoints, said = store(keep=5), []
+    for step in (1, 2):
+        save(checkpoints, step)
+    save(checkpoints, 2, commit=False, data=b"ten")
+    save(checkpoints, 3, commit=False)
+    assert next(checkpoints.newest_first(said.append)) == Checkpoint(1, 4, {})
+    assert "never committed" in said[0]
+    assert "rank-0.bin is missing or cut short" in said[1]
+
+
+def test_pruning_comes_after_a_commit_and_works_from_what_is_stored(store):
+    save(store(keep=1), 1)
+    save(store(keep=1), 2, commit=False)
+    assert [checkpoint.step for checkpoint in store(keep=1).newest_first()] == [1]
+    for step in (3, 4):
+        save(store(keep=1), step)
+    assert store(keep=1)._steps() == [4]
+
+
+def test_a_checkpoint_from_a_later_format_is_refused(tmp_path):
+    checkpoints = Checkpoints(configured(tmp_path))
+    save(checkpoints, 1, commit=False)
+    (tmp_path / "checkpoints/step-000001/commit.json").write_text('{"format": 99}')
+    with pytest.raises(ConfigError, match="needs a newer Baton"):
+        next(checkpoints.newest_first())
+
+
+def test_a_folder_of_other_files_or_a_run_that_cannot_resume_is_never_overwritten(tmp_path):
+    (tmp_path / "metrics.jsonl").write_text('{"step": 1}\n{"step": 2, "cut sh')
+    with pytest.raises(ConfigError, match="is not a Baton run"):
+        check_resumable(configured(tmp_path), {})
+    (tmp_path / "run.json").write_text('{"format": 1, "identity": {}}')
+    assert list(RunFolder(configured(tmp_path)).records("metrics.jsonl")) == [{"step": 1}]
+    with pytest.raises(ConfigError, match="no checkpoint to go on from"):
+        check_resumable(configured(tmp_path, "checkpoint.every=null"), {})
+
+
+def test_an_owner_on_another_host_holds_the_folder_only_while_its_heart_beats(tmp_path, monkeypatch):
+    monkeypatch.setattr(run_lock, "HEARTBEAT_SECONDS", 0.25)
+
+    def beat():
+        (tmp_path / ".owner").write_text(
+            json.dumps({"host": f"not-{socket.gethostname()}", "pid": 1, "time": time.time()})
+        )
+
+    beat()
+    threading.Timer(0.3, beat).start()
+    with pytest.raises(ConfigError, match="is using"), run_lock.exclusive(tmp_path):
+        pass
+    with run_lock.exclusive(tmp_path):
+        assert json.loads((tmp_path / ".owner").read_text())["pid"] == os.getpid()
+
+
+def test_flat_rewards_and_cut_off_answers_are_each_warned_of_once(tmp_path):
+    said = []
+    health = Health(configured(tmp_path), lambda kind, message: said.append(message))
+    calm = dict.fromkeys(["update/skipped", "endings/context_full", "endings/max_turns", "logprob_error/mean"], 0)
+    for step in range(1, 20):
+        health.check_step(calm | {"step": step, "endings/length": 1, "groups/flat": step % 5 > 0})
+    assert len(said) == 2
+    assert "rollout.max_new_tokens" in said[0]

@@ -1,0 +1,94 @@
+"""Real vLLM: the engines' shared suites, and whole runs that are recomputed with plain transformers."""
+
+import json
+
+import pytest
+import reference
+import tiny
+import torch
+from endpoint_suite import EndpointSuite
+from engine_suite import EngineSuite, Rig
+from harness import LR, TASKS, baton, is_running, settings, wait_for
+
+from baton.actors.rollout.vllm_engine import VllmEngine
+from baton.config.load import load_config
+from baton.controller.model_checks import check_vllm
+from baton.errors import ConfigError
+
+# Each vLLM worker that receives weights writes down what it sees of two variables.
+WITNESS = """
+import json, os, sys
+def note(event, arguments):
+    if event == "import" and arguments[0] == "baton.actors.weights" and "baton.actors.rollout.vllm_worker" in sys.modules:
+        with open(os.path.join(os.path.dirname(__file__), f"{os.getpid()}.json"), "w") as file:
+            json.dump([os.environ.get(name) for name in ("FROM_CONFIG", "HF_FROM_DRIVER")], file)
+sys.addaudithook(note)
+"""
+
+
+@pytest.fixture(scope="class")
+def rig(model_folder):
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}.items():
+            patch.setenv(name, value)
+        folder, device = model_folder(), "cuda" if torch.cuda.is_available() else "cpu"
+        rig = Rig(
+            lambda: VllmEngine(tiny.config(folder), torch.device(device), 512, False),
+            folder,
+            1e-3,
+            device,
+            file_layout=True,
+        )
+        rig.run(rig.connect())
+        yield rig
+        rig.close()
+
+
+class TestConformance(EngineSuite, EndpointSuite):
+    pass
+
+
+def test_two_tensor_ranks_of_a_mixture_of_experts_get_the_weights_and_the_variables(model_folder, tmp_path):
+    (tmp_path / "hooks").mkdir()
+    (tmp_path / "hooks/sitecustomize.py").write_text(WITNESS)
+    rollout = {"engine": "vllm", "tensor_parallel": 2, "temperature": 0.6, "engine_args": {"max_num_seqs": 8}}
+    env = {"FROM_CONFIG": "a", "PYTHONPATH": str(tmp_path / "hooks")}
+    config = settings(
+        tmp_path, model_folder("qwen3_moe"), rollout=rollout, env=env, train={"steps": 3}, cluster={"colocate": True}
+    )
+    with baton("train", config, env={"HF_FROM_DRIVER": "b"}) as run:
+        run.wait_for("step 1/3")
+        everyone = run.children()
+        assert run.status() == 0
+        wait_for(lambda: not any(map(is_running, everyone)), 20)
+    reference.check_run(tmp_path / "run", model_folder("qwen3_moe"), LR, 0.6, tolerance=1e-3)
+    seen = [json.loads(path.read_text()) for path in (tmp_path / "hooks").glob("*.json")]
+    assert len(seen) >= 2
+    assert all(variables == ["a", "b"] for variables in seen)
+
+
+def test_two_pipeline_stages_with_a_tied_head_train_a_multi_turn_environment(model_folder, tmp_path):
+    rollout = {"engine": "vllm", "pipeline_parallel": 2, "environment": f"{TASKS}:Maze", "max_turns": 3}
+    with baton("train", settings(tmp_path, model_folder(), rollout=rollout, train={"steps": 3})) as run:
+        assert run.status(400) == 0
+    reference.check_run(tmp_path / "run", model_folder(), LR, tolerance=1e-3)
+
+
+def test_a_replica_whose_engine_dies_is_replaced_in_an_asynchronous_run(model_folder, tmp_path):
+    train = {"steps": 40, "lr": 0.02}
+    config = settings(
+        tmp_path, model_folder("qwen3"), rollout={"engine": "vllm"}, algorithm={"max_staleness": 2}, train=train
+    )
+    with baton("train", config) as run:
+        run.wait_for_steps(2)
+        run.children("EngineCore")[0].kill()
+        assert run.status(400) == 0
+        assert "Replacing it (restart 1" in run.output
+    reference.check_run(tmp_path / "run", model_folder("qwen3"), 0.02, tolerance=1e-3, on_policy=False)
+    assert max(line["staleness/max"] for line in reference.records(tmp_path / "run/metrics.jsonl")) == 2
+
+
+def test_engine_arguments_are_checked_before_a_worker_starts(model_folder, tmp_path):
+    rollout = {"engine": "vllm", "engine_args": {"max_num_seq": 1, "logprobs_mode": "raw_logprobs"}}
+    with pytest.raises(ConfigError, match=r"(?s)logprobs_mode: Baton sets this.*Did you mean 'max_num_seqs'"):
+        check_vllm(load_config(settings(tmp_path, model_folder(), rollout=rollout)))

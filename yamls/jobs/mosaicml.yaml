@@ -1,0 +1,17 @@
+# mcli run -f yamls/jobs/mosaicml.yaml
+# First: mcli create secret env RAY_AUTH_TOKEN=$(openssl rand -hex 32)
+name: baton-gsm8k
+image: mosaicml/pytorch:latest
+compute:
+  gpus: 16
+integrations:
+  - integration_type: git_repo
+    git_repo: your-org/baton
+    path: /workspace/baton
+command: |
+  cd /workspace/baton
+  pip install ".[vllm]" s3fs
+  python train.py yamls/gsm8k-16gpu.yaml
+parameters:  # laid over the config file
+  checkpoint: {dir: "s3://your-bucket/baton/gsm8k"}
+  mlflow: {tracking_uri: databricks, experiment: /Users/you@example.com/baton}
