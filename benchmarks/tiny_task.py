@@ -14,6 +14,11 @@ def checksum_reward(completion: str) -> float:
     return zlib.crc32(completion.encode()) % 1000 / 1000
 
 
+def noise() -> float:
+    """Never goes flat within a group, whatever the model says."""
+    return random.random()
+
+
 class SlowWorld:
     """Each turn waits for a log-normal time, as tools do. The episode's reward is its total wait."""
 

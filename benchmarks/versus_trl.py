@@ -7,7 +7,6 @@ too small to change the answers' lengths.
 
 import argparse
 import json
-import random
 import runpy
 import sys
 import tempfile
@@ -17,13 +16,10 @@ from typing import Any
 
 import yaml
 from common import ROOT, measure, records, train
+from tiny_task import noise
 
 DEMO = yaml.safe_load((ROOT / "yamls/demo.yaml").read_text())
 RATES = {"demo": float(DEMO["train"]["lr"]), "noise": 1e-8}
-
-
-def noise() -> float:
-    return random.random()
 
 
 def run_trl(workload: str, steps: int, folder: Path) -> None:
@@ -80,7 +76,7 @@ def run_trl(workload: str, steps: int, folder: Path) -> None:
 
 def compare(workload: str, steps: int, folder: Path) -> None:
     overrides = [f"train.steps={steps}", f"train.lr={RATES[workload]}", "data.eval=null", "checkpoint.every=null"]
-    overrides += ["cluster.device=cpu"] + [f"rewards.0.fn={__file__}:noise"] * (workload == "noise")
+    overrides += ["cluster.device=cpu"] + [f"rewards.0.fn={ROOT}/benchmarks/tiny_task.py:noise"] * (workload == "noise")
     runs = {"Baton": train("yamls/demo.yaml", folder / "baton", *overrides)}
     measured = measure([sys.executable, __file__, workload, f"--steps={steps}", f"--trl-into={folder / 'trl'}"])
     runs["TRL"] = measured, records(folder / "trl/metrics.jsonl")

@@ -65,6 +65,9 @@ class RolloutConfig:
     max_concurrent_episodes: int = key(256, "Episodes that one replica runs at once.", ge=1)
     episode_timeout: float = key(3600.0, "Seconds after which an episode ends, unscored.", gt=0)
     reward_workers: int = key(2, "Most processes per replica that run blocking rewards.", ge=1)
+    reward_memory_gb: float | None = key(
+        None, "A reward process is killed past this; null is a quarter of the node's.", gt=0
+    )
     max_errors_in_a_row: int = key(64, "This many episodes in a row with an error in user code stop the run.", ge=1)
     max_turns: int = key(1, "Replies per episode.", ge=1)
     tools: list[Code] = key(list, "Functions that the model may call, as `file.py:function`.")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import os
+import secrets
 import signal
 import sys
 import threading
@@ -57,6 +58,11 @@ def start(host: str | None = None, **options: Any) -> None:
     else:  # this switch, whatever its name, is the only way to make Ray listen on loopback alone
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
         ray._private.ray_constants.ENABLE_RAY_CLUSTER = False
+    if (
+        not os.environ.keys() & {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"}
+        and not Path.home().joinpath(".ray/auth_token").exists()
+    ):
+        os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)  # or Ray would write one to the home folder, and say so
     cpus = ray._private.utils.get_num_cpus()
     if sys.platform == "linux":
         cpus = min(cpus, len(os.sched_getaffinity(0)))  # Ray's own count ignores this process's affinity

@@ -97,6 +97,14 @@ class Fleet:
         found = await _despite_losses(handle.call("usage", limit=self._limits.stuck_timeout) for handle in handles)
         return {f"{h.seat.name}/{name}": value for h, of in zip(handles, found) for name, value in (of or {}).items()}
 
+    async def root_cause(self, loss: WorkerLost) -> WorkerLost:
+        """When a train rank dies, whoever was talking to it raises, and that news often comes first."""
+        if loss.raised:
+            others = [trainer for trainer in self._trainers if trainer.seat.name != loss.name]
+            await _despite_losses(trainer.call("stalled_for", limit=self._limits.stuck_timeout) for trainer in others)
+            return next((t.loss for t in others if t.loss and not t.loss.raised), loss)
+        return loss
+
     async def close(self) -> None:
         self.dispatcher.close()
         await _despite_losses(replica.call("close", limit=_CLOSE_SECONDS) for replica in self._linked)
@@ -127,10 +135,9 @@ class Fleet:
             except WorkerLost as loss:
                 self._linked.discard(replica)
                 await cluster.settle()
-                if loss.name != replica.seat.name or replica.seat.bundle.node not in cluster.nodes():
-                    raise
-                if loss.raised:  # a broken link may be the trainer's doing
-                    await asyncio.gather(*(trainer.call("stalled_for") for trainer in self._trainers))
+                cause = await self.root_cause(loss)
+                if cause.name != replica.seat.name or replica.seat.bundle.node not in cluster.nodes():
+                    raise cause from None
                 self._on_loss(loss)
                 self._replicas[index] = Handle(replica.seat, self._reservation.spawn(RolloutActor, replica.seat))
 
@@ -161,7 +168,7 @@ class Fleet:
 
     async def _transfer(self, choose: Callable[[], list[Handle]]) -> None:
         async with self._turn:
-            targets = {self._replicas.index(replica): replica for replica in choose() if not replica.is_lost}
+            targets = {self._replicas.index(replica): replica for replica in choose() if not replica.loss}
             count, limit = len(self._trainers), self._limits.stuck_timeout
             sending = [
                 trainer.call("send_weights", self.version, [index for index in targets if index % count == rank])

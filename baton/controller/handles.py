@@ -24,12 +24,12 @@ class Handle:
         self._lost: asyncio.Future[WorkerLost] = asyncio.get_running_loop().create_future()
 
     @property
-    def is_lost(self) -> bool:
-        return self._lost.done()
+    def loss(self) -> WorkerLost | None:
+        return self._lost.result() if self._lost.done() else None
 
     @property
     def version(self) -> int | None:
-        return self.holds if self.serving and not self.is_lost else None
+        return self.holds if self.serving and not self.loss else None
 
     async def call(self, method: str, *arguments: Any, limit: float | None = None) -> Any:
         try:
@@ -73,4 +73,4 @@ class Handle:
             return self.lose(f"died. {' '.join(str(error).split('worker process has died.')[-1].split())[:300]}")
         if isinstance(error.cause, BatonError):
             return error.cause
-        return self.lose(f"failed.\n{error.traceback_str}", raised=True)
+        return self.lose(f"failed.\n{error}", raised=True)

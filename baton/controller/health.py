@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from baton.config.schema import Config
 from baton.controller.dispatch import WorkerLost
-from baton.errors import BatonError
+from baton.errors import BatonError, WeightUpdateError
 from baton.types import Batch, Metrics
 
 _STEPS_BEFORE_WARNING = 3
@@ -29,7 +29,6 @@ class Health:
         self._report("restart", f"{loss}\n{remedy} (restart {self._restarts} of {self._config.cluster.max_restarts}).")
 
     def check_episodes(self, batch: Batch) -> None:
-        """Before the batch is trained."""
         config = self._config
         whole_run = config.train.steps * len(batch.episodes)
         for episode in batch.episodes:
@@ -53,6 +52,12 @@ class Health:
     def check_step(self, metrics: Metrics) -> None:
         if metrics["step"] > self._furthest:
             self._furthest, self._raised = int(metrics["step"]), set()
+        if metrics["logprob_error/mean"] > (0.05 if self._config.model.dtype == "float32" else 0.5):
+            raise WeightUpdateError(
+                f"At step {metrics['step']} the sampler's log-probs are {metrics['logprob_error/mean']:.2f} from the "
+                "trainer's on average, on what should be the same weights. That is too much to be rounding: a weight "
+                "update did not take, or the engine computes another model. Try the other rollout.engine."
+            )
         if metrics["update/skipped"]:
             why = "its gradient was not finite" if metrics["tokens/in_loss"] else "it had no token to train on"
             self._report("skipped_update", f"Step {metrics['step']} left the weights as they were: {why}.")

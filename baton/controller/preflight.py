@@ -173,7 +173,8 @@ def _name_rows(first: list[int], count: int) -> str:
 
 async def try_rewards(config: Config, checked: Checked, stop: asyncio.Event) -> None:
     """Calls each reward on made-up replies, in real workers. One that fails on all of them is a problem."""
-    pool, block = RewardPool(config.rewards, len(config.rewards)), PromptSource(config, checked.train).block(1)
+    pool = RewardPool(config.rewards, len(config.rewards), config.rollout.reward_memory_gb)
+    block = PromptSource(config, checked.train).block(1)
     failing: dict[str, str] | None = None
     try:
         for reply, request in zip(_SAMPLE_REPLIES, (block[0], block[-1])):

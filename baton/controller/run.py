@@ -47,8 +47,7 @@ class Run:
                 loss = (
                     error if isinstance(error, WorkerLost) else WorkerLost("A node", "was lost, with episodes on it.")
                 )
-                if self._stop.is_set():
-                    raise Stopped from None
+                loss = await self.unless_stopped(fleet.root_cause(loss))
                 if self.config.checkpoint.every is None and fleet.version:
                     raise BatonError(
                         f"{loss}\nThere is no checkpoint to go back to: checkpoint.every is null."

@@ -24,7 +24,8 @@ _ATTEMPTS = 2
 
 
 class _Process:
-    def __init__(self, configs: Sequence[RewardConfig]) -> None:
+    def __init__(self, configs: Sequence[RewardConfig], max_bytes: float) -> None:
+        self._max_bytes = max_bytes
         self._calls: dict[int, asyncio.Future[tuple[float | None, str | None]]] = {}
         self._numbers = itertools.count()
         self._process: asyncio.subprocess.Process | None = None
@@ -48,6 +49,7 @@ class _Process:
         self._reading = asyncio.create_task(self._read(reader, self._process))
 
     async def _read(self, reader: asyncio.StreamReader, process: asyncio.subprocess.Process) -> None:
+        guard = asyncio.create_task(self._guard_memory(process.pid))
         with suppress(asyncio.IncompleteReadError, ConnectionError):
             while True:
                 number, score, error = await worker.receive(reader)
@@ -56,9 +58,21 @@ class _Process:
         self.kill()
         self._writer.close()
         status = await process.wait()
+        cause = guard.result() if guard.done() else None
+        guard.cancel()
         for call in self._calls.values():
             if not call.done():
-                call.set_result((None, f"Its process died with status {status}."))
+                call.set_result((None, cause or f"Its process died with status {status}."))
+
+    async def _guard_memory(self, pid: int) -> str | None:
+        """Acts before the node runs short, when Ray would kill an actor instead."""
+        with suppress(psutil.Error):
+            process = psutil.Process(pid)
+            while process.memory_info().rss <= self._max_bytes:
+                await asyncio.sleep(0.1)
+            self.kill()
+            return f"It used more than rollout.reward_memory_gb ({self._max_bytes / 2**30:.1f})."
+        return None
 
     async def call(self, index: int, arguments: dict[str, Any], timeout: float) -> tuple[float | None, str | None]:
         """The score, or what went wrong. After a failure the process is retired, and ends with its last call."""
@@ -66,12 +80,12 @@ class _Process:
         if self._reading.done():
             return None, "Its process died."
         number = next(self._numbers)
-        self._calls[number] = asyncio.get_running_loop().create_future()
+        answer = self._calls[number] = asyncio.get_running_loop().create_future()
         outcome: tuple[float | None, str | None] = None, f"It ran past its timeout of {timeout:g} s."
         try:
             worker.send(self._writer, (number, index, arguments))
-            with suppress(TimeoutError):
-                outcome = await asyncio.wait_for(self._calls[number], timeout)
+            await asyncio.wait([answer], timeout=timeout)
+            outcome = answer.result() if answer.done() else outcome
             return outcome
         finally:
             del self._calls[number]
@@ -90,7 +104,8 @@ class _Process:
 
 
 class RewardPool:
-    def __init__(self, configs: Sequence[RewardConfig], size: int) -> None:
+    def __init__(self, configs: Sequence[RewardConfig], size: int, memory_gb: float | None = None) -> None:
+        self._max_bytes = memory_gb * 2**30 if memory_gb else psutil.virtual_memory().total / 4
         self._configs = list(configs)
         self._names = reward_names(configs)
         self._rewards = [Reward(config, f"rewards.{i}") for i, config in enumerate(configs)]
@@ -146,7 +161,7 @@ class RewardPool:
 
     def _spawn(self) -> _Process:
         self._all = {process for process in self._all if process.usable or process._calls}
-        self._all.add(process := _Process(self._configs))
+        self._all.add(process := _Process(self._configs, self._max_bytes))
         return process
 
 

@@ -45,6 +45,7 @@ class Job:
     def __init__(self, namespaces, folder, config, stack):
         self.namespaces, self.folder, self.config, self.stack = namespaces, folder, config, stack
         self.token = secrets.token_hex(32)
+        self.ray_folder = stack.enter_context(tempfile.TemporaryDirectory())  # one path, but each host's own disk
         self.homes = [folder / f"host{i}" for i in range(3)]
         for home in self.homes:
             home.mkdir()
@@ -70,8 +71,9 @@ class Job:
             "config.yaml",
             *overrides,
         ]
-        scratch = self.stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
-        env = {"RAY_AUTH_TOKEN": self.token, "RAY_TMPDIR": scratch} | {
+        (self.homes[host] / ".ray").mkdir(exist_ok=True)
+        hidden += f"mount --bind {self.homes[host]}/.ray {self.ray_folder} && "
+        env = {"RAY_AUTH_TOKEN": self.token, "RAY_TMPDIR": self.ray_folder} | {
             name: str(value) for name, value in variables.items()
         }
         command = [

@@ -49,11 +49,11 @@ def test_gsm8k_judges_the_final_number(completion, answer, score):
     assert gsm8k(completion, answer) == score
 
 
-def score_all(completions, *rewards, size=1):
+def score_all(completions, *rewards, memory_gb=None):
     """Through real worker processes, all of which must be gone afterwards."""
 
     async def main():
-        pool = RewardPool(rewards, size)
+        pool = RewardPool(rewards, 1, memory_gb)
         await pool.start()
         offers = [
             {"completion": text, "prompt": "p", "finish_reason": "stop", "row": {"answer": 4, "completion": "gold"}}
@@ -120,6 +120,19 @@ def test_a_reward_that_spins_crashes_or_raises_costs_only_its_own_episode(is_asy
     for (scores, errors), cause in zip(score_all(causes, reward), causes.values()):
         assert scores == {"r": None if cause else 1}
         assert cause in errors["r"] if cause else not errors
+
+
+def test_a_reward_that_eats_memory_is_killed_before_the_node_runs_short():
+    def greedy(completion):
+        hoard = []
+        for _ in range(int(completion)):
+            hoard.append(b"x" * 10**7)
+            time.sleep(0.02)
+        return 1
+
+    (_, errors), modest = score_all(["100", "1"], RewardConfig(fn=greedy), memory_gb=0.2)
+    assert "reward_memory_gb (0.2)" in errors["greedy"]
+    assert modest == ({"greedy": 1}, {})
 
 
 def test_a_failed_call_is_tried_once_more_in_a_fresh_process(tmp_path):

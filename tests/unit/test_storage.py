@@ -16,7 +16,7 @@ from baton.controller.checkpoints import Checkpoint, Checkpoints
 from baton.controller.folder_checks import check_resumable
 from baton.controller.health import Health
 from baton.controller.run_folder import RunFolder
-from baton.errors import ConfigError
+from baton.errors import ConfigError, WeightUpdateError
 
 
 def configured(folder, *overrides):
@@ -98,3 +98,8 @@ def test_flat_rewards_and_cut_off_answers_are_each_warned_of_once(tmp_path):
         health.check_step(calm | {"step": step, "endings/length": 1, "groups/flat": step % 5 > 0})
     assert len(said) == 2
     assert "rollout.max_new_tokens" in said[0]
+
+
+def test_a_gap_between_sampler_and_trainer_that_rounding_cannot_explain_stops_the_run(tmp_path):
+    with pytest.raises(WeightUpdateError, match="did not take"):
+        Health(configured(tmp_path), print).check_step({"step": 1, "logprob_error/mean": 0.25})

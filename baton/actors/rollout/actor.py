@@ -30,7 +30,7 @@ class RolloutActor(Worker):
 
         config = self.setup.config
         engine, self._prompter = await asyncio.to_thread(self._load)
-        self._rewards = RewardPool(config.rewards, config.rollout.reward_workers)
+        self._rewards = RewardPool(config.rewards, config.rollout.reward_workers, config.rollout.reward_memory_gb)
         await self._rewards.start()
         self._runner = EpisodeRunner(config, engine, self._prompter, self._rewards)
         self._engine = engine

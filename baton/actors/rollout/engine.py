@@ -53,6 +53,9 @@ class Engine(Protocol):
         """Gives device memory to a trainer that shares the device, until the next update."""
 
     def counters(self) -> Metrics:
-        """`requests` in flight; and since the start, `busy` seconds, `sampled_tokens` and `prefilled_tokens`."""
+        """`requests` in flight; and since the start, `busy` seconds, `sampled_tokens` and `prefilled_tokens`.
+
+        Raises EngineError if the engine has died.
+        """
 
     async def close(self) -> None: ...

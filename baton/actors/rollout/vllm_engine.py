@@ -37,7 +37,13 @@ class VllmEngine:
         from vllm.v1.engine.async_llm import AsyncLLM
 
         self.ranks = rollout.tensor_parallel * rollout.pipeline_parallel
-        defaults: dict[str, Any] = {"enforce_eager": not on_gpu, "enable_prefix_caching": True}
+        defaults: dict[str, Any] = {"enable_prefix_caching": True}
+        if not on_gpu:  # there, a seeded request whose prompt is prefilled in chunks crashes vLLM
+            defaults |= {
+                "enforce_eager": True,
+                "enable_chunked_prefill": False,
+                "max_num_batched_tokens": max(max_context, 2048),
+            }
         if colocated and on_gpu:
             defaults |= {"enable_sleep_mode": True, "gpu_memory_utilization": 0.4}
         arguments = AsyncEngineArgs(
@@ -56,7 +62,8 @@ class VllmEngine:
             **{"disable_log_stats": True, **defaults, **rollout.engine_args},
         )
         self.llm = AsyncLLM.from_engine_args(arguments)
-        self._gate = asyncio.Lock()  # held during an update, and while asleep
+        self._open = asyncio.Event()  # cleared during an update, after a failed one, and while asleep
+        self._open.set()
         self._asleep = False
         self._pumps: set[asyncio.Task[None]] = set()
         self._version, self._sampled, self._prefilled = 0, 0, 0
@@ -66,10 +73,11 @@ class VllmEngine:
         sampled: list[int] = []
         queue: asyncio.Queue[Token | None] = asyncio.Queue()
         while True:
-            async with self._gate:
-                self._count_time()
-                self._pumps.add(pump := asyncio.create_task(self._pump(request, list(sampled), queue)))
-                pump.add_done_callback(lambda task: self._pump_ended(task, queue))
+            while not self._open.is_set():
+                await self._open.wait()
+            self._count_time()
+            self._pumps.add(pump := asyncio.create_task(self._pump(request, list(sampled), queue)))
+            pump.add_done_callback(lambda task: self._pump_ended(task, queue))
             try:
                 while (token := await queue.get()) is not None:
                     sampled.append(token.id)
@@ -91,10 +99,9 @@ class VllmEngine:
     async def load_weights(self) -> list[Receipt]:
         from vllm.distributed.weight_transfer.base import WeightTransferUpdateRequest
 
+        await self._hold_requests()
         if self._asleep:
             await self.llm.wake_up(["weights"])
-        else:
-            await self._hold_requests()
         await self.llm.start_weight_update()
         await self.llm.update_weights(WeightTransferUpdateRequest({}))
         await self.llm.finish_weight_update()
@@ -105,7 +112,7 @@ class VllmEngine:
             await self.llm.wake_up()
         await self._reset_cache()
         self._version, self._asleep = reports[0]["version"], False
-        self._gate.release()
+        self._open.set()
         return [Receipt(report["version"], report["checksum"]) for report in reports]
 
     async def sleep(self) -> None:
@@ -115,6 +122,8 @@ class VllmEngine:
             await self.llm.sleep(level=1)
 
     def counters(self) -> Metrics:
+        if self.llm.errored:  # calls that were under way when it died may never return
+            raise EngineError("vLLM's engine process has died. Its last words are in this replica's log.")
         self._count_time()
         tokens = {"sampled_tokens": self._sampled, "prefilled_tokens": self._prefilled}
         return {"busy": self._busy, "requests": len(self._pumps), **tokens}
@@ -123,7 +132,7 @@ class VllmEngine:
         await asyncio.to_thread(self.llm.shutdown)
 
     async def _hold_requests(self) -> None:
-        await self._gate.acquire()
+        self._open.clear()
         for pump in self._pumps:
             pump.cancel()
         await asyncio.gather(*self._pumps, return_exceptions=True)

@@ -75,6 +75,10 @@ class LinkTransfer(WeightTransferEngine):
         missing = [name for name, layer in self.model.named_modules() if _partly_loaded(layer)]
         layerwise.finalize_layerwise_reload(self.model, self.model_config)
         missing += [name for name, mark in self._marked.items() if mark.isnan()]
+        if current_platform.is_cpu():  # vLLM packs experts for its CPU kernel at the first load only
+            for layer in self.model.modules():
+                if kernel := getattr(getattr(layer, "quant_method", None), "moe_kernel", None):
+                    kernel.fused_experts.process_weights_after_loading(layer)
         if missing and not self.report["problem"]:
             self.report["problem"] = f"Rank {dist.get_rank()} did not get all of {', '.join(missing[:5])}."
 
