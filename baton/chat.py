@@ -37,7 +37,8 @@ class ChatFormat:
     ) -> str:
         """The conversation as text, followed by the opening of the model's reply if `reply` is set."""
         if not self.has_template:  # a base model continues plain text
-            return "\n\n".join(message.get("content") or "" for message in messages)
+            gaps = ["" if i == 0 or message["role"] == "assistant" else "\n\n" for i, message in enumerate(messages)]
+            return "".join(gap + (message.get("content") or "") for gap, message in zip(gaps, messages))
         return self.tokenizer.apply_chat_template(
             messages, tools=tools or None, add_generation_prompt=reply, tokenize=False, **self._template_kwargs | kwargs
         )

@@ -45,6 +45,15 @@ def replace_file(path: Path, data: bytes | Iterable[bytes]) -> None:
         partial.unlink(missing_ok=True)
 
 
+def finish_interrupted_writes(folder: Path) -> None:
+    """A process killed while `replace_file` was copying in place leaves the file short, and its source whole."""
+    for partial in folder.glob(".*.partial"):
+        path = partial.with_name(partial.name[1:].removesuffix(".partial"))
+        if path.exists() and partial.read_bytes().startswith(path.read_bytes()):
+            shutil.copyfile(partial, path)
+        partial.unlink()
+
+
 def append_file(path: Path, data: bytes) -> None:
     """Where the storage cannot append, the file is written again whole."""
     with if_supported():

@@ -83,7 +83,7 @@ def disturb(run: Victim, kills: int, rng: random.Random) -> dict[str, list[float
     recoveries = defaultdict(list)
     run.wait_for_steps(2)
     for kind, moment in itertools.islice(itertools.cycle(PLAN), kills):
-        trainers, target = run.find("train"), rng.choice(run.find(kind))
+        trainers, workers, target = run.find("train"), set(run.find("reward")), rng.choice(run.find(kind))
         everyone = run.process.children(recursive=True)
         run.wait_for_moment(moment, rng)
         target.kill()
@@ -93,11 +93,7 @@ def disturb(run: Victim, kills: int, rng: random.Random) -> dict[str, list[float
             wait_for(lambda processes=everyone: not any(map(is_running, processes)))
             run.start()
         if kind in ("rollout", "train"):  # steps that were already under way do not count
-            wait_for(
-                lambda old=everyone: any(
-                    worker not in old for worker in run.find("reward") if worker.parent() not in old
-                )
-            )
+            wait_for(lambda old=workers: set(run.find("reward")) - old)
         run.wait_for_steps(1)
         recoveries[kind].append(time.monotonic() - killed)
         assert kind in ("train", "controller") or run.find("train") == trainers, "the trainers were restarted"
@@ -117,7 +113,7 @@ def main(kills: int, staleness: int, seed: int, folder: Path) -> None:
         folder,
         model={"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 6},
         row={},
-        rollout={"generations_per_prompt": SIZE, "max_new_tokens": 8},
+        rollout={"generations_per_prompt": SIZE, "max_new_tokens": 8, "reward_workers": 1},
         train={"prompts_per_step": GROUPS, "lr": 1e-4},
         algorithm={"max_staleness": staleness},
         checkpoint={"every": 3},

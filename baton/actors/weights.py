@@ -12,7 +12,7 @@ import json
 import math
 import socket
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -26,6 +26,8 @@ from baton.types import Receipt
 
 BUCKET_BYTES = 256 << 20  # on GPUs. A larger tensor travels alone.
 CPU_BUCKET_BYTES = 16 << 20  # small enough to stay in the processor's cache between copies
+
+_CLOSED: list[Link] = []  # kept, because freeing a gloo group blocks until its last operation has timed out
 
 NamedWeight = tuple[list[str], Tensor]  # a tied tensor has several names
 
@@ -112,10 +114,10 @@ class Link:
         if not self._uses_gpus:
             self._broadcast(data.cpu())
             return
-        self._gloo.barrier().wait()  # a receiver that has died shows here, where NCCL would wait for it
+        self._wait(self._gloo.barrier())  # a receiver that has died shows here, where NCCL would wait for it
         if self._nccl:
             self._nccl.broadcast(data, 0).wait()
-        self._gloo.barrier().wait()  # the receivers are done with the buffer
+        self._wait(self._gloo.barrier())  # the receivers are done with the buffer
 
     @_one_thread()
     def receive(self, load: Callable[[list[NamedWeight]], None]) -> int:
@@ -131,18 +133,29 @@ class Link:
             del data
             if self._uses_gpus:
                 torch.cuda.synchronize(self._device)
-                self._gloo.barrier().wait()
+                self._wait(self._gloo.barrier())
         self._buffer = torch.empty(0, dtype=torch.uint8)
         if failure is not None:
             raise WeightUpdateError(f"The engine could not load version {header['version']}: {failure}") from failure
         return header["version"]
 
     def close(self) -> None:
-        if self._nccl:
-            self._nccl.abort()
+        """From any thread. Ends a wait on the link, which gloo itself does not always do when the peer dies."""
+        if self not in _CLOSED:
+            _CLOSED.append(self)
+            if self._nccl:
+                self._nccl.abort()
+
+    def _wait(self, work: Any) -> None:
+        while not work.is_completed():
+            if self in _CLOSED:
+                raise RuntimeError("the link was closed")
+            with suppress(RuntimeError):
+                work.wait(timedelta(seconds=0.2))
+        work.wait()
 
     def _broadcast(self, tensor: Tensor) -> Tensor:
-        self._gloo.broadcast(tensor, 0).wait()
+        self._wait(self._gloo.broadcast(tensor, 0))
         return tensor
 
     def _receive_header(self) -> dict[str, Any]:
@@ -152,7 +165,7 @@ class Link:
     def _receive_data(self, header: dict[str, Any]) -> Tensor:
         size = header["bytes"]
         if self._uses_gpus:
-            self._gloo.barrier().wait()
+            self._wait(self._gloo.barrier())
         if self._shares_gpu:
             handle = [bytes.fromhex(item["hex"]) if isinstance(item, dict) else item for item in header["ipc"]]
             storage = torch.UntypedStorage._new_shared_cuda(self._device.index or 0, *handle)

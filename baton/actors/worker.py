@@ -62,6 +62,8 @@ class Worker:
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
             os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
         os.environ |= {"VLLM_HOST_IP": setup.host} | setup.env
+        direct = [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), "127.0.0.1", "localhost", setup.host]
+        os.environ["no_proxy"] = os.environ["NO_PROXY"] = ",".join(filter(None, direct))  # agents call this replica
         if setup.files is None:
             self._log_to(setup.directory / setup.config.output_dir / "logs" / f"{setup.name}-{os.getpid()}.log")
             os.chdir(setup.directory)

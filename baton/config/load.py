@@ -14,6 +14,7 @@ from baton.config.schema import Config
 from baton.config.tree import MAX_BYTES, apply_override, copy_tree, merge, parse_yaml, resolve_references
 from baton.errors import ConfigError, nearest
 from baton.text_files import open_text
+from baton.user_code import map_code
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -44,7 +45,9 @@ def load_config(source: Source | None, overrides: Sequence[str] = (), parameters
     config = _validate(resolve_references(tree))
     if problems := list(broken_rules(config)):
         raise ConfigError(*problems)
-    return config
+    config.output_dir, config.model.name = os.path.expanduser(config.output_dir), os.path.expanduser(config.model.name)
+    config.checkpoint.dir = config.checkpoint.dir and os.path.expanduser(config.checkpoint.dir)
+    return map_code(config, lambda entry: os.path.expanduser(entry) if isinstance(entry, str) else entry)
 
 
 def platform_parameters() -> Path | None:
@@ -77,9 +80,11 @@ def _validate(tree: dict[str, Any]) -> Config:
     tree = {name: value for name, value in tree.items() if value is not None or name not in sections}
     if isinstance(tree.get("rewards"), list):
         tree["rewards"] = [entry if isinstance(entry, dict) else {"fn": entry} for entry in tree["rewards"]]
-    if isinstance(tree.get("env"), dict):
-        tree["env"] = {name: str(v).lower() if isinstance(v, bool) else v for name, v in tree["env"].items()}
     problems = dict(_booleans_for_numbers(tree))
+    if isinstance(env := tree.get("env"), dict):
+        tree["env"] = {name: str(v).lower() if isinstance(v, bool) else v for name, v in env.items()}
+        advice = "put this number in quotes, or it would be respelt (1.10 as 1.1)."
+        problems |= {f"env.{name}": advice for name, value in env.items() if isinstance(value, float)}
     try:
         config = pydantic.TypeAdapter(_Document).validate_python({"config": tree}).config
     except pydantic.ValidationError as error:

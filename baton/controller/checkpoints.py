@@ -9,7 +9,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 
 import fsspec
@@ -28,6 +28,8 @@ class Checkpoint:
     step: int
     position: int  # groups drawn and trained. Those in flight are the next draws, and are generated again.
     identity: dict[str, str]  # of the data, the model and whatever else must not change
+    output_dir: str = ""  # of the run that it belongs to
+    mlflow_run_id: str | None = None
 
 
 class Checkpoints:
@@ -85,4 +87,4 @@ class Checkpoints:
         sizes = self._sizes(step)
         if damaged := [name for name, size in marker["files"].items() if sizes.get(name) != size]:
             raise ValueError(f"{damaged[0]} is missing or cut short")
-        return Checkpoint(marker["step"], marker["position"], marker["identity"])
+        return Checkpoint(**{field.name: marker[field.name] for field in fields(Checkpoint)})

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from baton.config.save import without_passwords
 from baton.config.schema import Config
-from baton.controller import cluster, environment, folder_checks, model_checks, preflight, tracking
+from baton.controller import cluster, folder_checks, model_checks, preflight, tracking
 from baton.controller.console import Console
 from baton.controller.fleet import Fleet
 from baton.controller.health import Health
@@ -23,6 +23,7 @@ from baton.controller.run_lock import exclusive
 from baton.controller.signals import first_of, run_stoppable
 from baton.controller.smoke import smoke_test
 from baton.errors import BatonError, ConfigError
+from baton.storage import finish_interrupted_writes
 from baton.types import TrainResult
 
 Connect = Callable[[], AbstractContextManager[None]]  # to Ray
@@ -32,7 +33,7 @@ def train(config: Config, connect: Connect) -> TrainResult:
     console, folder, status = Console(), RunFolder(config), "FAILED"
     with _ready(config, connect, console) as checked:
         finished = folder.state().get("finished") == config.train.steps
-        folder.begin(checked.identity, finished)
+        folder.begin(checked.identity, finished, checked.mlflow_run_id)
         recorder = Recorder(config, folder, console)
         try:
             if finished:
@@ -87,6 +88,7 @@ def serve(config: Config, connect: Connect) -> None:
     if problems := list(model_checks.misfits(config, model_checks.open_model(config))):
         raise ConfigError(*problems)
     folder_checks.check_writable(config)
+    folder_checks.check_http_host(config)
     with exclusive(folder.path):
         folder.publish_endpoints(None)
         (folder.path / "logs").mkdir(exist_ok=True)
@@ -101,15 +103,19 @@ def _ready(
     """Makes every check, and holds the run folder and the connection to Ray."""
     with ExitStack() as stack:
         problems = preflight.Problems()
-        with environment.as_in_workers(config):
-            if checked := preflight.check_inputs(config, problems):
-                with problems.collect():
-                    run_stoppable(lambda stop: preflight.try_rewards(config, checked, stop))
+        if checked := preflight.check_inputs(config, problems):
+            with problems.collect():
+                run_stoppable(lambda stop: preflight.try_rewards(config, checked, stop))
+        with problems.collect():
+            folder_checks.check_http_host(config)
         with problems.collect():
             folder_checks.check_writable(config)
             if not only_checking and not problems:
                 stack.enter_context(exclusive(Path(config.output_dir)))
-            folder_checks.check_resumable(config, checked.identity if checked else {})
+                finish_interrupted_writes(Path(config.output_dir))
+            newest = folder_checks.check_resumable(config, checked.identity if checked else {})
+            if newest and checked:
+                checked.mlflow_run_id = newest.mlflow_run_id
         if only_checking:
             with problems.collect():
                 tracking.check_reachable(config)

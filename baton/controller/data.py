@@ -62,7 +62,10 @@ class Rows:
             if _suffix(path) in (*_JSON, *_TABLE, *_PARQUET) or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source):
                 raise ConfigError(f"there is no file or folder {path.absolute()}.")
             return _choose_split(datasets.load_dataset(source, subset), split)
-        path = path / subset if subset and (path / subset).is_dir() else path
+        if subset and path.is_dir() and any(entry.is_dir() for entry in path.glob("[!.]*")):
+            path /= subset
+            if not path.is_dir():
+                raise ConfigError(f"there is no folder {path.absolute()} for data.subset.")
         files = _files_of(path, split) if path.is_dir() else [path]
         if all(_suffix(file) in _PARQUET for file in files):
             return datasets.Dataset.from_parquet([str(file) for file in files], cache_dir=self._cache.name)
@@ -90,17 +93,18 @@ def _choose_split(loaded: Any, split: str) -> Any:
 
 
 def _files_of(folder: Path, split: str) -> list[Path]:
-    """The data files that are named after the split; or all of them, if none is named after any split."""
-    known = (*_JSON, *_TABLE, *_PARQUET)
-    found = {
-        file: str(file.relative_to(folder)).lower() for file in sorted(folder.rglob("*")) if _suffix(file) in known
+    """The data files that are named after the split. If none is named after any split, all of them are `train`."""
+    names = {file: file.relative_to(folder).as_posix().lower() for file in sorted(folder.rglob("*"))}
+    words = {
+        file: set(re.split(r"[^a-z0-9]+", name))
+        for file, name in names.items()
+        if _suffix(file) in (*_JSON, *_TABLE, *_PARQUET) and not re.search(r"(^|/)[._]", name)
     }
-    words = {file: set(re.split(r"[^a-z]+", name)) for file, name in found.items() if not re.search(r"(^|/)[._]", name)}
-    files = [file for file in words if set(re.split(r"[^a-z]+", split.lower())) <= words[file]]
-    if not files and not any(names & {"train", "test", "validation", "val", "eval", "dev"} for names in words.values()):
+    files = [file for file in words if set(re.split(r"[^a-z0-9]+", split.lower())) <= words[file]]
+    if not files and split == "train" and not any(re.search(r"test|val|dev", names[file]) for file in words):
         files = list(words)
     if not files:
-        raise ConfigError(f"{folder} has no JSONL, JSON, Parquet or CSV file for the split '{split}'.")
+        raise ConfigError(f"{folder} has no JSONL, JSON, Parquet or CSV file with '{split}' in its name.")
     return files
 
 

@@ -57,7 +57,7 @@ def worker_variables(config: Config) -> dict[str, str]:
 
 @contextmanager
 def as_in_workers(config: Config) -> Iterator[None]:
-    """Sets `env` here for a while, since the user's code and the model's files may need it to be checked."""
+    """Sets `env` here too, since the controller also imports the user's code and opens the model and checkpoints."""
     before = {name: os.environ[name] for name in config.env if name in os.environ}
     os.environ.update(config.env)
     try:

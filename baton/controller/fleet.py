@@ -44,6 +44,7 @@ class Fleet:
         self._trainers: list[Handle] = []
         self._replicas: list[Handle] = []
         self._linked: set[Handle] = set()  # the replicas that get every update
+        self._dismissed = False
         self._turn = asyncio.Lock()
         self._loaded, self._restored = asyncio.Event(), asyncio.Event()
         self.version = 0  # of the trainers' weights
@@ -82,6 +83,11 @@ class Fleet:
 
     async def abandon_step(self) -> None:
         await _despite_losses(trainer.call("abandon") for trainer in self._trainers)
+
+    def dismiss_replicas(self) -> None:
+        self._dismissed = True
+        for replica in self._replicas:
+            replica.lose("was dismissed.")
 
     async def publish(self) -> None:
         await self._send_weights(lambda: [replica for replica in self._replicas if replica in self._linked])
@@ -134,6 +140,9 @@ class Fleet:
                 await first_of(replica.watch(self._limits.stuck_timeout), self._bring_in(index, ranks))
             except WorkerLost as loss:
                 self._linked.discard(replica)
+                await asyncio.gather(*(trainer.call("disconnect", index) for trainer in self._trainers))
+                if self._dismissed:
+                    await asyncio.Future()
                 await cluster.settle()
                 cause = await self.root_cause(loss)
                 if cause.name != replica.seat.name or replica.seat.bundle.node not in cluster.nodes():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import secrets
+import socket
 from pathlib import Path
 
 import fsspec
@@ -13,7 +14,7 @@ from baton.actors.worker import on_node
 from baton.config.save import without_passwords
 from baton.config.schema import Config
 from baton.controller import environment
-from baton.controller.checkpoints import Checkpoints
+from baton.controller.checkpoints import Checkpoint, Checkpoints
 from baton.controller.cluster import this_node
 from baton.controller.placement import Placement
 from baton.controller.run_folder import RunFolder
@@ -27,24 +28,34 @@ def check_writable(config: Config) -> None:
         raise ConfigError(f"output_dir: {existing} is not a folder that can be written to.")
 
 
-def check_resumable(config: Config, identity: dict[str, str]) -> None:
-    folder, fresh = RunFolder(config), "To start a new run, choose another output_dir"
+def check_resumable(config: Config, identity: dict[str, str]) -> Checkpoint | None:
+    """Returns the checkpoint that the run would go on from."""
+    folder = RunFolder(config)
+    fresh = f"To start a new run, choose another output_dir{' and checkpoint.dir' * bool(config.checkpoint.dir)}"
     state, skipped = folder.state(), list[str]()
     try:
         newest = next(Checkpoints(config).newest_first(skipped.append), None)
-    except (OSError, ValueError, ImportError) as error:
+    except ConfigError:
+        raise
+    except Exception as error:  # each file system has its own
         raise ConfigError(f"checkpoint.dir: cannot be read. {without_passwords(one_line(error))}") from None
+    if newest and not state and newest.output_dir != config.output_dir:
+        raise ConfigError(f"checkpoint.dir: it holds the checkpoints of the run in {newest.output_dir}. {fresh}.")
     trained = any(folder.records("metrics.jsonl"))
     before = newest.identity if newest else state["identity"] if trained else identity
     if changed := [key for key, value in identity.items() if before.get(key, value) != value]:
-        advice = f"Restore it to resume. {fresh}{' and checkpoint.dir' * bool(config.checkpoint.dir)}."
+        advice = f"Restore it to resume. {fresh}."
         raise ConfigError(
             *(f"{key}: this differs from what the run in {folder.path} began with. {advice}" for key in changed)
         )
     if newest and newest.step > config.train.steps:
         raise ConfigError(f"train.steps: the run in {folder.path} is already at step {newest.step}. {fresh}.")
     if state.get("finished") == config.train.steps or newest:
-        return
+        return newest
+    if state.get("saved"):
+        skipped.append(
+            f"Its checkpoint of step {state['saved']} is not in {without_passwords(Checkpoints(config).url)}."
+        )
     damaged = [why for why in skipped if "never committed" not in why]
     if damaged or state.get("finished") or (trained and config.checkpoint.every is None):
         raise ConfigError(
@@ -52,6 +63,17 @@ def check_resumable(config: Config, identity: dict[str, str]) -> None:
                 [f"output_dir: {folder.path} holds a run with no checkpoint to go on from.", *damaged, f"{fresh}."]
             )
         )
+    return None
+
+
+def check_http_host(config: Config) -> None:
+    host = config.rollout.http_host
+    try:
+        socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+    except OSError as error:
+        raise ConfigError(
+            f"rollout.http_host: cannot listen on '{host}': {error}. Use 0.0.0.0 for every interface."
+        ) from None
 
 
 def check_nodes(config: Config, placement: Placement) -> None:
@@ -77,7 +99,7 @@ def check_nodes(config: Config, placement: Placement) -> None:
                         f"checkpoint.dir: {without_passwords(url)} is not shared with {', '.join(blind)}. Set it to a "
                         "shared folder such as /Volumes/... or a URL such as s3://..., or set checkpoint.every: null."
                     )
-        except OSError as error:
+        except Exception as error:  # each file system has its own
             problems.append(f"checkpoint.dir: cannot be written to. {without_passwords(one_line(error))}")
     if problems:
         raise ConfigError(*problems)

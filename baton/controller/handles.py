@@ -41,10 +41,11 @@ class Handle:
             raise self._explain(error) from None
 
     async def generate(self, request: GroupRequest, finished: Callable[[list[Episode]], None]) -> Any:
-        left = len(request.indices)
+        left, stream = len(request.indices), self._actor.generate.remote(request)
         try:
-            async for reference in self._actor.generate.remote(request):
+            async for reference in stream:
                 if not left:
+                    await stream.completed()  # had the actor died just now, the reference would hold that error
                     return reference
                 episodes = await reference
                 left -= len(episodes)

@@ -16,6 +16,7 @@ class Health:
         self._config, self._report = config, report
         self._streaks: dict[str, int] = {}
         self._errors_in_a_row, self._errors_seen = 0, False
+        self._unscored_agent_seen = False
         self._restarts, self._furthest = 0, 0
         self._raised: set[str] = set()  # workers that have raised since the run last got further
 
@@ -40,6 +41,13 @@ class Health:
                 raise BatonError(
                     f"{self._errors_in_a_row} episodes in a row ended in an error. The last, on row {episode.row}:\n"
                     f"{episode.error}"
+                )
+            if config.rollout.agent and not episode.scores and not episode.error and not self._unscored_agent_seen:
+                self._unscored_agent_seen = True
+                self._report(
+                    "warning",
+                    f"The agent gave no reward for an episode that ended with {episode.ending}, so that episode is "
+                    "left out and not penalised. Have it catch the 400 and return a reward, or add one under rewards.",
                 )
             if episode.error and not self._errors_seen:
                 self._errors_seen = True

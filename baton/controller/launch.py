@@ -48,7 +48,8 @@ def run_command(name: str, config: Config, **options: Any) -> Any:
     try:
         from baton.controller import cluster, commands  # seconds of imports, which the other nodes never need
 
-        result = getattr(commands, name)(config, head.connected if head else cluster.connected, **options)
+        with environment.as_in_workers(config):
+            result = getattr(commands, name)(config, head.connected if head else cluster.connected, **options)
         status = 0
         return result
     except ConfigError:

@@ -39,6 +39,7 @@ class Checked:
     eval: CheckedRows | None
     identity: dict[str, str]  # what a resumed run must not change, by config key
     notes: list[str]
+    mlflow_run_id: str | None = None  # as the newest checkpoint has it
 
 
 class Problems(list[str]):
@@ -72,7 +73,8 @@ def check_inputs(config: Config, problems: Problems) -> Checked | None:
     problems.extend(f"cluster.files: there is no {name}." for name in config.cluster.files if not Path(name).exists())
 
     sets: dict[str, CheckedRows] = {}
-    asked = list(dict.fromkeys(name for reward in rewards for name in reward.required_columns))
+    users: list[Reward | Task] = [*rewards, task] if task else [*rewards]
+    asked = list(dict.fromkeys(name for user in users for name in user.required_columns))
     for key, source, split in (
         ("data.train", config.data.train, config.data.train_split),
         ("data.eval", config.data.eval, config.data.eval_split),
@@ -81,9 +83,9 @@ def check_inputs(config: Config, problems: Problems) -> Checked | None:
             if source is not None:
                 rows = Rows(source, split, config.data.subset, [*prompt_columns(config.data), *asked], key)
                 columns = list(rows[0])
-                for check in [user.check for user in rewards] + ([task.check] if task else []):
+                for user in users:
                     with problems.collect():
-                        check(columns)
+                        user.check(columns)
                 checker = _RowChecker(config, prompter, task, [name for name in asked if name in columns])
                 sets[key] = checker.check(rows, key, config.eval.max_rows if key == "data.eval" else None, notes)
     if problems or prompter is None:

@@ -70,6 +70,9 @@ class Recorder:
         self.tracker.log_metrics(metrics)
         if batch.step in (0, self._config.train.steps):
             self._show_sample(batch.step > 0, (await batch.chunks[0])[0])
+        if failed := [episode for episode in batch.episodes if episode.error]:
+            message = f"{len(failed)} held-out episodes failed, and are not in the score. Row {failed[0].row}:"
+            self.event("episode_error", f"{message}\n{failed[0].error}")
         mean, error = metrics["eval/reward/mean"], metrics["eval/reward/stderr"]
         self.console.say(f"Held-out reward at step {batch.step}: {mean:.3f} (standard error {error:.3f})")
 

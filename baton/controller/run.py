@@ -27,6 +27,7 @@ from baton.rewards.calling import reward_weights
 from baton.types import Batch, StepResult
 
 T = TypeVar("T")
+_STOP_SECONDS = 5
 
 
 class Run:
@@ -42,7 +43,7 @@ class Run:
             recorder.show_placement(placement)
             fleet = Fleet(self.config, placement, self._replica_lost, recorder.folder.publish_endpoints)
             try:
-                return await first_of(self._drive(fleet), fleet.supervise())
+                return await first_of(self._drive(fleet), fleet.supervise(), self._hurry_on_stop(fleet))
             except (WorkerLost, ObjectLostError) as error:
                 loss = (
                     error if isinstance(error, WorkerLost) else WorkerLost("A node", "was lost, with episodes on it.")
@@ -97,29 +98,42 @@ class Run:
         if not every or step == self._saved or not (stopping or step % every == 0 or step == self.config.train.steps):
             return
         await self._recorder.folder.flush()  # a resumed run will not write these steps' episodes again
-        checkpoint = Checkpoint(step, prompts.position(step), self._checked.identity)
+        checkpoint = Checkpoint(
+            step, prompts.position(step), self._checked.identity, self.config.output_dir, self._recorder.tracker.run_id
+        )
         try:
             await asyncio.to_thread(self._checkpoints.remove, step)
             if problem := await fleet.save(self._checkpoints.folder(step)):
                 raise OSError(problem)
             await asyncio.to_thread(self._checkpoints.commit, checkpoint)
-            self._saved = step
-        except OSError as error:
+        except WorkerLost:
+            raise
+        except Exception as error:  # each file system has its own
             self._recorder.event("save_failed", f"Step {step} could not be saved; older checkpoints stand. {error}")
-            with suppress(OSError):
+            with suppress(Exception):
                 await asyncio.to_thread(self._checkpoints.remove, step)
-        if stopping and self._saved == step:
+            return
+        self._saved = step
+        self._recorder.folder.update_state(saved=step)
+        if stopping:
             self._recorder.console.say(f"Saved step {step}. Run the same command to go on.")
 
     def _replica_lost(self, loss: WorkerLost) -> None:
         self._recorder.health.worker_lost(loss, "Replacing it")
 
+    async def _hurry_on_stop(self, fleet: Fleet) -> None:
+        """The save needs no replica, so one that is stuck must not use up the platform's grace period."""
+        await self._stop.wait()
+        await asyncio.sleep(_STOP_SECONDS)
+        fleet.dismiss_replicas()
+        await asyncio.Future()
+
     async def _drive(self, fleet: Fleet) -> None:
+        await self.unless_stopped(asyncio.to_thread(self._recorder.tracker.check))
         start = await self.unless_stopped(self._restore(fleet))
         self._saved, prompts = start.step, PromptSource(self.config, self._checked.train, start.step, start.position)
         await self._recorder.rewind(start.step)
         await self.unless_stopped(fleet.open(start.step))
-        await self.unless_stopped(asyncio.to_thread(self._recorder.tracker.check))
         try:
             await self.evaluate_if_due(fleet)
             self._idle = fleet.dispatcher.idle_seconds()
@@ -143,7 +157,7 @@ class Run:
                 self._recorder.event("resume", f"Resuming after step {checkpoint.step}.", checkpoint.step)
                 return checkpoint
             self._recorder.event("bad_checkpoint", f"Passing over the checkpoint of step {checkpoint.step}: {damaged}.")
-        if damaged:
+        if damaged or self._recorder.folder.state().get("saved"):
             raise BatonError("No checkpoint could be loaded. To start again, choose another output_dir.")
         await fleet.load(None)
         return Checkpoint(0, 0, self._checked.identity)

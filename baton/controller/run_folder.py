@@ -6,6 +6,7 @@ import asyncio
 import json
 import math
 import shutil
+import threading
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -33,6 +34,7 @@ class RunFolder:
         self._config = config
         self.path = Path(config.output_dir)
         self.model = self.path / "model"
+        self._state_lock = threading.Lock()
         self._writes: deque[Any] = deque()
 
     def state(self) -> dict[str, Any]:
@@ -52,12 +54,17 @@ class RunFolder:
         return state
 
     def update_state(self, **changes: Any) -> None:
-        replace_file(self.path / "run.json", json.dumps(self.state() | {"format": FORMAT} | changes, indent=1).encode())
+        with self._state_lock:  # the tracker's thread writes here too
+            state = self.state() | {"format": FORMAT} | changes
+            replace_file(self.path / "run.json", json.dumps(state, indent=1).encode())
 
-    def begin(self, identity: dict[str, str], finished: bool) -> None:
+    def begin(self, identity: dict[str, str], finished: bool, mlflow_run_id: str | None) -> None:
+        """`mlflow_run_id` is the checkpoint's, for a run whose folder was on a disk that is gone."""
         if finished:  # the saved config stays the one that made the model
             return
-        self.update_state(identity=identity, finished=None)
+        self.update_state(
+            identity=identity, finished=None, mlflow_run_id=self.state().get("mlflow_run_id", mlflow_run_id)
+        )
         for name in ("episodes", "logs"):
             (self.path / name).mkdir(exist_ok=True)
         replace_file(self.path / "config.yaml", dump_yaml(public_tree(self._config)).encode())

@@ -21,6 +21,7 @@ from baton.rewards import worker
 from baton.rewards.calling import Reward, reward_names
 
 _ATTEMPTS = 2
+_START_SECONDS = 600
 
 
 class _Process:
@@ -76,7 +77,11 @@ class _Process:
 
     async def call(self, index: int, arguments: dict[str, Any], timeout: float) -> tuple[float | None, str | None]:
         """The score, or what went wrong. After a failure the process is retired, and ends with its last call."""
-        await asyncio.shield(self.started)
+        await asyncio.wait([self.started], timeout=_START_SECONDS)
+        if not self.started.done():
+            self.kill()
+            return None, f"Its process did not import it within {_START_SECONDS} s."
+        self.started.result()
         if self._reading.done():
             return None, "Its process died."
         number = next(self._numbers)

@@ -43,6 +43,14 @@ def test_a_tied_tensor_fills_both_of_the_receivers_separate_ones_in_bounded_buck
     assert max(sizes) <= 5000
 
 
+def test_closing_a_link_ends_a_transfer_that_its_receiver_never_takes():
+    with ThreadPoolExecutor(1) as pool:
+        sender, _silent = linked_pair(pool)
+        sending = pool.submit(send_weights, named(network(0)), 1, {7: sender})
+        sender.close()
+        assert sending.result(10)[1] == [7]
+
+
 def test_a_receipt_shows_weights_that_were_not_kept():
     source, target = network(0), network(1).half()
     with ThreadPoolExecutor(1) as pool:

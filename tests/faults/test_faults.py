@@ -85,6 +85,7 @@ def test_a_run_on_a_volume_outlives_an_mlflow_outage_and_sigterm_and_resumes_on_
         server.kill()
         run.wait_for("MLflow cannot be reached")
         run.wait_for_steps(3)
+        run.children("RolloutActor")[0].send_signal(signal.SIGSTOP)  # which must not hold up the save
         run.process.terminate()
         assert run.status(40) == 1
         assert "Saved step" in run.output

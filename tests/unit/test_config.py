@@ -61,6 +61,7 @@ def test_references_follow_overrides_and_anchors_are_not_shared(load, monkeypatc
         ("train: {lr: nan}", "train.lr: expected a finite number"),
         ("train: {steps: true}", "train.steps: expected a number, got true"),
         ("train: {steps: 1.5}", "train.steps: expected a valid integer"),
+        ("env: {V: 1.10}", "env.V: put this number in quotes"),
         ("train: 3", "train: expected a mapping"),
         ("seed: 1\nseed: 2", "line 5: not valid YAML: 'seed' is given twice"),
         ("seed: [", "not valid YAML"),
@@ -102,7 +103,7 @@ def test_the_saved_config_loads_as_the_same_and_holds_no_secret(load, monkeypatc
     monkeypatch.setenv("TRACKING_URI_PASSWORD", "pa55")
     monkeypatch.setenv("HF_TOKEN", "hf_x")
     text = "env: {HF_TOKEN: hf_x, A: '1e5', B: 'Bearer ${env:JUDGE_TOKEN}', C: '$${x}'}\nmlflow: {tracking_uri: 'postgresql://me:pa55@db/x'}"
-    config = load(text, "rewards.0.args={api_key: '${env:JUDGE_TOKEN}', eos_token: </s>}")
+    config = load(text, "rewards.0.args={api_key: '${env:JUDGE_TOKEN}', think_token: </think>}")
     saved = dump_yaml(public_tree(config))
     assert not re.search("sk-0|pa55|hf_x", saved)
     assert load(base=saved) == config
@@ -129,3 +130,28 @@ def test_the_config_reference_is_up_to_date():
     import runpy
 
     assert (ROOT / "docs/config.md").read_text() == runpy.run_path(str(ROOT / "docs/make_config.py"))["page"]()
+
+
+@pytest.mark.parametrize(
+    "args",
+    [
+        "{PGPASSWORD: s3cret}",
+        "{authToken: s3cret}",
+        "{password: 5353535}",
+        "{credentials: {pass: s3cret}}",
+        "{url: 'https://s3cret0123456789abc@host'}",
+        "{url: 'db://me:s3cret/x@host'}",
+    ],
+)
+def test_secrets_are_recognised_however_they_are_named(load, args):
+    assert not re.search("s3cret|5353535", dump_yaml(public_tree(load("", f"rewards.0.args={args}"))))
+
+
+def test_a_tilde_is_the_home_folder(load, monkeypatch):
+    monkeypatch.setenv("HOME", "/home/me")
+    config = load("output_dir: ~/run\ncheckpoint: {dir: ~/saves}", "rewards.0.fn=~/a.py:f")
+    assert (config.output_dir, config.checkpoint.dir, config.rewards[0].fn) == (
+        "/home/me/run",
+        "/home/me/saves",
+        "/home/me/a.py:f",
+    )

@@ -161,3 +161,16 @@ def test_a_model_with_code_of_its_own_is_not_trusted_unless_asked(check, tmp_pat
     (tmp_path / "m/config.json").write_text('{"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}')
     (tmp_path / "m/own.py").write_text("raise SystemExit('ran')")
     assert "set model.trust_remote_code: true" in check(ROWS, model={"name": str(tmp_path / "m")})[2]
+
+
+def test_a_folder_never_stands_in_for_a_split_that_it_lacks(tmp_path):
+    (tmp_path / "fold1.jsonl").write_text(JSONL)
+    (tmp_path / "fold2.jsonl").write_text(JSONL * 2)
+    assert (read(tmp_path, "fold1"), read(tmp_path)) == (ROWS, ROWS * 3)
+    with pytest.raises(ConfigError, match="with 'test' in its name"):
+        read(tmp_path, "test")
+
+
+def test_an_environments_columns_are_checked_on_every_row(check):
+    *_, problems = check([ROWS[0], {"prompt": "Hi"}], rollout={"environment": f"{TASKS}:Maze"})
+    assert "row 1 (counting from 0): there is no column 'answer'" in problems

@@ -248,3 +248,21 @@ def test_a_call_may_hold_its_own_closing_tag_and_one_inside_reasoning_is_not_mad
 def test_the_examples_score_a_known_game(model_folder, example, replies, scores):
     ((episode, _),) = play(*parts(model_folder(stops=0), replies, max_turns=3, **example))
     assert episode.scores == scores
+
+
+def test_a_model_with_no_template_continues_its_own_text(model_folder):
+    config, engine, prompter = parts(model_folder(template=None, stops=0), [" Yes."], environment=Chatty, max_turns=3)
+    ((_, transcript),) = play(config, engine, prompter)
+    assert len(transcript.sequences) == 1
+    assert_token_exact(transcript, engine)
+
+
+def test_a_cancellation_inside_a_tool_is_that_tools_error():
+    async def impatient():
+        (task := asyncio.create_task(asyncio.sleep(9))).cancel()
+        await task
+
+    assert asyncio.run(Toolbox([impatient], 5).call("impatient", {})) == (
+        "Error: RuntimeError: CancelledError() was raised",
+        True,
+    )

@@ -17,6 +17,7 @@ from baton.controller.folder_checks import check_resumable
 from baton.controller.health import Health
 from baton.controller.run_folder import RunFolder
 from baton.errors import ConfigError, WeightUpdateError
+from baton.storage import finish_interrupted_writes
 
 
 def configured(folder, *overrides):
@@ -103,3 +104,31 @@ def test_flat_rewards_and_cut_off_answers_are_each_warned_of_once(tmp_path):
 def test_a_gap_between_sampler_and_trainer_that_rounding_cannot_explain_stops_the_run(tmp_path):
     with pytest.raises(WeightUpdateError, match="did not take"):
         Health(configured(tmp_path), print).check_step({"step": 1, "logprob_error/mean": 0.25})
+
+
+def test_a_new_run_does_not_adopt_anothers_checkpoints_but_a_lost_folder_resumes(tmp_path):
+    shared = f"checkpoint.dir={tmp_path}/shared"
+    checkpoints = Checkpoints(configured(tmp_path / "a", shared))
+    save(checkpoints, 1, commit=False)
+    checkpoints.commit(Checkpoint(1, 4, {}, str(tmp_path / "a"), "run-id"))
+    assert check_resumable(configured(tmp_path / "a", shared), {}).mlflow_run_id == "run-id"
+    with pytest.raises(ConfigError, match="holds the checkpoints of the run in"):
+        check_resumable(configured(tmp_path / "b", shared), {})
+
+
+def test_a_run_whose_checkpoints_have_gone_missing_does_not_start_over(tmp_path):
+    RunFolder(configured(tmp_path)).update_state(identity={}, saved=10)
+    with pytest.raises(ConfigError, match="checkpoint of step 10 is not in"):
+        check_resumable(configured(tmp_path), {})
+
+
+def test_a_rewrite_that_was_killed_half_way_is_finished_or_dropped(tmp_path):
+    for name, content in {
+        "copying": "ab",
+        ".copying.partial": "abcd",
+        "writing": "abcd",
+        ".writing.partial": "ab",
+    }.items():
+        (tmp_path / name).write_text(content)
+    finish_interrupted_writes(tmp_path)
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"copying": "abcd", "writing": "abcd"}

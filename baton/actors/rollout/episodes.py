@@ -41,17 +41,24 @@ class Task:
         self.toolbox = Toolbox(config.tools, config.tool_timeout)
         self.environment = config.environment and user_code.load(config.environment, "rollout.environment")
         self.agent: Any = config.agent and user_code.load(config.agent, "rollout.agent")
-
-    def check(self, columns: Collection[str]) -> None:
-        offered = ["row", "prompt", *columns]
+        self._askers: dict[str, Parameters] = {}  # by config key
         if self.agent:
-            Parameters(self.agent).check(["base_url", "model", "api_key", "messages", *offered], "rollout.agent")
+            self._askers["rollout.agent"] = Parameters(self.agent)
         if self.environment:
             if not isinstance(self.environment, type) or not hasattr(self.environment, "step"):
                 raise ConfigError("rollout.environment: expected a class with a method step(reply).")
-            Parameters(self.environment).check(offered, "rollout.environment")
+            self._askers["rollout.environment"] = Parameters(self.environment)
             if hasattr(self.environment, "reset"):
-                Parameters(self.environment.reset, skip_self=True).check(offered, "rollout.environment.reset")
+                self._askers["rollout.environment.reset"] = Parameters(self.environment.reset, skip_self=True)
+        self._offered = ["row", "prompt", *(["base_url", "model", "api_key", "messages"] if self.agent else [])]
+
+    @property
+    def required_columns(self) -> list[str]:
+        return [name for asker in self._askers.values() for name in asker.required if name not in self._offered]
+
+    def check(self, columns: Collection[str]) -> None:
+        for key, asker in self._askers.items():
+            asker.check([*self._offered, *columns], key)
 
 
 class EpisodeRunner:

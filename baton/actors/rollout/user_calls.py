@@ -57,6 +57,11 @@ async def _contained(awaitable: Any) -> Any:
         return await awaitable
     except (SystemExit, KeyboardInterrupt) as error:
         raise _ordinary(error) from error
+    except asyncio.CancelledError as error:
+        task = asyncio.current_task()
+        if task and task.cancelling():
+            raise
+        raise _ordinary(error) from error  # from a task of the user's own
 
 
 def _ordinary(error: BaseException) -> Exception:

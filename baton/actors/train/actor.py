@@ -99,10 +99,12 @@ class TrainActor(Worker):
                 yield weight
 
         links = {replica: self._links[replica] for replica in replicas}
-        receipt, broken = await self._work(lambda: send_weights(weights(), version, links))
-        for replica in broken:
-            links[replica].close()
-        return receipt, broken
+        return await self._work(lambda: send_weights(weights(), version, links))
+
+    def disconnect(self, replica: int) -> None:
+        """Ends a transfer that is waiting for a lost replica."""
+        if replica in self._links:
+            self._links[replica].close()
 
     async def save(self, folder: str) -> str | None:
         from baton.actors.train.shard_files import save_tensors
