@@ -84,7 +84,7 @@ def disturb(run: Victim, kills: int, rng: random.Random) -> dict[str, list[float
     run.wait_for_steps(2)
     for kind, moment in itertools.islice(itertools.cycle(PLAN), kills):
         trainers, workers, target = run.find("train"), set(run.find("reward")), rng.choice(run.find(kind))
-        everyone = run.process.children(recursive=True)
+        everyone = [process for title in TITLES for process in run.find(title)]
         run.wait_for_moment(moment, rng)
         target.kill()
         killed = time.monotonic()

@@ -85,9 +85,9 @@ class Link:
     def __init__(self, store: Any, rank: int, size: int, host: str, device: torch.device, timeout: float) -> None:
         wait = timedelta(seconds=timeout)
         self._store, self._rank, self._device = store, rank, device
-        options: Any = dist.ProcessGroupGloo._Options()
+        options: Any = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
         options._timeout, options._devices = wait, [dist.ProcessGroupGloo.create_device(hostname=host)]
-        self._gloo: Any = dist.ProcessGroupGloo(dist.PrefixStore("gloo", store), rank, size, options)  # type: ignore
+        self._gloo: Any = dist.ProcessGroupGloo(dist.PrefixStore("gloo", store), rank, size, options)
         store.set(f"device/{rank}", str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else "")
         gpus = [store.get(f"device/{other}") for other in range(size)]
         self._uses_gpus = all(gpus)

@@ -45,14 +45,10 @@ class Run:
             try:
                 return await first_of(self._drive(fleet), fleet.supervise(), self._hurry_on_stop(fleet))
             except (WorkerLost, ObjectLostError) as error:
-                loss = (
-                    error if isinstance(error, WorkerLost) else WorkerLost("A node", "was lost, with episodes on it.")
-                )
+                loss = error if isinstance(error, WorkerLost) else WorkerLost("A node", "with episodes was lost.")
                 loss = await self.unless_stopped(fleet.root_cause(loss))
                 if self.config.checkpoint.every is None and fleet.version:
-                    raise BatonError(
-                        f"{loss}\nThere is no checkpoint to go back to: checkpoint.every is null."
-                    ) from None
+                    raise BatonError(f"{loss}\nNothing was saved to go back to: checkpoint.every is null.") from None
                 recorder.health.worker_lost(loss, "Going back to the last checkpoint")
             finally:
                 await fleet.close()

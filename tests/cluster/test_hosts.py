@@ -129,7 +129,7 @@ def test_slurm_heals_a_lost_node_and_resumes_without_its_disk_after_the_head_is_
     assert stranger.status() != 0
     assert "AuthenticationError" in stranger.output
 
-    left = worker.children() + head.children()
+    left = worker.children() + head.children("Actor")
     head.process.kill()
     assert worker.status(90) == 1
     assert "Node 0 (10.231.0.1) is gone" in worker.output
