@@ -24,6 +24,7 @@ from baton.controller.handles import Handle
 from baton.controller.placement import Placement
 from baton.controller.signals import first_of
 from baton.errors import WeightUpdateError
+from baton.rewards.calling import load_rewards
 from baton.types import Batch, Metrics, StepResult
 
 _CLOSE_SECONDS = 10
@@ -48,7 +49,8 @@ class Fleet:
         self._turn = asyncio.Lock()
         self._loaded, self._restored = asyncio.Event(), asyncio.Event()
         self.version = 0  # of the trainers' weights
-        self.dispatcher = Dispatcher(lambda: self._replicas, config.rollout.max_concurrent_episodes)
+        compared = any(reward.takes_group for reward in load_rewards(config.rewards))
+        self.dispatcher = Dispatcher(lambda: self._replicas, config.rollout.max_concurrent_episodes, not compared)
 
     async def supervise(self) -> NoReturn:
         """Starts every actor, side by side, and watches over them until it is cancelled."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import hashlib
 import json
+import operator
 from array import array
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,7 +15,7 @@ from pathlib import Path
 
 import numpy as np
 
-from baton.actors.rollout.episodes import Task, as_messages, offer
+from baton.actors.rollout.episodes import Task, as_messages
 from baton.actors.rollout.prompting import ContextFull, Prompter
 from baton.actors.train.composer_parts import build_parts, fsdp_settings
 from baton.chat import ChatFormat
@@ -186,8 +187,9 @@ async def try_rewards(config: Config, checked: Checked, stop: asyncio.Event) -> 
                 {"role": "assistant", "content": reply},
             ]
             transcript = Transcript(reply, messages, [TokenSequence(ids, ids * 0 + 1, ids * 0.0, ids * 0)])
-            scoring = pool.score(offer(request, Episode(0, request.row, 0, 0), transcript, True))
-            _, errors = await unless_stopped(stop, scoring)
+            played = [(Episode(0, request.row, 0, i), transcript) for i in range(len(request.indices))]
+            scoring = asyncio.gather(pool.score(request, played[:1]), pool.score(request, played, as_group=True))
+            errors = operator.or_(*await unless_stopped(stop, scoring))
             failing = {name: error for name, error in errors.items() if failing is None or name in failing}
             if not failing:
                 return

@@ -2,16 +2,16 @@
 
 import math
 import numbers
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Iterable, Sequence, Sized
+from typing import Any, cast
 
 from baton import user_code
 from baton.config.schema import RewardConfig
 from baton.errors import ConfigError, nearest
 from baton.rewards.builtin import BUILT_IN
+from baton.rewards.conventions import Played, convention_for
+from baton.types import GroupRequest
 
-# What any reward may ask for, besides the data's columns and its own args. These names win over a column's.
-EPISODE_NAMES = ("completion", "prompt", "finish_reason", "episode", "row")
 OWN_SCORES = ("environment", "agent")
 
 
@@ -42,6 +42,8 @@ class Reward:
         built_in = BUILT_IN.get(config.fn) if isinstance(config.fn, str) else None
         self.function = built_in or user_code.load(config.fn, f"{key}.fn")
         self._parameters = user_code.Parameters(self.function)
+        convention = convention_for(self._parameters.names)
+        self._offer, self.takes_group = convention.offer, convention.takes_group
         self.is_async = user_code.is_async(self.function)
 
     def check(self, columns: Collection[str]) -> None:
@@ -49,18 +51,28 @@ class Reward:
             if name not in self._parameters.names and not self._parameters.takes_any:
                 hint = nearest(name, self._parameters.names)
                 raise ConfigError(f"{self._key}.args.{name}: the function has no such parameter.{hint}")
-        self._parameters.check([*EPISODE_NAMES, *columns, *self._config.args], self._key)
+        self._parameters.check([*self._offer, *columns, *self._config.args], self._key)
 
     @property
     def required_columns(self) -> list[str]:
-        return [name for name in self._parameters.required if name not in (*EPISODE_NAMES, *self._config.args)]
+        return [name for name in self._parameters.required if name not in (*self._offer, *self._config.args)]
 
-    def wants(self, name: str) -> bool:
-        return self._parameters.takes_any or name in self._parameters.names
+    def arguments(self, request: GroupRequest, played: Played) -> dict[str, Any]:
+        columns = {name: [value] * len(played) if self.takes_group else value for name, value in request.data.items()}
+        offered = {name: find(request, played) for name, find in self._parameters.pick(self._offer).items()}
+        return self._parameters.pick(columns | offered | self._config.args)
 
-    def arguments(self, offered: Mapping[str, Any]) -> dict[str, Any]:
-        """`offered` has each of EPISODE_NAMES."""
-        return self._parameters.pick({**offered["row"], **offered, **self._config.args})
+    def scores(self, result: Any, count: int) -> list[float | None]:
+        """What the function returned for `count` episodes, as one score for each."""
+        if not self.takes_group:
+            return [as_score(result["score"] if isinstance(result, dict) and "score" in result else result)]
+        if not isinstance(result, Sized) or len(result) != count:
+            raise TypeError(f"A reward that takes `completions` must return a list of {count}, not {result!r:.100}.")
+        return [as_score(value) for value in cast(Iterable[Any], result)]
+
+
+def load_rewards(configs: Sequence[RewardConfig]) -> list[Reward]:
+    return [Reward(config, f"rewards.{i}") for i, config in enumerate(configs)]
 
 
 def as_score(value: Any) -> float | None:

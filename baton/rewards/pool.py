@@ -9,7 +9,7 @@ import itertools
 import os
 import socket
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -18,7 +18,11 @@ import psutil
 from baton.config.schema import RewardConfig
 from baton.errors import BatonError
 from baton.rewards import worker
-from baton.rewards.calling import Reward, reward_names
+from baton.rewards.calling import load_rewards, reward_names
+from baton.rewards.conventions import Played
+from baton.types import GroupRequest
+
+Outcome = tuple[list[float | None] | None, str | None]  # the scores, or what went wrong
 
 _ATTEMPTS = 2
 _START_SECONDS = 600
@@ -27,7 +31,7 @@ _START_SECONDS = 600
 class _Process:
     def __init__(self, configs: Sequence[RewardConfig], max_bytes: float) -> None:
         self._max_bytes = max_bytes
-        self._calls: dict[int, asyncio.Future[tuple[float | None, str | None]]] = {}
+        self._calls: dict[int, asyncio.Future[Outcome]] = {}
         self._numbers = itertools.count()
         self._process: asyncio.subprocess.Process | None = None
         self.usable = True
@@ -75,8 +79,8 @@ class _Process:
             return f"It used more than rollout.reward_memory_gb ({self._max_bytes / 2**30:.1f})."
         return None
 
-    async def call(self, index: int, arguments: dict[str, Any], timeout: float) -> tuple[float | None, str | None]:
-        """The score, or what went wrong. After a failure the process is retired, and ends with its last call."""
+    async def call(self, index: int, arguments: dict[str, Any], count: int, timeout: float) -> Outcome:
+        """After a failure the process is retired, and ends with its last call."""
         await asyncio.wait([self.started], timeout=_START_SECONDS)
         if not self.started.done():
             self.kill()
@@ -86,9 +90,9 @@ class _Process:
             return None, "Its process died."
         number = next(self._numbers)
         answer = self._calls[number] = asyncio.get_running_loop().create_future()
-        outcome: tuple[float | None, str | None] = None, f"It ran past its timeout of {timeout:g} s."
+        outcome: Outcome = None, f"It ran past its timeout of {timeout:g} s."
         try:
-            worker.send(self._writer, (number, index, arguments))
+            worker.send(self._writer, (number, index, arguments, count))
             await asyncio.wait([answer], timeout=timeout)
             outcome = answer.result() if answer.done() else outcome
             return outcome
@@ -113,7 +117,8 @@ class RewardPool:
         self._max_bytes = memory_gb * 2**30 if memory_gb else psutil.virtual_memory().total / 4
         self._configs = list(configs)
         self._names = reward_names(configs)
-        self._rewards = [Reward(config, f"rewards.{i}") for i, config in enumerate(configs)]
+        self._rewards = load_rewards(configs)
+        self.compares = any(reward.takes_group for reward in self._rewards)
         self._slots = asyncio.Semaphore(size)
         self._idle: list[_Process] = []
         self._shared: _Process | None = None
@@ -128,22 +133,28 @@ class RewardPool:
             if not process.usable:
                 raise BatonError("A reward worker died while importing the rewards. Its traceback is in the logs.")
 
-    async def score(self, offered: Mapping[str, Any]) -> tuple[dict[str, float | None], dict[str, str]]:
-        """Each reward's score, and what went wrong with those that failed, by name."""
-        outcomes = await asyncio.gather(*(self._score(i, offered) for i in range(len(self._rewards))))
-        errors = {name: f"The reward '{name}' failed. {why}" for name, (_, why) in zip(self._names, outcomes) if why}
-        return {name: score for name, (score, _) in zip(self._names, outcomes)}, errors
+    async def score(self, request: GroupRequest, played: Played, as_group: bool = False) -> dict[str, str]:
+        """Adds scores to one episode, or `as_group` to a group's, from the rewards that take just that.
 
-    def wants(self, name: str) -> bool:
-        return any(reward.wants(name) for reward in self._rewards)
+        Returns what went wrong with each reward that failed, by name. Its episodes are then unscored.
+        """
+        chosen = [i for i, reward in enumerate(self._rewards) if reward.takes_group == as_group and played]
+        errors = {}
+        for i, (scores, why) in zip(chosen, await asyncio.gather(*(self._score(i, request, played) for i in chosen))):
+            if why:
+                errors[self._names[i]] = f"The reward '{self._names[i]}' failed. {why}"
+            for place, (episode, _) in enumerate(played):
+                episode.scores[self._names[i]] = scores[place] if scores else None
+                episode.error = episode.error or errors.get(self._names[i])
+        return errors
 
     def close(self) -> None:
         for process in self._all:
             process.kill()
 
-    async def _score(self, index: int, offered: Mapping[str, Any]) -> tuple[float | None, str | None]:
+    async def _score(self, index: int, request: GroupRequest, played: Played) -> Outcome:
         reward = self._rewards[index]
-        call = index, reward.arguments(offered), self._configs[index].timeout
+        call = index, reward.arguments(request, played), len(played), self._configs[index].timeout
         for attempt in range(_ATTEMPTS):
             if reward.is_async and attempt == 0:
                 if self._shared is None or not self._shared.usable:

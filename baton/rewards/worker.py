@@ -13,7 +13,7 @@ from typing import Any
 import cloudpickle
 
 from baton.processes import die_with_parent
-from baton.rewards.calling import Reward, as_score
+from baton.rewards.calling import Reward, load_rewards
 from baton.user_code import user_traceback
 
 _LENGTH = struct.Struct("!Q")
@@ -33,26 +33,26 @@ async def receive(reader: asyncio.StreamReader) -> Any:
 async def _serve(connection: socket.socket) -> None:
     reader, writer = await asyncio.open_connection(sock=connection)
     sys.path[:] = await receive(reader)
-    rewards = [Reward(config, f"rewards.{i}") for i, config in enumerate(await receive(reader))]
+    rewards = load_rewards(await receive(reader))
     send(writer, "ready")
 
-    async def answer(call: int, reward: Reward, arguments: dict[str, Any]) -> None:
+    async def answer(call: int, reward: Reward, arguments: dict[str, Any], count: int) -> None:
         try:
             if reward.is_async:
                 value = await reward.function(**arguments)
             else:
                 value = _outside_the_loop(reward, arguments)
-            send(writer, (call, as_score(value), None))
+            send(writer, (call, reward.scores(value, count), None))
         except (Exception, SystemExit) as error:
             send(writer, (call, None, user_traceback(error)))
 
     async with asyncio.TaskGroup() as calls:
         while True:
             try:
-                call, index, arguments = await receive(reader)
+                call, index, arguments, count = await receive(reader)
             except (asyncio.IncompleteReadError, ConnectionError):
                 os._exit(0)
-            calls.create_task(answer(call, rewards[index], arguments))
+            calls.create_task(answer(call, rewards[index], arguments, count))
 
 
 def _outside_the_loop(reward: Reward, arguments: dict[str, Any]) -> Any:

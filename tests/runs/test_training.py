@@ -148,8 +148,15 @@ def test_other_architectures_with_one_group_spread_over_the_replicas(
 
 
 def test_rollouts_run_ahead_by_no_more_than_the_bound(model_folder, tmp_path):
-    config = settings(tmp_path, model_folder(), algorithm={"max_staleness": 2}, train={"steps": 6})
+    config = settings(
+        tmp_path,
+        model_folder(),
+        algorithm={"max_staleness": 2},
+        train={"steps": 6},
+        rewards=[f"{TASKS}:place_in_group"],
+    )
     baton.train(config)
+    assert [episode["reward"] for episode in episodes_of(config)] == [0, 0.25, 0.5, 0.75] * 3
     reference.check_run(config["output_dir"], model_folder(), LR, on_policy=False)
     lines = reference.records(tmp_path / "run/metrics.jsonl")
     for line in lines:

@@ -86,3 +86,13 @@ def test_requests_are_contiguous_and_go_to_the_least_loaded_replica(groups, expe
 
     asyncio.run(main())
     assert [[(request.group, request.indices) for request in replica.requests] for replica in replicas] == expected
+
+
+def test_a_group_that_a_reward_compares_is_never_split():
+    replicas = [Replica(random.Random(0)) for _ in range(2)]
+
+    async def main():
+        await Dispatcher(lambda: replicas, 100, may_split=False).submit(block(1, 1, 8), 0)
+
+    asyncio.run(main())
+    assert [request.indices for replica in replicas for request in replica.requests] == [range(8)]

@@ -14,6 +14,7 @@ from baton.controller.tracking import legal_name
 from baton.rewards.builtin import gsm8k
 from baton.rewards.calling import reward_names
 from baton.rewards.pool import RewardPool
+from baton.types import Episode, GroupRequest, TokenSequence, Transcript
 
 SOLUTIONS = ROOT.parent / "shared/data/gsm8k/example_model_solutions.jsonl"
 
@@ -49,18 +50,27 @@ def test_gsm8k_judges_the_final_number(completion, answer, score):
     assert gsm8k(completion, answer) == score
 
 
-def score_all(completions, *rewards, memory_gb=None):
+def score_all(completions, *rewards, memory_gb=None, prompt="p", **columns):
     """Through real worker processes, all of which must be gone afterwards."""
 
     async def main():
         pool = RewardPool(rewards, 1, memory_gb)
         await pool.start()
-        offers = [
-            {"completion": text, "prompt": "p", "finish_reason": "stop", "row": {"answer": 4, "completion": "gold"}}
-            for text in completions
+        request = GroupRequest(3, 0, 0, {"answer": 4, "completion": "gold"} | columns, prompt, range(0), (), 1.0)
+        sequence = TokenSequence(np.array([7, 8, 9]), np.array([0, 1, 1]), np.zeros(3), np.zeros(3))
+        played = [
+            (
+                Episode(3, 0, 0, i, turns=1),
+                Transcript(
+                    text, [{"role": "user", "content": "p"}, {"role": "assistant", "content": text}], [sequence]
+                ),
+            )
+            for i, text in enumerate(completions)
         ]
         try:
-            return await asyncio.gather(*map(pool.score, offers))
+            errors = await asyncio.gather(*(pool.score(request, [pair]) for pair in played))
+            shared = await pool.score(request, played, as_group=True)
+            return [(episode.scores, own | shared) for (episode, _), own in zip(played, errors)]
         finally:
             pool.close()
             await asyncio.sleep(0.1)
@@ -169,3 +179,36 @@ def test_names_are_distinct_and_legal_in_mlflow():
     assert len(set(names)) == len(names)
     for name in names:
         _validate_metric_name(name)
+
+
+def test_a_trl_reward_gets_its_whole_group_in_order():
+    def ranked(prompts, completions, completion_ids, answer, trainer_state, log_metric, **_):
+        log_metric("ignored", 1)
+        assert (prompts, completion_ids, answer, trainer_state.global_step) == (["p"] * 3, [[8, 9]] * 3, [4] * 3, 2)
+        return np.argsort(completions)
+
+    outcomes = score_all("bca", RewardConfig(fn=ranked), RewardConfig(fn=lambda completions: [1], name="short"))
+    assert [scores for scores, _ in outcomes] == [{"ranked": rank, "short": None} for rank in (2, 0, 1)]
+    assert "must return a list of 3" in outcomes[0][1]["short"]
+
+
+def test_a_reward_from_the_trl_package_runs_unchanged_on_a_conversation():
+    reward = RewardConfig(fn="trl.rewards:think_format_reward", name="r")
+    outcomes = score_all(["<think>a</think>b", "b"], reward, prompt=[{"role": "user", "content": "p"}])
+    assert outcomes == [({"r": 1}, {}), ({"r": 0}, {})]
+
+
+def test_a_verl_reward_reads_verls_columns():
+    def compute_score(data_source, solution_str, ground_truth, extra_info):
+        assert (data_source, extra_info) == ("gsm8k", {"index": 5, "num_turns": 1})
+        return {"score": float(solution_str == ground_truth), "other": "x"}
+
+    columns = {
+        "data_source": "gsm8k",
+        "reward_model": {"style": "rule", "ground_truth": "72"},
+        "extra_info": {"index": 5},
+    }
+    assert [scores for scores, _ in score_all(["72", "7"], RewardConfig(fn=compute_score, name="r"), **columns)] == [
+        {"r": 1},
+        {"r": 0},
+    ]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import time
 from collections.abc import AsyncIterator
+from contextlib import aclosing
 from typing import TYPE_CHECKING
 
 from baton.actors.worker import Setup, Worker
@@ -44,16 +45,12 @@ class RolloutActor(Worker):
 
     async def generate(self, request: GroupRequest) -> AsyncIterator[list[Episode] | list[Transcript]]:
         """Yields scored episodes as they finish, in any order. Last come all of their transcripts, in index order."""
-        tasks = [asyncio.create_task(self._runner.run(request, index)) for index in request.indices]
-        try:
-            waiting = set(tasks)
-            while waiting:
-                done, waiting = await asyncio.wait(waiting, return_when=asyncio.FIRST_COMPLETED)
-                yield [task.result()[0] for task in done]
-            yield [task.result()[1] for task in tasks]
-        finally:
-            for task in tasks:
-                task.cancel()
+        transcripts = {}
+        async with aclosing(self._runner.run_group(request)) as group:
+            async for finished in group:
+                transcripts.update({episode.index: transcript for episode, transcript in finished})
+                yield [episode for episode, _ in finished]
+        yield [transcripts[index] for index in request.indices]
 
     async def connect(self, address: Address) -> None:
         await self.engine.connect(address, self.setup.host, self.patience)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import copy
-from collections.abc import Collection
+from collections.abc import AsyncGenerator, Collection
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
@@ -68,6 +68,23 @@ class EpisodeRunner:
         self._slots = asyncio.Semaphore(config.rollout.max_concurrent_episodes)
         self.endpoint: Endpoint | None = None  # an agent needs one
 
+    async def run_group(self, request: GroupRequest) -> AsyncGenerator[list[tuple[Episode, Transcript]], None]:
+        """Yields scored episodes as they finish; or all at once, if a reward compares them."""
+        tasks = [asyncio.create_task(self.run(request, index)) for index in request.indices]
+        try:
+            if self._rewards.compares:
+                played = await asyncio.gather(*tasks)
+                await self._rewards.score(request, [pair for pair in played if pair[0].finish_reason != "error"], True)
+                yield played
+                return
+            waiting = set(tasks)
+            while waiting:
+                done, waiting = await asyncio.wait(waiting, return_when=asyncio.FIRST_COMPLETED)
+                yield [task.result() for task in done]
+        finally:
+            for task in tasks:
+                task.cancel()
+
     async def run(self, request: GroupRequest, index: int) -> tuple[Episode, Transcript]:
         episode = Episode(request.step, request.row, request.group, index)
         keep_cache = self._config.rollout.max_turns > 1
@@ -78,11 +95,7 @@ class EpisodeRunner:
             raise talk.engine_error
         transcript = _wrap_up(episode, talk)
         if episode.finish_reason != "error":
-            scores, errors = await self._rewards.score(
-                offer(request, episode, transcript, self._rewards.wants("episode"))
-            )
-            episode.scores |= scores
-            episode.error = next(iter(errors.values()), None)
+            await self._rewards.score(request, [(episode, transcript)])
         return episode, transcript
 
     async def _play(self, request: GroupRequest, episode: Episode, talk: Conversation) -> None:
@@ -174,12 +187,6 @@ class EpisodeRunner:
         if not last.cut_off:
             return "stop"
         return "context_full" if len(last.ids) >= self._prompter.chat.max_context else "length"
-
-
-def offer(request: GroupRequest, episode: Episode, transcript: Transcript, whole: bool) -> dict[str, Any]:
-    """What a reward may ask for. The `whole` episode is costly, so it is built only if one does."""
-    offered = {"completion": transcript.text, "prompt": request.prompt, "finish_reason": episode.finish_reason}
-    return offered | {"row": request.data, "episode": episode.as_json(transcript) if whole else None}
 
 
 def _outcome(result: Any) -> tuple[str, float | None, bool]:

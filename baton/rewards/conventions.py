@@ -1,0 +1,71 @@
+"""What a reward can ask for, under Baton's own calling convention and under TRL's and verl's."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+from baton.types import Episode, GroupRequest, Transcript
+
+Played = Sequence[tuple[Episode, Transcript]]
+Offer = dict[str, Callable[[GroupRequest, Played], Any]]  # a value is worked out only if it is asked for
+
+
+def _reply(request: GroupRequest, transcript: Transcript) -> Any:
+    """Text for a text prompt, and otherwise the messages that follow the prompt."""
+    if isinstance(request.prompt, str):
+        return transcript.text
+    roles = [message["role"] for message in transcript.messages]
+    replies = [i for i, role in enumerate(roles) if role == "assistant"]
+    own = replies[sum(message["role"] == "assistant" for message in request.prompt) :]
+    return transcript.messages[own[0] if own else -1 :]
+
+
+def _sampled_ids(transcript: Transcript) -> list[int]:
+    return [token for sequence in transcript.sequences for token in sequence.token_ids[sequence.loss_mask > 0].tolist()]
+
+
+def _ignore(*_: Any) -> None:
+    pass
+
+
+@dataclass(frozen=True)
+class Convention:
+    offer: Offer  # these names win over a column's
+    takes_group: bool = False  # one call for a whole group, with each column as a list
+
+
+OWN = Convention(
+    {
+        "completion": lambda _, played: played[0][1].text,
+        "prompt": lambda request, _: request.prompt,
+        "finish_reason": lambda _, played: played[0][0].finish_reason,
+        "episode": lambda _, played: played[0][0].as_json(played[0][1]),
+        "row": lambda request, _: request.data,
+    }
+)
+TRL = Convention(
+    {
+        "completions": lambda request, played: [_reply(request, transcript) for _, transcript in played],
+        "prompts": lambda request, played: [request.prompt] * len(played),
+        "completion_ids": lambda _, played: [_sampled_ids(transcript) for _, transcript in played],
+        "trainer_state": lambda request, _: SimpleNamespace(global_step=max(request.step - 1, 0)),
+        "log_extra": lambda *_: _ignore,
+        "log_metric": lambda *_: _ignore,
+    },
+    takes_group=True,
+)
+VERL = Convention(
+    {
+        "solution_str": OWN.offer["completion"],
+        "data_source": lambda request, _: request.data.get("data_source"),
+        "ground_truth": lambda request, _: (request.data.get("reward_model") or request.data).get("ground_truth"),
+        "extra_info": lambda request, played: (
+            (request.data.get("extra_info") or {}) | {"num_turns": played[0][0].turns}
+        ),
+    }
+)
+
+
+def convention_for(parameters: Sequence[str]) -> Convention:
+    return TRL if "completions" in parameters else VERL if "solution_str" in parameters else OWN
