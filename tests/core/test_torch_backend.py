@@ -131,3 +131,12 @@ def test_the_learning_rate_warms_up_and_decays():
     assert rates("constant") == [1, 2, 2, 2, 2, 2]
     assert rates("linear") == [1, 2, 2, 1.5, 1, 0.5]
     assert rates("cosine") == pytest.approx([1, 2, 2, 1 + 0.5**0.5, 1, 1 - 0.5**0.5])
+
+
+def test_the_samplers_rounding_does_not_reach_the_weights(model_folder):
+    model, weights = reference.load(model_folder()), []
+    for noise in (1e-5, -2e-5):
+        backend, learner = start(model_folder(), optimizer="adamw")
+        train_on(learner, make_episodes(model, [[0.0, 1.0, 0.5]], noise=noise))
+        weights.append(weights_of(backend))
+    assert reference.largest_difference(*weights) == 0

@@ -56,7 +56,8 @@ class ComposerBackend(Backend):
             callbacks=parts["callbacks"],
             loggers=[_Collect(self)],
             parallelism_config={"fsdp": fsdp} if fsdp else None,
-            device="gpu" if device.type == "cuda" else "cpu",
+            # Composer would turn on TF32, and float32 would no longer match the sampler.
+            device=composer.devices.DeviceGPU(allow_tf32=False) if device.type == "cuda" else "cpu",
             precision="amp_bf16" if device.type == "cuda" and self.dtype == torch.bfloat16 else "fp32",
             seed=config.seed % 2**31,
             spin_dataloaders=False,

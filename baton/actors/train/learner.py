@@ -129,7 +129,7 @@ class Learner:
         old = logprobs.detach()  # there is one update per batch, so these are the log-probs from before it
         loss = losses.clipped_loss(logprobs, old, tokens.advantages, algorithm.clip_low, algorithm.clip_high)
         if algorithm.max_correction is not None:
-            correction = losses.sampler_correction(old, tokens.sampler_logprobs, algorithm.max_correction)
+            correction = losses.sampler_correction(old, tokens.sampler_logprobs, tokens.fresh, algorithm.max_correction)
             tally["corrected"] += (correction >= algorithm.max_correction).sum()
             loss = loss * correction
         if tokens.reference_logprobs is not None:

@@ -10,9 +10,14 @@ def clipped_loss(logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, low
     return -torch.minimum(ratio * advantages, ratio.clamp(1 - low, 1 + high) * advantages)
 
 
-def sampler_correction(old_logprobs: Tensor, sampler_logprobs: Tensor, cap: float) -> Tensor:
-    """The truncated importance weight from the policy that sampled a token to the one that trains on it."""
-    return (old_logprobs - sampler_logprobs).detach().exp().clamp(max=cap)
+def sampler_correction(old_logprobs: Tensor, sampler_logprobs: Tensor, fresh: Tensor, cap: float) -> Tensor:
+    """The truncated importance weight from the policy that sampled a token to the one that trains on it.
+
+    A fresh token's is exactly 1 where the gap is only float32 rounding. That rounding depends on how requests happened
+    to be batched, and would otherwise make two runs of the same episodes drift apart.
+    """
+    gap = (old_logprobs - sampler_logprobs).detach()
+    return gap.masked_fill(fresh & (gap.abs() < 1e-3), 0).exp().clamp(max=cap)
 
 
 def kl_penalty(logprobs: Tensor, reference_logprobs: Tensor) -> Tensor:
