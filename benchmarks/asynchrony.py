@@ -1,7 +1,8 @@
 """On-policy against asynchronous steps, with long-tailed episode times: python benchmarks/asynchrony.py
 
-Each side has one core, as it would have its own devices. A first run measures the sides with no delays. The delays are
-then set so that rollouts take as long as training does.
+Each side has one core, as it would have its own devices. Cores share caches and memory where devices would not, so the
+trainer is given most of the arithmetic (a KL term, and activation checkpointing) and the rollouts mostly wait. A first
+run measures the sides with no delays. The delays are then set so that rollouts take as long as training does.
 """
 
 import json
@@ -12,8 +13,8 @@ from pathlib import Path
 import tiny_task
 from common import train
 
-STEPS, WARM_UP, STALENESS = 16, 3, 2
-SLOWEST_OF_32 = 8.0  # the expected largest of a step's 32 delays, in medians
+STEPS, WARM_UP, STALENESS = 15, 3, 2
+SLOWEST_OF_32 = 7.0  # about the largest of a step's 32 delays, in medians
 
 
 def timed_run(folder: Path, name: str, delay: float, staleness: int, steps: int) -> dict[str, float]:
@@ -30,8 +31,10 @@ with tempfile.TemporaryDirectory() as scratch:
         folder,
         model={"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 4},
         row={"turns": 1},
-        words=220,
-        rollout={"environment": f"{tiny_task.__file__}:SlowWorld", "max_new_tokens": 8},
+        words=110,
+        rollout={"environment": f"{tiny_task.__file__}:SlowWorld", "max_new_tokens": 4},
+        train={"activation_checkpointing": True},
+        algorithm={"kl_coef": 0.01},
         cluster={"cpus_per_actor": 1, "device": "cpu"},
     )
     bare = timed_run(folder, "bare", 0, 0, WARM_UP + 4)
