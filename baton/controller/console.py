@@ -1,5 +1,6 @@
 """What the terminal shows: a progress bar, or one plain line per step when the output is piped."""
 
+import os
 import re
 import sys
 from typing import Any
@@ -30,7 +31,7 @@ class Console:
             f"reward {metrics['reward/mean']:.3f} | {seconds:.1f} s/step | {metrics['tokens/per_second']:.0f} tokens/s"
             f" | {tqdm.format_interval(self._pace * (total - step))} left"
         )
-        if not sys.stdout.isatty():
+        if not sys.stdout.isatty() or not os.get_terminal_size().lines:  # a terminal with no size would show no bar
             return self.say(f"step {step}/{total} | {status}")
         if self._bar is None:
             self._bar = tqdm(
