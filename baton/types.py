@@ -59,6 +59,8 @@ class Episode:
     tool_errors: int = 0
     oldest_version: int | None = None  # of the weights that sampled any of its tokens
     error: str | None = None  # a traceback from user code; such an episode is unscored
+    extras: dict[str, Any] = field(default_factory=dict)  # what rewards reported beside their scores, as JSON values
+    dropped: str | None = None  # why dynamic sampling left its group out of the update: `flat` or `surplus`
 
     @property
     def finish_reason(self) -> str:
@@ -66,8 +68,8 @@ class Episode:
 
     def as_json(self, transcript: Transcript, **more: Any) -> dict[str, Any]:
         """As in `episodes/`, and as rewards get it."""
-        names = ("step", "row", "group", "index", "finish_reason", "ending", "error", "turns", "scores")
-        record = {name: getattr(self, name) for name in names} | more
+        names = ("step", "row", "group", "index", "finish_reason", "ending", "error", "turns", "scores", "extras")
+        record = {name: getattr(self, name) for name in (*names, "dropped")} | more
         sequences = [sequence.as_json() for sequence in transcript.sequences]
         return record | {"text": transcript.text, "messages": transcript.messages, "sequences": sequences}
 

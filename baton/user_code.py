@@ -11,7 +11,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from baton.config.schema import Code, Config
+from baton.config.algorithm import PARTS
+from baton.config.keys import Code
+from baton.config.schema import Config
 from baton.errors import ConfigError, nearest
 
 
@@ -71,6 +73,7 @@ def map_code(config: Config, change: Callable[[Any], Any]) -> Config:
         model=replace(config.model, chat_template=change(config.model.chat_template)),
         rewards=[replace(reward, fn=change(reward.fn)) for reward in config.rewards],
         rollout=replace(rollout, tools=[change(tool) for tool in rollout.tools], **task),
+        algorithm=replace(config.algorithm, **{part: change(getattr(config.algorithm, part)) for part in PARTS}),
         train=replace(config.train, composer=replace(composer, **parts)),
     )
 

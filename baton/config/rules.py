@@ -2,15 +2,16 @@
 
 from collections.abc import Iterator
 
-from baton.config.schema import ComposerConfig, Config
+from baton.config.schema import ComposerConfig, Config, LoraConfig
+
+_COMPARING = ("group_normalized", "group_centered", "leave_one_out")
 
 
 def broken_rules(config: Config) -> Iterator[str]:
     rollout = config.rollout
     if not config.rewards and rollout.environment is None and rollout.agent is None:
         yield "rewards: nothing would score an episode. Add a reward, such as [{fn: gsm8k}], or an environment."
-    if rollout.generations_per_prompt < 2:
-        yield "rollout.generations_per_prompt: a group of one has no baseline, so nothing is learned. Use 2 or more."
+    yield from _broken_by_algorithm(config)
     if rollout.agent is not None and (rollout.tools or rollout.environment is not None):
         yield "rollout.agent plays the whole episode, so it cannot go with rollout.tools or rollout.environment."
     if rollout.tools and rollout.max_turns == 1:
@@ -31,6 +32,25 @@ def broken_rules(config: Config) -> Iterator[str]:
     for name in config.env:
         if not name or "=" in name or "\0" in name + config.env[name]:
             yield f"env: {name!r} cannot be set as an environment variable."
+
+
+def _broken_by_algorithm(config: Config) -> Iterator[str]:
+    algorithm, size = config.algorithm.resolved(), config.rollout.generations_per_prompt
+    if size < 2 and (algorithm.advantage in _COMPARING or algorithm.refills):
+        yield "rollout.generations_per_prompt: a group of one has no baseline, so nothing is learned. Use 2 or more."
+    if algorithm.minibatches > (count := size * config.train.prompts_per_step):
+        yield f"algorithm.minibatches: a batch has only {count} episodes. Use at most that many."
+    if algorithm.kl_target and not algorithm.kl_coef:
+        yield "algorithm.kl_target: it adapts kl_coef, which is 0. Set algorithm.kl_coef to a starting value."
+    if algorithm.kl_coef and (algorithm.kl_estimator, algorithm.kl_in) == ("k1", "loss"):
+        yield (
+            "algorithm.kl_estimator: in the loss, k1's gradient is zero on average, so it would hold nothing back. "
+            "Use k2 or k3, or set algorithm.kl_in: reward."
+        )
+    if algorithm.max_step_kl and algorithm.minibatches * algorithm.epochs == 1:
+        yield "algorithm.max_step_kl: a step has only one update. Raise algorithm.minibatches or algorithm.epochs."
+    if config.lora.rank is None and config.lora != LoraConfig():
+        yield "lora: these settings would be ignored. Set lora.rank, such as 16."
 
 
 def needs_vllm(config: Config) -> Iterator[str]:

@@ -1,20 +1,14 @@
-"""Every config key, with its type, default and meaning. docs/config.md is generated from this file.
+"""Every config key, with its type, default and meaning. docs/config.md is generated from this file and
+algorithm.py.
 
 The sections are plain dataclasses that pydantic validates in load.py, so engines and backends run without pydantic.
 """
 
-from collections.abc import Callable
-from dataclasses import MISSING, dataclass, field
+from dataclasses import MISSING, dataclass
 from typing import Any, Literal
 
-Code = str | Callable[..., Any]  # file.py:name or module:name; from Python, also the object itself
-
-
-def key(default: Any, meaning: str, **limits: Any) -> Any:
-    metadata = {"description": meaning, **limits}
-    if callable(default):
-        return field(default_factory=default, metadata=metadata)
-    return field(default=default, metadata=metadata)
+from baton.config.algorithm import AlgorithmConfig
+from baton.config.keys import Code, key
 
 
 @dataclass(kw_only=True)
@@ -109,14 +103,10 @@ class TrainConfig:
 
 
 @dataclass(kw_only=True)
-class AlgorithmConfig:
-    name: Literal["grpo"] = key("grpo", "The algorithm.")
-    kl_coef: float = key(0.0, "Weight of the KL penalty to the starting model, which is loaded only if needed.", ge=0)
-    max_staleness: int = key(0, "Versions by which rollouts may run ahead of training.", ge=0, le=1024)
-    clip_low: float = key(0.2, "The ratio is clipped below at 1 minus this.", ge=0)
-    clip_high: float = key(0.2, "The ratio is clipped above at 1 plus this.", ge=0)
-    max_correction: float | None = key(2.0, "Cap on the trainer-to-sampler importance weight; null omits it.", ge=1)
-    mask_truncated: bool = key(False, "Leave episodes that were cut off out of the loss.")
+class LoraConfig:
+    rank: int | None = key(None, "The adapters' rank; null trains every weight.", ge=1, le=4096)
+    alpha: float = key(32.0, "An adapter's output is multiplied by `alpha` / `rank`.", gt=0)
+    targets: list[str] = key(list, "Linear layers to adapt, such as `q_proj`; empty is all of those in the blocks.")
 
 
 @dataclass(kw_only=True)
@@ -125,6 +115,7 @@ class EvalConfig:
     generations: int = key(1, "Samples per held-out row.", ge=1, le=65536)
     temperature: float | None = key(None, "0 is greedy; null is `rollout.temperature`.", ge=0)
     max_rows: int | None = key(None, "Use only the first rows.", ge=1)
+    pass_reward: float = key(1.0, "For pass@k, an episode passes if its reward is at least this.")
 
 
 @dataclass(kw_only=True)
@@ -145,6 +136,7 @@ class MlflowConfig:
     tracking_uri: str | None = key(None, "Null is `MLFLOW_TRACKING_URI`, else SQLite beside `output_dir`.")
     experiment: str = key("baton", "On Databricks, a workspace path such as `/Users/me/baton`.", min_length=1)
     run_name: str | None = key(None, "Null is the last part of `output_dir`.")
+    traces: int = key(2, "Multi-turn episodes to log as traces, on about 20 steps of a run.", ge=0, le=64)
 
 
 @dataclass(kw_only=True)
@@ -170,7 +162,10 @@ class Config:
     rewards: list[RewardConfig] = key(list, "The functions that score an episode.")
     rollout: RolloutConfig = key(RolloutConfig, "How episodes are sampled.")
     train: TrainConfig = key(TrainConfig, "How the update is made.")
-    algorithm: AlgorithmConfig = key(AlgorithmConfig, "What is optimised.")
+    algorithm: AlgorithmConfig = key(
+        AlgorithmConfig, "What is optimised. Null takes the [preset's](algorithms.md) value."
+    )
+    lora: LoraConfig = key(LoraConfig, "Training adapters instead of the whole model.")
     eval: EvalConfig = key(EvalConfig, "How `data.eval` is scored.")
     checkpoint: CheckpointConfig = key(CheckpointConfig, "Resumable state.")
     episodes: EpisodesConfig = key(EpisodesConfig, "Which steps' episodes are written.")

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 from baton.controller.metrics import Stopwatch
 
 if TYPE_CHECKING:
+    from baton.controller.draws import PromptSource
     from baton.controller.fleet import Fleet
-    from baton.controller.prompts import PromptSource
     from baton.controller.run import Run
     from baton.types import Batch
 

@@ -57,6 +57,9 @@ def _episode_metrics(episodes: Sequence[Episode], rewards: np.ndarray) -> Metric
     metrics = {"reward/mean": _mean(scored.tolist()), "reward/std": float(scored.std()) if len(scored) else math.nan}
     for name in dict.fromkeys(name for episode in episodes for name in episode.scores):
         metrics[f"scores/{name}"] = _mean([s for e in episodes if (s := e.scores.get(name)) is not None])
+    for name in dict.fromkeys(name for episode in episodes for name in episode.extras):
+        if numbers := [value for e in episodes if isinstance(value := e.extras.get(name), int | float)]:
+            metrics[f"extras/{name}"] = _mean(numbers)
     return metrics | {
         "episodes/unscored": len(rewards) - len(scored),
         "episodes/errors": sum(episode.error is not None for episode in episodes),

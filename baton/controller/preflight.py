@@ -18,11 +18,13 @@ import numpy as np
 from baton.actors.rollout.episodes import Task, as_messages
 from baton.actors.rollout.prompting import ContextFull, Prompter
 from baton.actors.train.composer_parts import build_parts, fsdp_settings
+from baton.actors.train.recipe import training_identity
 from baton.chat import ChatFormat
 from baton.config.schema import Config
 from baton.controller import model_checks
 from baton.controller.data import MAX_ROW_CHARACTERS, Row, Rows
-from baton.controller.prompts import BadRow, CheckedRows, PromptSource, column, make_prompt, prompt_columns
+from baton.controller.draws import CheckedRows, PromptSource
+from baton.controller.prompts import BadRow, column, make_prompt, prompt_columns
 from baton.controller.signals import unless_stopped
 from baton.errors import ConfigError, one_line
 from baton.rewards.calling import Reward
@@ -67,6 +69,8 @@ def check_inputs(config: Config, problems: Problems) -> Checked | None:
     for i, entry in enumerate(config.rewards):
         with problems.collect():
             rewards.append(Reward(entry, f"rewards.{i}"))
+    with problems.collect():
+        trained = training_identity(config)
     if config.train.backend == "composer":
         with problems.collect():
             build_parts(config.train.composer)
@@ -94,7 +98,7 @@ def check_inputs(config: Config, problems: Problems) -> Checked | None:
     identity = {
         "data.train": sets["data.train"].fingerprint,
         "model.name": model_checks.fingerprint(config),
-        "train.optimizer": config.train.optimizer,
+        **trained,
         "seed": str(config.seed),
         "data.shuffle": str(config.data.shuffle),
     }

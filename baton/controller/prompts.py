@@ -1,24 +1,19 @@
-"""From rows to prompts, and the order in which they are drawn."""
+"""From rows to prompts."""
 
 from __future__ import annotations
 
 import json
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
-from baton.config.schema import Config, DataConfig
+from baton.config.schema import DataConfig
 from baton.errors import nearest
-from baton.types import GroupRequest, Message, Prompt
+from baton.types import Message, Prompt
 
 if TYPE_CHECKING:
-    from baton.controller.data import Row, Rows
+    from baton.controller.data import Row
 
 _FIELD = re.compile(r"\{\{([^{}]*)\}\}|\{([^\W\d][\w -]*)\}")
-_TRAIN, _EVAL = 0, 1  # separate streams of seeds
 
 
 class BadRow(ValueError):
@@ -66,57 +61,3 @@ def _message(message: Any) -> Message:
         raise BadRow("a message's content must be text.")
     # Arrow fills the keys that only other messages have with nulls, which templates take for present.
     return {name: value for name, value in message.items() if value is not None} | {"content": content}
-
-
-@dataclass
-class CheckedRows:
-    rows: Rows
-    usable: np.ndarray  # row numbers
-    fingerprint: str
-    longest: int  # the tokens in the longest prompt, judged by its bytes
-
-
-class PromptSource:
-    """Draw d takes the d-th row of an endless seeded order, and step s trains the s-th block of draws.
-
-    So the whole state is one number. The groups in flight at a checkpoint are the draws from `position` on.
-    """
-
-    def __init__(self, config: Config, data: CheckedRows, step: int = 0, position: int = 0) -> None:
-        self._config, self._data = config, data
-        self._first_step, self._first_position = step, position
-        self._order: tuple[int, np.ndarray] | None = None
-
-    def position(self, step: int) -> int:
-        """How many groups have been trained when `step` is done."""
-        return self._first_position + (step - self._first_step) * self._config.train.prompts_per_step
-
-    def block(self, step: int) -> list[GroupRequest]:
-        rollout, draws = self._config.rollout, range(self.position(step - 1), self.position(step))
-        rows = [(self._row_of(draw), (_TRAIN, draw)) for draw in draws]
-        return _requests(self._config, self._data, step, rows, rollout.generations_per_prompt, rollout.temperature)
-
-    def _row_of(self, draw: int) -> int:
-        epoch, place = divmod(draw, len(self._data.usable))
-        if not self._config.data.shuffle:
-            return int(self._data.usable[place])
-        if self._order is None or self._order[0] != epoch:
-            self._order = epoch, np.random.default_rng([self._config.seed, epoch]).permutation(self._data.usable)
-        return int(self._order[1][place])
-
-
-def eval_block(config: Config, data: CheckedRows, step: int) -> list[GroupRequest]:
-    """Every evaluation uses the same seeds, so that a change in its score comes from the weights."""
-    temperature = config.rollout.temperature if config.eval.temperature is None else config.eval.temperature
-    rows = [(row, (_EVAL, row)) for row in data.usable.tolist()]
-    return _requests(config, data, step, rows, config.eval.generations, temperature)
-
-
-def _requests(
-    config: Config, data: CheckedRows, step: int, rows: Sequence[tuple[int, tuple[int, int]]], size: int, heat: float
-) -> list[GroupRequest]:
-    requests = []
-    for group, (number, identity) in enumerate(rows):
-        row, seed = data.rows[number], (*divmod(config.seed, 2**32), *identity)
-        requests.append(GroupRequest(step, group, number, row, make_prompt(row, config.data), range(size), seed, heat))
-    return requests

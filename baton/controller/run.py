@@ -14,12 +14,12 @@ from baton.config.schema import Config
 from baton.controller import cluster
 from baton.controller.checkpoints import Checkpoint, Checkpoints
 from baton.controller.dispatch import WorkerLost
+from baton.controller.draws import PromptSource, eval_block
 from baton.controller.fleet import Fleet
 from baton.controller.loop import train_steps
 from baton.controller.metrics import Stopwatch, eval_metrics, step_metrics
 from baton.controller.placement import Placement
 from baton.controller.preflight import Checked
-from baton.controller.prompts import PromptSource, eval_block
 from baton.controller.recorder import Recorder
 from baton.controller.signals import Stopped, first_of, unless_stopped
 from baton.errors import BatonError, ConfigError
@@ -95,7 +95,11 @@ class Run:
             return
         await self._recorder.folder.flush()  # a resumed run will not write these steps' episodes again
         checkpoint = Checkpoint(
-            step, prompts.position(step), self._checked.identity, self.config.output_dir, self._recorder.tracker.run_id
+            step,
+            step * self.config.train.prompts_per_step,
+            self._checked.identity,
+            self.config.output_dir,
+            self._recorder.tracker.run_id,
         )
         try:
             await asyncio.to_thread(self._checkpoints.remove, step)
@@ -127,7 +131,7 @@ class Run:
     async def _drive(self, fleet: Fleet) -> None:
         await self.unless_stopped(asyncio.to_thread(self._recorder.tracker.check))
         start = await self.unless_stopped(self._restore(fleet))
-        self._saved, prompts = start.step, PromptSource(self.config, self._checked.train, start.step, start.position)
+        self._saved, prompts = start.step, PromptSource(self.config, self._checked.train, start.position)
         await self._recorder.rewind(start.step)
         await self.unless_stopped(fleet.open(start.step))
         try:

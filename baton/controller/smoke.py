@@ -14,10 +14,10 @@ from baton.config.schema import Config
 from baton.controller.checkpoints import Checkpoints
 from baton.controller.console import Console
 from baton.controller.dispatch import WorkerLost
+from baton.controller.draws import PromptSource
 from baton.controller.fleet import Fleet
 from baton.controller.placement import Placement
 from baton.controller.preflight import Checked
-from baton.controller.prompts import PromptSource
 from baton.controller.signals import first_of, unless_stopped
 from baton.errors import BatonError
 from baton.types import Batch, Episode, TokenSequence, Transcript

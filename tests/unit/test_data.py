@@ -9,8 +9,9 @@ from harness import TASKS, settings
 from baton.config.load import load_config
 from baton.config.schema import DataConfig
 from baton.controller.data import Rows
+from baton.controller.draws import PromptSource
 from baton.controller.preflight import Problems, check_inputs
-from baton.controller.prompts import PromptSource, make_prompt
+from baton.controller.prompts import make_prompt
 from baton.errors import ConfigError
 
 ROWS = [
@@ -146,7 +147,7 @@ def test_long_prompts_can_be_skipped_with_a_count(check):
 def test_each_pass_draws_every_row_once_in_a_seeded_order_that_a_resume_continues(check):
     def draws(seed, first=1):
         config, checked, _ = check([{"prompt": f"{i}"} for i in range(9)], seed=seed, data={"shuffle": True})
-        source = PromptSource(config, checked.train, first - 1, 3 * (first - 1))
+        source = PromptSource(config, checked.train, 3 * (first - 1))
         return [(request.row, request.seed) for step in range(first, 7) for request in source.block(step)]
 
     rows = [row for row, _ in draws(0)]

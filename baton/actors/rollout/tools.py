@@ -12,7 +12,7 @@ import pydantic
 
 from baton import user_code
 from baton.actors.rollout.user_calls import UserThread
-from baton.config.schema import Code
+from baton.config.keys import Code
 from baton.errors import ConfigError, one_line
 
 
