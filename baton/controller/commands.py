@@ -1,9 +1,8 @@
-"""What `baton train`, `baton check` and `baton serve` do on the first node, once the config is valid."""
+"""What `baton train`, `check`, `eval` and `serve` do on the first node, once the config is valid."""
 
 from __future__ import annotations
 
 import asyncio
-import secrets
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
@@ -13,14 +12,16 @@ from baton.config.save import without_passwords
 from baton.config.schema import Config
 from baton.controller import cluster, folder_checks, model_checks, preflight, tracking
 from baton.controller.console import Console
+from baton.controller.dispatch import WorkerLost
 from baton.controller.fleet import Fleet
 from baton.controller.health import Health
+from baton.controller.http_access import check_http_host, with_api_key
 from baton.controller.placement import Placement, plan
 from baton.controller.recorder import Recorder
 from baton.controller.run import Run
 from baton.controller.run_folder import RunFolder
 from baton.controller.run_lock import exclusive
-from baton.controller.signals import first_of, run_stoppable
+from baton.controller.signals import first_of, run_stoppable, unless_stopped
 from baton.controller.smoke import smoke_test
 from baton.errors import BatonError, ConfigError
 from baton.storage import finish_interrupted_writes
@@ -34,13 +35,13 @@ def train(config: Config, connect: Connect) -> TrainResult:
     with _ready(config, connect, console) as checked:
         finished = folder.state().get("finished") == config.train.steps
         folder.begin(checked.identity, finished, checked.mlflow_run_id)
-        recorder = Recorder(config, folder, console)
+        recorder = Recorder(config, folder, console, checked.chat)
         try:
             if finished:
                 console.say(f"This run has finished its {config.train.steps} steps. Raise train.steps to extend it.")
                 recorder.tracker.catch_up()
             else:
-                keyed = _with_api_key(config, console)
+                keyed = with_api_key(config, console)
                 run_stoppable(lambda stop: Run(keyed, checked, recorder, stop).to_the_end(lambda: _place(config)))
             status = "FINISHED"
         except KeyboardInterrupt:
@@ -49,8 +50,9 @@ def train(config: Config, connect: Connect) -> TrainResult:
         except OSError as error:
             raise BatonError(f"The run cannot go on: {error}. Its checkpoints are whole.") from error
         finally:
-            console.close()
-            recorder.tracker.close(status)
+            report = recorder.close(status)
+    if report:
+        console.say(f"Report: {report}")
     console.say(f"Model: {folder.model}\nMLflow: {recorder.tracker.how_to_open()}")
     return TrainResult(recorder.final_metrics(), folder.model.absolute())
 
@@ -67,6 +69,37 @@ def check(config: Config, connect: Connect, smoke: bool = False) -> None:
     console.say("No problems found.")
 
 
+def evaluate(config: Config, connect: Connect, trained: bool = False) -> None:
+    from baton.controller import evaluation
+
+    config, console, problems = evaluation.eval_config(config, trained), Console(), preflight.Problems()
+    checked = _check_task(config, problems)
+    with problems.collect():
+        folder_checks.check_writable(config)
+    problems.raise_any()
+    assert checked is not None and checked.eval is not None
+    data, health = checked.eval, Health(config, lambda _, message: console.say(message))
+
+    async def score(stop: asyncio.Event) -> None:
+        own = with_api_key(evaluation.in_own_folder(config), console)
+        fleet = Fleet(own, placement, lambda loss: health.worker_lost(loss, "Replacing it"), lambda _: None)
+        try:
+            await unless_stopped(stop, first_of(evaluation.score(own, data, fleet, console), fleet.supervise()))
+        finally:
+            await fleet.close()
+
+    with connect():
+        placement = _place(config, with_trainers=False)
+        folder_checks.check_nodes(config, placement)
+        for note in checked.notes:
+            console.say(note)
+        evaluation.announce(config, len(data.usable), console)
+        try:
+            run_stoppable(score)
+        except (OSError, WorkerLost) as error:
+            raise BatonError(f"The evaluation cannot go on: {error}") from error
+
+
 def serve(config: Config, connect: Connect) -> None:
     rollout = replace(config.rollout, http=True, tools=[], environment=None, agent=None)
     config, console = replace(config, rollout=rollout, rewards=[]), Console()
@@ -77,7 +110,7 @@ def serve(config: Config, connect: Connect) -> None:
         console.say("\n".join(["Serving at:", *urls]))
 
     async def until_stopped(stop: asyncio.Event) -> None:
-        placement, keyed = _place(config, with_trainers=False), _with_api_key(config, console)
+        placement, keyed = _place(config, with_trainers=False), with_api_key(config, console)
         fleet = Fleet(keyed, placement, lambda loss: health.worker_lost(loss, "Replacing it"), publish)
         try:
             await first_of(stop.wait(), fleet.supervise())
@@ -88,7 +121,7 @@ def serve(config: Config, connect: Connect) -> None:
     if problems := list(model_checks.misfits(config, model_checks.open_model(config))):
         raise ConfigError(*problems)
     folder_checks.check_writable(config)
-    folder_checks.check_http_host(config)
+    check_http_host(config)
     with exclusive(folder.path):
         folder.publish_endpoints(None)
         (folder.path / "logs").mkdir(exist_ok=True)
@@ -103,11 +136,7 @@ def _ready(
     """Makes every check, and holds the run folder and the connection to Ray."""
     with ExitStack() as stack:
         problems = preflight.Problems()
-        if checked := preflight.check_inputs(config, problems):
-            with problems.collect():
-                run_stoppable(lambda stop: preflight.try_rewards(config, checked, stop))
-        with problems.collect():
-            folder_checks.check_http_host(config)
+        checked = _check_task(config, problems)
         with problems.collect():
             folder_checks.check_writable(config)
             if not only_checking and not problems:
@@ -130,21 +159,18 @@ def _ready(
         yield checked
 
 
+def _check_task(config: Config, problems: preflight.Problems) -> preflight.Checked | None:
+    """The checks that need neither the run folder nor Ray."""
+    if checked := preflight.check_inputs(config, problems):
+        with problems.collect():
+            run_stoppable(lambda stop: preflight.try_rewards(config, checked, stop))
+    with problems.collect():
+        check_http_host(config)
+    return checked
+
+
 def _place(config: Config, with_trainers: bool = True) -> Placement:
     placement = plan(config, cluster.nodes(), with_trainers)
     if placement.engine == "vllm":
         model_checks.check_vllm(config)
     return placement
-
-
-def _with_api_key(config: Config, console: Console) -> Config:
-    """A generated key goes to a file that only its owner can read, never to the terminal, which platforms log."""
-    rollout = config.rollout
-    if rollout.api_key or rollout.http_host in ("localhost", "::1") or rollout.http_host.startswith("127."):
-        return config
-    path = Path(config.output_dir, "api_key")
-    if not path.exists():
-        path.touch(mode=0o600)
-        path.write_text(secrets.token_urlsafe(32))
-    console.say(f"The endpoints' API key is in {path}.")
-    return replace(config, rollout=replace(rollout, api_key=path.read_text().strip()))

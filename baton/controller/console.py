@@ -24,6 +24,13 @@ class Console:
     def sample(self, label: str, prompt: str, answer: str) -> None:
         self.say(f"{label}: {_shortened(prompt)!r} -> {_shortened(answer)!r}")
 
+    def evaluation(self, label: str, metrics: Metrics) -> None:
+        def figure(name: str) -> str:
+            return f"{metrics[f'eval/{name}/mean']:.3f} (standard error {metrics[f'eval/{name}/stderr']:.3f})"
+
+        sizes = [found[1] for name in metrics if (found := re.fullmatch(r"eval/pass_at_(\d+)/mean", name))]
+        self.say("\n".join([f"{label}: {figure('reward')}", *(f"  pass@{k}: {figure(f'pass_at_{k}')}" for k in sizes)]))
+
     def step(self, metrics: Metrics, total: int) -> None:
         step, seconds = int(metrics["step"]), metrics["time/step"]
         self._pace = 0.7 * self._pace + 0.3 * seconds if self._pace else seconds

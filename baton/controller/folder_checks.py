@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import secrets
-import socket
 from pathlib import Path
 
 import fsspec
@@ -66,16 +65,6 @@ def check_resumable(config: Config, identity: dict[str, str]) -> Checkpoint | No
     return None
 
 
-def check_http_host(config: Config) -> None:
-    host = config.rollout.http_host
-    try:
-        socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
-    except OSError as error:
-        raise ConfigError(
-            f"rollout.http_host: cannot listen on '{host}': {error}. Use 0.0.0.0 for every interface."
-        ) from None
-
-
 def check_nodes(config: Config, placement: Placement) -> None:
     """Every trainer's node must see the checkpoint folder, and every node a model that is given as a folder."""
     nodes = {bundle.node for bundle in placement.bundles if bundle.node.id != this_node()}
@@ -83,7 +72,7 @@ def check_nodes(config: Config, placement: Placement) -> None:
     problems = []
     if model and (missing := [n.host for n in nodes if not ray.get(on_node(_exists, n.id).remote(model, {}))]):
         problems.append(f"model.name: {model} is not on {', '.join(missing)}. Use a hub name, or a shared folder.")
-    if config.checkpoint.every:
+    if config.checkpoint.every and placement.train:
         url = Checkpoints(config).url
         probe, variables = f"{url}/.probe-{secrets.token_hex(8)}", environment.worker_variables(config)
         fs, path = fsspec.url_to_fs(probe)

@@ -9,7 +9,10 @@ from contextlib import contextmanager
 import numpy as np
 
 from baton.actors.train.advantages import scored_groups
+from baton.config.schema import EvalConfig
 from baton.types import FINISH_REASONS, Batch, Episode, Metrics, StepResult
+
+_ROUNDING = 1e-9  # weights of 0.7, 0.2 and 0.1 add up to just under 1
 
 
 class Stopwatch:
@@ -46,9 +49,25 @@ def step_metrics(batch: Batch, result: StepResult, times: Metrics, rollout_idle:
 def eval_metrics(batch: Batch, rewards: np.ndarray) -> Metrics:
     """The standard error is over rows, since the samples of one row are not independent."""
     rows = [rewards[members].mean() for members in scored_groups(rewards, [e.group for e in batch.episodes])]
-    error = float(np.std(rows, ddof=1)) / math.sqrt(len(rows)) if len(rows) > 1 else math.nan
-    found = _episode_metrics(batch.episodes, rewards) | {"reward/stderr": error}
+    found = _episode_metrics(batch.episodes, rewards) | {"reward/stderr": _standard_error(rows)}
     return {"step": batch.step} | {f"eval/{name}": value for name, value in found.items()}
+
+
+def pass_metrics(batch: Batch, rewards: np.ndarray, config: EvalConfig) -> Metrics:
+    """pass@k for the powers of two below `generations`, and for that. A row counts if it has k scored episodes."""
+    passed = rewards >= config.pass_reward - _ROUNDING
+    groups = scored_groups(rewards, [episode.group for episode in batch.episodes])
+    counts = [(len(members), int(passed[members].sum())) for members in groups]
+    metrics: Metrics = {}
+    for k in [*(2**power for power in range((config.generations - 1).bit_length())), config.generations]:
+        rows = [_pass_at(k, samples, passes) for samples, passes in counts if samples >= k]
+        metrics |= {f"eval/pass_at_{k}/mean": _mean(rows), f"eval/pass_at_{k}/stderr": _standard_error(rows)}
+    return metrics
+
+
+def _pass_at(k: int, samples: int, passes: int) -> float:
+    """The share of the ways to choose k of the samples that include a pass, which is an unbiased estimate."""
+    return 1 - math.comb(samples - passes, k) / math.comb(samples, k)
 
 
 def _episode_metrics(episodes: Sequence[Episode], rewards: np.ndarray) -> Metrics:
@@ -70,6 +89,10 @@ def _episode_metrics(episodes: Sequence[Episode], rewards: np.ndarray) -> Metric
         "tools/calls": sum(episode.tool_calls for episode in episodes),
         "tools/errors": sum(episode.tool_errors for episode in episodes),
     }
+
+
+def _standard_error(values: Sequence[float]) -> float:
+    return float(np.std(values, ddof=1)) / math.sqrt(len(values)) if len(values) > 1 else math.nan
 
 
 def _mean(values: Sequence[float]) -> float:

@@ -4,24 +4,33 @@ from __future__ import annotations
 
 from collections import deque
 from contextlib import suppress
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
+from baton.actors.train.advantages import weighted_rewards
 from baton.config.save import without_passwords
 from baton.config.schema import Config
 from baton.controller.console import Console
 from baton.controller.health import Health
+from baton.controller.metrics import pass_metrics
 from baton.controller.placement import Placement
 from baton.controller.run_folder import RunFolder
 from baton.controller.tracking import Tracker
+from baton.errors import one_line
+from baton.rewards.calling import reward_weights
 from baton.types import Batch, Metrics, StepResult, Transcript
 
-_SAMPLED_STEPS = 20  # about this many steps put a group in MLflow's table
+if TYPE_CHECKING:
+    from baton.chat import ChatFormat
+
+_SAMPLED_STEPS = 20  # about this many steps put a group in MLflow's table, and send traces
 _SAMPLE_CHARACTERS = 4000
+_STATUS_WORDS = {"FINISHED": "finished", "FAILED": "failed", "KILLED": "stopped"}
 
 
 class Recorder:
-    def __init__(self, config: Config, folder: RunFolder, console: Console) -> None:
-        self._config, self.folder, self.console = config, folder, console
+    def __init__(self, config: Config, folder: RunFolder, console: Console, chat: ChatFormat) -> None:
+        self._config, self.folder, self.console, self._chat = config, folder, console, chat
         self.tracker = Tracker(config, folder, console.say)
         self.health = Health(config, self.event)
         self._step = 0
@@ -57,6 +66,7 @@ class Recorder:
         if step in (1, last) or step % -(-last // _SAMPLED_STEPS) == 0:
             transcripts = await batch.chunks[0]
             self.tracker.log_samples(_table(batch, result, transcripts[:8]))
+            self._send_traces(batch, result)
             if step in (1, last) and self._config.data.eval is None:
                 self._show_sample(step == last, transcripts[0])
         self.health.check_episodes(batch)
@@ -66,6 +76,8 @@ class Recorder:
         return any(record["step"] == step for record in self.folder.records("eval.jsonl"))
 
     async def evaluation(self, batch: Batch, metrics: Metrics) -> None:
+        rewards = weighted_rewards(batch.episodes, reward_weights(self._config.rewards))
+        metrics = metrics | pass_metrics(batch, rewards, self._config.eval)
         self.folder.append("eval.jsonl", metrics)
         self.tracker.log_metrics(metrics)
         if batch.step in (0, self._config.train.steps):
@@ -73,8 +85,7 @@ class Recorder:
         if failed := [episode for episode in batch.episodes if episode.error]:
             message = f"{len(failed)} held-out episodes failed, and are not in the score. Row {failed[0].row}:"
             self.event("episode_error", f"{message}\n{failed[0].error}")
-        mean, error = metrics["eval/reward/mean"], metrics["eval/reward/stderr"]
-        self.console.say(f"Held-out reward at step {batch.step}: {mean:.3f} (standard error {error:.3f})")
+        self.console.evaluation(f"Held-out reward at step {batch.step}", metrics)
 
     def final_metrics(self) -> Metrics:
         final: Metrics = {}
@@ -82,6 +93,29 @@ class Recorder:
             for record in deque(self.folder.records(name), maxlen=1):
                 final |= {key: float("nan") if value is None else value for key, value in record.items()}
         return final
+
+    def close(self, status: str) -> Path | None:
+        """Ends the MLflow run with one of its statuses. Returns the report, if there is one."""
+        self.console.close()
+        report = None
+        try:
+            if any((self.folder.path / name).exists() for name in ("metrics.jsonl", "eval.jsonl")):
+                from baton.report.page import write_report
+
+                tokenizer = getattr(self._chat.tokenizer, "backend_tokenizer", None)
+                report, _ = write_report(self.folder.path, None, tokenizer, _STATUS_WORDS[status])
+        except Exception as error:  # no report is worth a run
+            self.console.say(f"Warning: the report could not be written. {one_line(error)}")
+        finally:
+            self.tracker.close(status, report)
+        return report
+
+    def _send_traces(self, batch: Batch, result: StepResult) -> None:
+        if self._config.mlflow.traces and any(episode.turns > 1 for episode in batch.episodes):
+            from baton.controller.traces import sampled_traces
+
+            for trace in sampled_traces(batch, result, self._config.mlflow.traces, self._chat.decode):
+                self.tracker.log_trace(trace.send)
 
     def _show_sample(self, after: bool, transcript: Transcript) -> None:
         if after:

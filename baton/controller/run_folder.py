@@ -9,7 +9,7 @@ import shutil
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -70,8 +70,7 @@ class RunFolder:
         replace_file(self.path / "config.yaml", dump_yaml(public_tree(self._config)).encode())
 
     def append(self, name: str, record: dict[str, Any]) -> None:
-        finite = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in record.items()}
-        append_file(self.path / name, json.dumps(finite).encode() + b"\n")
+        append_file(self.path / name, json.dumps(finite(record)).encode() + b"\n")
 
     def add_event(self, step: int, kind: str, message: str) -> None:
         self.append("events.jsonl", {"time": time.time(), "step": step, "kind": kind, "message": message})
@@ -117,18 +116,24 @@ class RunFolder:
         self.model.mkdir()
 
 
+def finite(record: dict[str, Any]) -> dict[str, Any]:
+    """JSON has null, but no NaN or infinity."""
+    return {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in record.items()}
+
+
+def episode_lines(batch: Batch, rewards: Sequence[float | None], advantages: Sequence[float | None]) -> Iterator[bytes]:
+    """Fetches the transcripts a chunk at a time."""
+    transcripts = (transcript for chunk in batch.chunks for transcript in ray.get(chunk))
+    for episode, transcript, reward, advantage in zip(batch.episodes, transcripts, rewards, advantages):
+        yield json.dumps(episode.as_json(transcript, reward=reward, advantage=advantage), default=str).encode() + b"\n"
+
+
 def _holds_something(path: Path) -> bool:
     return any(path.iterdir()) if path.is_dir() else path.exists()
 
 
 def _write_episodes(folder: Path, batch: Batch, result: StepResult, keep: int | None) -> None:
-    transcripts = (transcript for chunk in batch.chunks for transcript in ray.get(chunk))
-    lines = (
-        json.dumps(episode.as_json(transcript, reward=reward, advantage=advantage), default=str).encode() + b"\n"
-        for episode, transcript, reward, advantage in zip(
-            batch.episodes, transcripts, result.rewards, result.advantages
-        )
-    )
+    lines = episode_lines(batch, result.rewards, result.advantages)
     replace_file(folder / f"{batch.step:06d}.jsonl", lines)
     files = sorted((file for file in folder.glob("*.jsonl") if file.stem.isdecimal()), key=lambda file: int(file.stem))
     for old in files[:-keep] if keep else []:

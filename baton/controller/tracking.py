@@ -128,8 +128,14 @@ class Tracker:
             key = f"event.{time.strftime('%Y%m%d-%H%M%S')}.{self._events}"
             self._queue.put(lambda: self._client.set_tag(self.run_id, key, f"step {step}: {message}"[:4000]))
 
-    def close(self, status: str) -> None:
+    def log_trace(self, send: Callable[[str, str, str], None]) -> None:
+        """`send` is given the tracking URI, the experiment's id and the run's."""
+        self._queue.put(lambda: send(tracking_uri(self._config), self._experiment_id, str(self.run_id)))
+
+    def close(self, status: str, report: Path | None = None) -> None:
         self._queue.put(lambda: self._client.set_terminated(self.run_id, status))
+        if report:  # after the status, which should not wait for an artifact store
+            self._queue.put(lambda: self._client.log_artifact(self.run_id, str(report)))
         self._queue.put(None)
         self._deadline = time.monotonic() + (_FLUSH_SECONDS if status == "FINISHED" else 5)
         self._thread.join(_FLUSH_SECONDS)
@@ -178,6 +184,7 @@ class Tracker:
                 experiment, run_name=self._config.mlflow.run_name or self._folder.path.resolve().name
             )
         self.run_id = self._known_run = run.info.run_id
+        self._experiment_id: str = run.info.experiment_id
         self._folder.update_state(mlflow_run_id=self.run_id)
         client.update_run(self.run_id, status="RUNNING")
         params = {

@@ -37,6 +37,7 @@ def test_ctrl_c_saves_and_leaves_nothing_behind_and_the_same_command_resumes(mod
     first = mlflow_run(config)[1]
     assert first.info.status == "KILLED"
     assert not (tmp_path / "run/endpoints.json").exists()
+    assert ">stopped</span></h1>" in (tmp_path / "run/report.html").read_text()
 
     steps = len(reference.records(tmp_path / "run/metrics.jsonl")) + 2
     with baton("train", config, f"train.steps={steps}", "mlflow.run_name=" + "x" * 10_000) as run:
@@ -86,6 +87,7 @@ def test_help_and_config_errors_load_neither_torch_nor_ray(arguments):
 
 
 def test_a_wheel_and_a_git_install_each_train_outside_the_checkout_at_the_same_time(model_folder, tmp_path):
+    """One of the two also evaluates at every step, which must change nothing in its training."""
     source = tmp_path / "source"
     shutil.copytree(ROOT / "baton", source / "baton", ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "setup.py", "README.md"):
@@ -108,6 +110,8 @@ def test_a_wheel_and_a_git_install_each_train_outside_the_checkout_at_the_same_t
             "import baton\ndef where(completion):\n    assert 'site-packages' in baton.__file__\n    return len(completion)\n"
         )
         config = settings(folder, model_folder(), output_dir="run", rewards=["rewards.py:where"])
+        if name == "git":
+            config["data"]["eval"], config["eval"] = config["data"]["train"], {"every": 1, "generations": 2}
         (folder / "config.yaml").write_text(json.dumps(config))
         commands.append(
             ([folder / "bin/baton", "train", "config.yaml"], folder / "out.log", {"PYTHONPATH": ""}, folder)
@@ -116,3 +120,12 @@ def test_a_wheel_and_a_git_install_each_train_outside_the_checkout_at_the_same_t
         assert (first.status(), second.status()) == (0, 0)
     for name in ("wheel", "git"):
         reference.check_run(tmp_path / name / "run", model_folder(), LR)
+        assert "<mark title" in (tmp_path / name / "run/report.html").read_text()
+    assert [record["step"] for record in reference.records(tmp_path / "git/run/eval.jsonl")] == [0, 1, 2]
+    for step in (1, 2):
+        plain, evaluated = (
+            reference.records(tmp_path / name / f"run/episodes/{step:06d}.jsonl") for name in ("wheel", "git")
+        )
+        assert [e["sequences"][0]["token_ids"] for e in plain] == [e["sequences"][0]["token_ids"] for e in evaluated]
+    plain, evaluated = ((tmp_path / name / "run/model/model.safetensors").read_bytes() for name in ("wheel", "git"))
+    assert plain == evaluated

@@ -1,0 +1,137 @@
+"""Which metrics are drawn together, and where their points fall."""
+
+import math
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from statistics import fmean
+
+from baton.report.reading import Column, stretches
+
+LEFT, RIGHT, TOP, BOTTOM = 46, 350, 8, 150  # the plot, in a picture of 360 by 170
+_MAX_POINTS = 150
+_MAX_LINES = 6  # in a chart: there are as many colours
+_MAX_CHARTS = 40
+
+# Each pattern's group, if it has one, names the line.
+_MAIN = {
+    "Reward": r"(?:eval/)?reward/mean",
+    "Held-out pass@k": r"eval/(pass_at_\d+)/mean",
+    "Scores": r"scores/(.*)",
+    "Held-out scores": r"eval/scores/(.*)",
+    "Tokens per turn": r"(?:eval/)?tokens/per_turn",
+    "Loss": r"loss",
+    "Entropy": r"entropy",
+    "KL per token": r"kl|step_kl",
+    "Share of tokens clipped": r"clipped",
+    "Explained variance": r"value/explained_variance",
+    "Value loss": r"value/loss",
+    "Gradient norm": r"grad_norm",
+    "Flat and dropped groups": r"groups/(flat|dropped)",
+    "How episodes ended": r"endings/(.*)",
+}
+_LABELS = {
+    **dict.fromkeys(("reward/mean", "tokens/per_turn"), "training"),
+    **dict.fromkeys(("eval/reward/mean", "eval/tokens/per_turn"), "held-out"),
+    "kl": "to the reference",
+    "step_kl": "moved in the step",
+}
+_NOT_DRAWN = re.compile(r"(train|rollout)-\d+/.*|eval/.*/stderr")
+
+
+@dataclass
+class Point:
+    """A step, or the mean of a stretch of steps. `low` and `high` are its standard error, or else its range."""
+
+    step: float
+    value: float
+    low: float
+    high: float
+
+
+@dataclass
+class Line:
+    metric: str
+    label: str
+    points: list[Point]
+    last: float
+    has_errors: bool
+
+
+class Chart:
+    def __init__(self, title: str, lines: list[Line], last_step: int) -> None:
+        self.title, self.lines, self._last_step = title, lines, max(last_step, 1)
+        points = [point for line in lines for point in line.points]
+        low, high = min(point.low for point in points), max(point.high for point in points)
+        if high - low <= max(1e-9 * abs(high), 1e-30):
+            low, high = (low - abs(low) / 2, high + abs(high) / 2) if abs(high) > 1e-30 else (0, 1)
+        self._low, self._high = low - (high - low) * 0.05, high + (high - low) * 0.05
+        self.y_ticks = ticks(self._low, self._high)
+        self.x_ticks = [int(tick) for tick in ticks(0, self._last_step) if tick == int(tick)]
+
+    def x(self, step: float) -> float:
+        return round(LEFT + (RIGHT - LEFT) * step / self._last_step, 1)
+
+    def y(self, value: float) -> float:
+        return round(BOTTOM - (BOTTOM - TOP) * ((value - self._low) / (self._high - self._low)), 1)
+
+    def path(self, line: Line) -> str:
+        return " ".join(f"{self.x(point.step)},{self.y(point.value)}" for point in line.points)
+
+    def band(self, line: Line) -> str:
+        """The outline of the values that thinning has hidden, if it has hidden any."""
+        if line.has_errors or all(point.low == point.high for point in line.points):
+            return ""
+        corners = [(p.step, p.high) for p in line.points] + [(p.step, p.low) for p in reversed(line.points)]
+        return " ".join(f"{self.x(step)},{self.y(value)}" for step, value in corners)
+
+
+def charts(metrics: Mapping[str, Column]) -> tuple[list[Chart], list[Chart]]:
+    """The main charts, and one for each other metric that is not always zero."""
+    last_step = max((max(column) for column in metrics.values()), default=0)
+    main = [Chart(title, lines, last_step) for title, lines in _main_lines(metrics)][:_MAX_CHARTS]
+    drawn = {line.metric for chart in main for line in chart.lines}
+    rest = [
+        name
+        for name, of in metrics.items()
+        if name not in drawn and not _NOT_DRAWN.fullmatch(name) and any(of.values())
+    ]
+    return main, [Chart(name, [_line(metrics, name, "")], last_step) for name in rest[:_MAX_CHARTS]]
+
+
+def ticks(low: float, high: float) -> list[float]:
+    """Three to six round numbers."""
+    unit = 10.0 ** math.floor(math.log10((high - low) / 5))
+    gap = next(unit * factor for factor in (1, 2, 5, 10, 20) if (high - low) / (unit * factor) <= 5.5)
+    return [i * gap for i in range(math.ceil(low / gap), math.floor(high / gap) + 1)]
+
+
+def _main_lines(metrics: Mapping[str, Column]) -> Iterator[tuple[str, list[Line]]]:
+    for title, pattern in _MAIN.items():
+        lines = []
+        for name, column in metrics.items():
+            if (found := re.fullmatch(pattern, name, re.S)) and (any(column.values()) or "endings/" not in pattern):
+                label = found[1].replace("pass_at_", "pass@") if found.groups() else _LABELS.get(name, "")
+                lines.append(_line(metrics, name, label))
+        if len(lines) == 1 and _repeats_reward(metrics, lines[0].metric):
+            continue
+        for start in range(0, len(lines), _MAX_LINES):
+            yield title, lines[start : start + _MAX_LINES]
+
+
+def _repeats_reward(metrics: Mapping[str, Column], name: str) -> bool:
+    side, is_score, _ = name.partition("scores/")
+    return bool(is_score) and metrics[name] == metrics.get(f"{side}reward/mean")
+
+
+def _line(metrics: Mapping[str, Column], name: str, label: str) -> Line:
+    column, points = metrics[name], []
+    errors = metrics.get(name.removesuffix("mean") + "stderr") if name.startswith("eval/") else None
+    for steps in stretches(sorted(column), _MAX_POINTS // 3 if errors else _MAX_POINTS):
+        values = [column[step] for step in steps]
+        point = Point(fmean(steps), fmean(values), min(values), max(values))
+        if errors:  # every evaluation has the same rows, so the mean of several is no surer than one
+            error = fmean(errors.get(step, 0.0) for step in steps)
+            point.low, point.high = point.value - error, point.value + error
+        points.append(point)
+    return Line(name, label, points, column[max(column)], bool(errors))

@@ -1,0 +1,109 @@
+"""Putting the page together."""
+
+from __future__ import annotations
+
+import re
+from collections import deque
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
+from tokenizers import Tokenizer
+
+from baton.config.save import without_passwords
+from baton.errors import BatonError
+from baton.report import curves
+from baton.report.groups import sampled_groups
+from baton.report.reading import SavedRun, read_run
+from baton.report.style import STYLE
+from baton.report.template import TEMPLATE
+from baton.report.timeline import timeline
+from baton.report.tokens import find_tokenizer
+from baton.storage import replace_file
+
+_MAX_EVENTS = 100
+# Characters that would be invisible, or would turn the text round them about, are shown as signs.
+_VISIBLE = {code: 0x2400 + code for code in range(32) if chr(code) not in "\n\t"} | dict.fromkeys(
+    [*range(0x7F, 0xA0), *range(0x202A, 0x202F), *range(0x2066, 0x206A), *range(0xD800, 0xE000)], 0xFFFD
+)
+
+
+def write_report(
+    folder: Path, output: Path | None = None, tokenizer: Tokenizer | Path | None = None, status: str | None = None
+) -> tuple[Path, list[str]]:
+    """Returns the page's path, and notes on what it lacks. A run that is ending knows its `status` and `tokenizer`."""
+    run, output = read_run(folder), output or folder / "report.html"
+    page = _render(run, tokenizer if isinstance(tokenizer, Tokenizer) else find_tokenizer(run, tokenizer), status)
+    try:
+        replace_file(output, page.encode())
+    except OSError as error:
+        raise BatonError(f"Cannot write {output}: {error.strerror}.") from None
+    return output, run.notes
+
+
+def _render(run: SavedRun, tokenizer: Tokenizer | None, status: str | None) -> str:
+    steps = sampled_groups(run, tokenizer)
+    if steps and tokenizer is None:
+        run.notes.append(
+            "The model's tokenizer.json is not on this machine, so episodes are shown by message and not by token. "
+            "Name it with --tokenizer."
+        )
+    events = enumerate(run.records("events.jsonl"), 1)
+    numbered = [*islice(events, _MAX_EVENTS // 2), *deque(events, _MAX_EVENTS // 2)]
+    main, other = curves.charts(run.metrics)
+    jinja = jinja2.Environment(autoescape=True, finalize=_visible, trim_blocks=True, lstrip_blocks=True)
+    jinja.filters |= {"number": _number, "duration": _duration, "clip": _clip, "plain": _plain}
+    return jinja.from_string(TEMPLATE).render(
+        style=Markup(STYLE),
+        run=run,
+        name=run.setting("mlflow.run_name") or run.path.resolve().name,
+        status=status or run.status(),
+        step=max(run.metrics.get("time/step", [0])),
+        headlines=_headlines(run),
+        curves=curves,
+        main=main,
+        other=other,
+        timeline=timeline(run.metrics),
+        events=[event for _, event in numbered],
+        event_count=numbered[-1][0] if numbered else 0,
+        steps=steps,
+    )
+
+
+def _headlines(run: SavedRun) -> list[tuple[str, float, float, float | None]]:
+    """A label, the first and the last value, and the last one's standard error."""
+    sizes = [name.split("/")[1].removeprefix("pass_at_") for name in run.metrics if name.startswith("eval/pass_at_")]
+    names = {"Training reward": "reward", "Held-out reward": "eval/reward"}
+    names |= {f"Held-out pass@{k}": f"eval/pass_at_{k}" for k in sizes[:1] + sizes[-1:]}
+    return [
+        (label, column[min(column)], column[max(column)], run.metrics.get(f"{name}/stderr", {}).get(max(column)))
+        for label, name in names.items()
+        if (column := run.metrics.get(f"{name}/mean"))
+    ]
+
+
+def _visible(value: Any) -> Any:
+    return value.translate(_VISIBLE) if isinstance(value, str) and not isinstance(value, Markup) else value
+
+
+def _plain(traceback: Any) -> str:
+    """Without passwords, or the colour codes that Ray writes."""
+    return without_passwords(re.sub(r"\x1b\[[\d;]*m", "", str(traceback)))
+
+
+def _clip(value: Any, most: int = 80) -> str:
+    text = str(value)
+    return text if len(text) <= most else f"{text[: most // 2]} … {text[-most // 2 :]}"
+
+
+def _number(value: Any, digits: int = 3) -> str:
+    if not isinstance(value, int | float):
+        return "none" if value is None else _clip(value)
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e6 else f"{value:.{digits}g}"
+
+
+def _duration(seconds: float) -> str:
+    size, unit = (3600, "h") if seconds >= 7200 else (60, "min") if seconds >= 300 else (1, "s")
+    return f"{seconds / size:.3g} {unit}"

@@ -1,0 +1,109 @@
+"""Reading a run folder that may be in use, or may have been left by a crash."""
+
+import json
+import math
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+import yaml
+
+from baton.errors import ConfigError
+
+T = TypeVar("T")
+Record = dict[str, Any]
+Column = dict[int, float]  # a metric, by step
+
+_FORMAT = 1
+_SILENCE_SECONDS = 30  # a live run rewrites its heartbeat several times in this
+
+
+@dataclass
+class SavedRun:
+    path: Path
+    state: Record
+    config_text: str = ""
+    config: Record = field(default_factory=dict)
+    metrics: dict[str, Column] = field(default_factory=dict)  # the finite values, of training and of evaluation
+    notes: list[str] = field(default_factory=list)  # what the page lacks, and why
+
+    def setting(self, key: str) -> Any:
+        """None if the saved config is too old to have it."""
+        value: Any = self.config
+        for name in key.split("."):
+            value = value.get(name) if isinstance(value, dict) else None
+        return value
+
+    def status(self) -> str:
+        if self.state.get("finished"):
+            return "finished"
+        with suppress(OSError):
+            if time.time() - (self.path / ".owner").stat().st_mtime < _SILENCE_SECONDS:
+                return "running"
+        return "unfinished"
+
+    def records(self, name: str, max_bytes: int | None = None) -> Iterator[Record]:
+        """The whole lines in a file's first `max_bytes`. A running job may prune the file at any time."""
+        left, damaged = math.inf if max_bytes is None else max_bytes, False
+        with suppress(FileNotFoundError), (self.path / name).open("rb") as file:
+            while (line := file.readline(-1 if max_bytes is None else int(left))).endswith(b"\n"):
+                left, record = left - len(line), None
+                with suppress(ValueError):
+                    record = json.loads(line)
+                if isinstance(record, dict) and isinstance(record.get("step"), int):
+                    yield record
+                elif not damaged:
+                    damaged = True
+                    self.notes.append(f"{name} has damaged lines, which are left out.")
+
+
+def read_run(path: Path) -> SavedRun:
+    run = SavedRun(path, _state(path))
+    try:
+        run.config_text = (path / "config.yaml").read_text(errors="replace")
+        run.config = yaml.safe_load(run.config_text)
+    except (OSError, yaml.YAMLError):
+        run.notes.append("config.yaml is missing or damaged.")
+    columns: dict[str, Column] = defaultdict(dict)
+    for file in ("metrics.jsonl", "eval.jsonl"):
+        for record in run.records(file):
+            step = record.pop("step")
+            for name, value in record.items():
+                if isinstance(value, int | float) and math.isfinite(value):
+                    columns[name][step] = value
+    run.metrics = dict(columns)
+    return run
+
+
+def _state(path: Path) -> Record:
+    try:
+        state = json.loads((path / "run.json").read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        runs = sorted(file.parent for file in path.glob("*/run.json"))
+        advice = f"Name a run's output_dir{f', such as {runs[-1]}' if runs else ''}."
+        why = "is not a Baton run: it has no run.json" if path.is_dir() else "is not a folder"
+        raise ConfigError(f"{path} {why}. {advice}") from None
+    except OSError as error:
+        raise ConfigError(f"Cannot read {path / 'run.json'}: {error.strerror}.") from None
+    except ValueError:
+        raise ConfigError(f"{path / 'run.json'} is damaged.") from None
+    if not isinstance(state, dict) or state.get("format") != _FORMAT:
+        raise ConfigError(f"{path} was not written by this version of Baton. Upgrade Baton.")
+    return state
+
+
+def spread(items: Sequence[T], most: int) -> list[T]:
+    """Evenly spaced items, with the first and the last."""
+    if len(items) <= most:
+        return list(items)
+    return [items[i * (len(items) - 1) // (most - 1)] for i in range(most)]
+
+
+def stretches(items: Sequence[T], most: int) -> list[Sequence[T]]:
+    """All of the items, in consecutive stretches of about equal length."""
+    count = min(len(items), most)
+    return [items[i * len(items) // count : (i + 1) * len(items) // count] for i in range(count)]

@@ -1,0 +1,231 @@
+"""The report, from run folders of every kind, and in a real browser."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from html.parser import HTMLParser
+from xml.etree.ElementTree import TreeBuilder
+
+import pytest
+from harness import ROOT
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from baton.errors import BatonError, ConfigError
+from baton.report.curves import charts
+from baton.report.page import write_report
+from baton.report.timeline import timeline
+from baton.report.tokens import split
+
+OLD_RUN = ROOT / "tests/fixtures/format-1/run"
+WORDS = Tokenizer.from_file(str(OLD_RUN / "model/tokenizer.json"))
+BROWSER = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+HOSTILE = "\"'></title></pre></svg><script>document.title='owned'</script><img src=x onerror=document.title='owned'>{{7*7}}<!--"
+
+
+class Tree(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self._builder = TreeBuilder()
+        self.feed(html)
+        self.root = self._builder.close()
+
+    def handle_starttag(self, tag, attrs):
+        self._builder.start(tag, dict(attrs))
+        if tag in ("meta", "img"):
+            self._builder.end(tag)
+
+    def handle_endtag(self, tag):
+        self._builder.end(tag)
+
+    def handle_data(self, data):
+        self._builder.data(data)
+
+
+def text(element):
+    return "".join(element.itertext())
+
+
+def marks(element):
+    return [text(mark) for mark in element.iter("mark")]
+
+
+def sequence(*turns):
+    """Given and sampled texts, in turn."""
+    parts = [WORDS.encode(turn).ids for turn in turns]
+    ids, mask = [t for part in parts for t in part], [i % 2 for i, part in enumerate(parts) for _ in part]
+    return {"token_ids": ids, "loss_mask": mask, "logprobs": [-0.5] * len(ids), "versions": [0] * len(ids)}
+
+
+def episode(*turns, **changes):
+    messages = [{"role": ("user", "assistant")[i % 2], "content": turn} for i, turn in enumerate(turns)]
+    record = {"step": 1, "row": 0, "group": 0, "index": 0, "finish_reason": "stop", "ending": "stop", "error": None}
+    record |= {"turns": len(turns) // 2, "scores": {}, "extras": {}, "dropped": None, "reward": 1.0, "advantage": 1.0}
+    return record | {"messages": messages, "sequences": [sequence(*turns)]} | changes
+
+
+def make_run(folder, episodes=(), model=OLD_RUN / "model", **files):
+    (folder / "episodes").mkdir(parents=True)
+    (folder / "run.json").write_text('{"format": 1}')
+    (folder / "config.yaml").write_text(json.dumps({"output_dir": "runs/a", "model": {"name": str(model)}}))
+    for name, records in (files | {"episodes/000001": episodes}).items():
+        if records:
+            (folder / f"{name}.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
+    return folder
+
+
+def page(folder, **options):
+    return Tree(write_report(folder, **options)[0].read_text()).root
+
+
+def in_browser(path):
+    flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update --disable-sync"
+    command = [BROWSER, *flags.split(), *["--no-sandbox"] * (os.geteuid() == 0), f"--user-data-dir={path}.profile"]
+    done = subprocess.run(
+        [*command, "--dump-dom", path.as_uri()], capture_output=True, text=True, timeout=120, check=True
+    )
+    return Tree(done.stdout).root
+
+
+@pytest.mark.skipif(BROWSER is None, reason="needs Chromium or Chrome")
+def test_in_a_browser_hostile_text_stays_text_even_without_the_pages_policy(tmp_path):
+    named = {"scores": {HOSTILE[:40]: 1}, "extras": {"why": HOSTILE}, "error": HOSTILE, "ending": HOSTILE}
+    episodes = [
+        episode(HOSTILE, HOSTILE, HOSTILE, "\n\x00\u202e日本", **named),
+        episode(HOSTILE, "b", group=1, dropped=HOSTILE),
+    ]
+    metrics = [{"step": 1, "reward/mean": 1, f"scores/{HOSTILE}": 2, HOSTILE: 3, "time/step": 2, "time/train": 1}]
+    events = [{"step": 1, "kind": HOSTILE, "message": HOSTILE + "\ud800"}]
+    folder = make_run(tmp_path / "<i>run", episodes, metrics=metrics, events=events)
+    (folder / "config.yaml").write_text(json.dumps({"model": {"name": HOSTILE}, "train": {"steps": HOSTILE}}))
+    path, _ = write_report(folder, tmp_path / "page.html", WORDS)
+    html, policies = re.subn(
+        '<meta http-equiv="Content-Security-Policy" content="default-src \'none\';.*', "", path.read_text()
+    )
+    assert policies == 1
+    assert not re.search(r"url\(|@import", html)
+    probe = "<script>document.body.id = [...document.querySelectorAll('article mark, rect')].every(e => e.getBoundingClientRect().height > 0)</script>"
+    path.write_text(html.replace("</body>", f"{probe}</body>"))
+
+    root = in_browser(path)
+    assert text(root.find("head/title")) == "<i>run · Baton"
+    assert root.find("body").get("id") == "true"  # so scripts do run here, and tokens and bars are drawn
+    assert [len(list(root.iter(tag))) for tag in ("script", "img", "i")] == [1, 0, 0]
+    assert not [name for element in root.iter() for name in element.attrib if name.startswith(("on", "src", "href"))]
+    assert "".join(marks(root.find(".//article"))) == HOSTILE + "\n␀\ufffd日本"
+    assert text(root.find(".//div[@class='prompt']")) == HOSTILE
+    assert text(root.find(".//section[@id='events']//pre")) == HOSTILE + "\ufffd"
+
+
+def test_the_command_opens_an_old_run_without_torch_or_ray(tmp_path):
+    command = [sys.executable, "-X", "importtime", "-m", "baton", "report", OLD_RUN, "-o", tmp_path / "page.html"]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert not {"torch", "ray", "transformers", "mlflow"} & imported
+    root = Tree((tmp_path / "page.html").read_text()).root
+    assert {"Reward", "Loss"} <= {text(caption) for caption in root.iter("figcaption")}
+    assert ["Y", "c", "J", "␖", "␋", ":"] in [marks(card) for card in root.iter("article")]
+    assert "finished" in text(root.find(".//h1"))
+
+
+def test_exactly_the_sampled_tokens_are_marked_and_characters_stay_whole(tmp_path):
+    talk = episode("What is", "a😀é", " tool says ", " twelve")
+    talk["sequences"].append(sequence("Summary", "z"))
+    card = page(make_run(tmp_path, [talk])).find(".//article")
+    assert marks(card) == ["a", "😀", "é", " twelve", "z"]
+    assert [mark.get("title") for mark in card.iter("mark")][:2] == ["p 0.61", "4 tokens, p 0.14"]
+    assert [text(span) for span in card.findall(".//span[@class='given']")] == [" tool says ", "Summary"]
+    cut = WORDS.encode("a😀").ids[:-1]
+    assert [piece for _, piece in split(WORDS, cut, 0, len(cut))] == ["a", "\ufffd"]
+
+
+def test_a_tokenizer_that_drops_the_first_space_keeps_the_others():
+    words = Tokenizer(models.WordLevel({"▁one": 0, "▁two": 1}, "▁one"))
+    words.pre_tokenizer, words.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    assert [piece for _, piece in split(words, [0, 1, 0], 1, 3)] == [" two", " one"]
+
+
+def test_episodes_are_ranked_and_those_left_out_say_why(tmp_path):
+    outcomes = [(0.0, -1.0), (None, 0.0), (1.0, 1.0)]
+    episodes = [episode("q", "a", group=g, advantage=0.0, dropped="flat" if g == 4 else None) for g in range(5)]
+    episodes += [episode("q", "a", group=5, reward=reward, advantage=advantage) for reward, advantage in outcomes]
+    episodes.append(episode(group=5, reward=None, advantage=0.0, sequences=[], error="reset failed"))
+    cards = list(page(make_run(tmp_path, episodes)).iter("article"))
+    assert [card.get("class") for card in cards] == ["up", "down", "out", "out", "level", "out"]
+    for index, words in {0: "+1.00", 2: "unscored", 3: "reset failed", 5: "dropped: flat"}.items():
+        assert words in text(cards[index])
+
+
+def test_an_unfinished_runs_tokenizer_is_found_or_named_or_done_without(tmp_path):
+    folder = make_run(tmp_path / "runs/a", [episode("q", "ab", "more", "c")], model="start")
+    root = page(folder)
+    assert marks(root.find(".//article")) == ["ab\n", "c\n"]
+    assert "--tokenizer" in text(root.find(".//p[@class='note']"))
+    assert marks(page(folder, tokenizer=OLD_RUN / "model").find(".//article")) == ["a", "b", "c"]
+    shutil.copytree(OLD_RUN / "model", tmp_path / "start")  # relative to where the run was started
+    assert marks(page(folder).find(".//article")) == ["a", "b", "c"]
+
+
+def test_a_run_that_has_just_begun_or_has_crashed_gets_a_page(tmp_path):
+    folder = make_run(tmp_path)
+    (folder / ".owner").write_text("{}")
+    assert "running" in text(page(folder).find(".//h1"))
+    os.utime(folder / ".owner", (0, 0))
+    (folder / "metrics.jsonl").write_text(
+        '{"step": 1, "loss": 2, "kl": null}\n\0\0\n{"step": 2, "loss": 1e30}\n{"step": 3, "lo'
+    )
+    (folder / "episodes/000001.jsonl").write_text('{"step": 1}\n')
+    root = page(folder)
+    assert "unfinished" in text(root.find(".//h1"))
+    assert [len(line.get("points").split()) for line in root.iter("polyline")] == [2]
+    assert [text(note).split()[0] for note in root.findall(".//p[@class='note']")] == [
+        "metrics.jsonl",
+        "episodes/000001.jsonl",
+    ]
+
+
+def test_a_huge_run_gets_a_small_page_that_keeps_every_turn_and_spike(tmp_path):
+    long = episode("p" * 3000, "A", "o" * 3000, "B", "o" * 3000, "x" * 3000 + "Z")
+    metrics = [
+        {"step": step, "loss": 50 * (step == 7777), "time/step": 2, "time/train": 1} for step in range(1, 20_001)
+    ]
+    events = [{"step": step, "kind": "warning", "message": "w" * 3000} for step in range(1000)]
+    folder = make_run(tmp_path, [long | {"group": i // 12} for i in range(48)], metrics=metrics, events=events)
+    root = page(folder)
+    assert (folder / "report.html").stat().st_size < 700_000
+    assert [len(list(root.iter(tag))) for tag in ("article", "tr")] == [24, 100]
+    assert re.fullmatch("ABx+Z", "".join(marks(root.find(".//article"))))
+    ((line,),) = (chart.lines for chart in charts({"loss": {m["step"]: m["loss"] for m in metrics}})[0])
+    assert (len(line.points), max(point.high for point in line.points)) == (150, 50)
+
+
+def test_error_bars_and_the_timeline_stand_where_the_numbers_say():
+    (chart,), _ = charts({"eval/reward/mean": {0: 0.25, 4: 0.5}, "eval/reward/stderr": {0: 0.125, 4: 0.25}})
+    assert [(p.step, p.low, p.high) for p in chart.lines[0].points] == [(0, 0.125, 0.375), (4, 0.25, 0.75)]
+    assert chart.y(0.75) < chart.y(0.125)
+    times = {"step": 10, "wait_for_rollouts": 6, "train": 3, "weight_sync": 1, "rollout_idle": 4}
+    found = timeline(
+        {f"time/{name}": {1: t, 2: t} for name, t in times.items()} | {"rollout-0/engine/busy": {1: 9, 2: 5}}
+    )
+    assert [[(bar.start, bar.seconds) for bar in lane.bars] for lane in found.lanes] == [
+        [(6, 3), (9, 1), (16, 3), (19, 1)],
+        [(0, 6), (10, 6)],
+        [(0, 6), (10, 5)],
+    ]
+
+
+def test_mistakes_are_named(tmp_path):
+    folder = make_run(tmp_path / "a")
+    with pytest.raises(ConfigError, match=f"has no run.json.*such as {folder}"):
+        write_report(tmp_path)
+    with pytest.raises(ConfigError, match="is not a folder"):
+        write_report(folder / "config.yaml")
+    with pytest.raises(ConfigError, match=r"--tokenizer: .* is not a tokenizer"):
+        write_report(folder, tokenizer=folder)
+    with pytest.raises(BatonError, match=r"Cannot write .*No such file"):
+        write_report(folder, tmp_path / "nowhere/page.html")
+    (folder / "run.json").write_text('{"format": 2}')
+    with pytest.raises(ConfigError, match="Upgrade Baton"):
+        write_report(folder)
