@@ -17,6 +17,7 @@ from itertools import groupby
 from typing import Any
 
 from baton.config.save import without_passwords
+from baton.controller.tracking import is_outage
 from baton.types import Batch, Episode, Message, StepResult, Transcript
 
 _MAX_CHARACTERS = 8000  # of one text
@@ -61,11 +62,9 @@ class EpisodeTrace:
         self._chunk, self._place, self._decode = chunk, place, decode
         self._id, self._start = secrets.randbits(128), time.time_ns()
         self._trace_id = f"tr-{self._id:032x}"
-        self._stored: Any = None  # the store's record of it
 
     def send(self, uri: str, experiment: str, run_id: str) -> None:
-        from mlflow.entities import AssessmentSource, Feedback, TraceData, TraceInfo, TraceLocation, TraceState
-        from mlflow.tracing.client import TracingClient
+        from mlflow.entities import AssessmentSource, Feedback, TraceInfo, TraceLocation, TraceState
 
         try:
             transcript = self._chunk.result(_FETCH_SECONDS)[self._place]
@@ -94,13 +93,12 @@ class EpisodeTrace:
                 if value is not None
             ],
         )
-        client = TracingClient(uri)
-        self._stored = self._stored or client.start_trace(info)
-        client._upload_trace_data(self._stored, TraceData(spans))  # the one way that every kind of store takes
+        _store(uri, experiment, info, spans)
 
     def _span(self, part: _Part, number: int, ticks: int) -> Any:
         """Number 0 is the root."""
         from mlflow.entities import Span
+        from opentelemetry.sdk.resources import Resource
         from opentelemetry.sdk.trace import ReadableSpan
         from opentelemetry.trace import SpanContext, Status, StatusCode
 
@@ -112,6 +110,7 @@ class EpisodeTrace:
                 part.name,
                 SpanContext(self._id, number + 1, False),
                 SpanContext(self._id, 1, False) if number else None,
+                Resource.get_empty(),
                 attributes={f"mlflow.{name}": json.dumps(value, default=str) for name, value in values.items()},
                 status=Status(StatusCode.ERROR, _shortened(without_passwords(error)))
                 if error
@@ -120,6 +119,26 @@ class EpisodeTrace:
                 end_time=start + ticks * _TICK_NS,
             )
         )
+
+
+def _store(uri: str, experiment: str, info: Any, spans: list[Any]) -> None:
+    """Spans go in the store's database if it takes them, and else among its artifacts, as MLflow itself does it."""
+    from mlflow.entities import TraceData
+    from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
+    from mlflow.tracing.client import TracingClient
+    from mlflow.utils.uri import add_databricks_profile_info_to_artifact_uri
+
+    client = TracingClient(uri)
+    try:
+        if not uri.startswith("databricks"):
+            client.log_spans(experiment, spans)
+    except Exception as error:  # each store and version refuses in its own way
+        if is_outage(error):
+            raise
+    tags = client.start_trace(info).tags
+    if tags.get("mlflow.trace.spansLocation") != "TRACKING_STORE":
+        location = add_databricks_profile_info_to_artifact_uri(tags["mlflow.artifactLocation"], uri)
+        get_artifact_repository(location, tracking_uri=uri).upload_trace_data(json.dumps(TraceData(spans).to_dict()))
 
 
 def _parts(episode: Episode, transcript: Transcript, decode: Decode) -> list[_Part]:

@@ -13,7 +13,7 @@ from markupsafe import Markup
 from tokenizers import Tokenizer
 
 from baton.config.save import without_passwords
-from baton.errors import BatonError
+from baton.errors import BatonError, ConfigError
 from baton.report import curves
 from baton.report.groups import sampled_groups
 from baton.report.reading import SavedRun, read_run
@@ -35,6 +35,8 @@ def write_report(
 ) -> tuple[Path, list[str]]:
     """Returns the page's path, and notes on what it lacks. A run that is ending knows its `status` and `tokenizer`."""
     run, output = read_run(folder), output or folder / "report.html"
+    if output.is_dir():
+        raise ConfigError(f"{output} is a folder. Name a file for the report, with -o.")
     page = _render(run, tokenizer if isinstance(tokenizer, Tokenizer) else find_tokenizer(run, tokenizer), status)
     try:
         replace_file(output, page.encode())

@@ -2,6 +2,7 @@
 
 import json
 import math
+import sys
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -46,19 +47,27 @@ class SavedRun:
                 return "running"
         return "unfinished"
 
-    def records(self, name: str, max_bytes: int | None = None) -> Iterator[Record]:
+    def records(self, name: str, max_bytes: int = sys.maxsize) -> Iterator[Record]:
         """The whole lines in a file's first `max_bytes`. A running job may prune the file at any time."""
-        left, damaged = math.inf if max_bytes is None else max_bytes, False
-        with suppress(FileNotFoundError), (self.path / name).open("rb") as file:
-            while (line := file.readline(-1 if max_bytes is None else int(left))).endswith(b"\n"):
-                left, record = left - len(line), None
-                with suppress(ValueError):
-                    record = json.loads(line)
-                if isinstance(record, dict) and isinstance(record.get("step"), int):
-                    yield record
-                elif not damaged:
-                    damaged = True
-                    self.notes.append(f"{name} has damaged lines, which are left out.")
+        damaged = False
+        for line in self._lines(name, max_bytes):
+            record = None
+            with suppress(ValueError):
+                record = json.loads(line)
+            if isinstance(record, dict) and isinstance(record.get("step"), int):
+                yield record
+            elif not damaged:
+                damaged = True
+                self.notes.append(f"{name} has damaged lines, which are left out.")
+
+    def _lines(self, name: str, left: int) -> Iterator[bytes]:
+        try:
+            with suppress(FileNotFoundError), (self.path / name).open("rb") as file:
+                while (line := file.readline(left)).endswith(b"\n"):
+                    left -= len(line)
+                    yield line
+        except OSError as error:
+            self.notes.append(f"{name} cannot be read: {error.strerror}.")
 
 
 def read_run(path: Path) -> SavedRun:

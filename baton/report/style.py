@@ -48,6 +48,7 @@ figure, .headlines div, .lanes, .group, table, #config pre {
 .charts { display: grid; grid-template-columns: repeat(auto-fill, minmax(280px, 1fr)); gap: 10px; }
 figcaption { font-weight: 600; }
 svg { display: block; width: 100%; }
+figure svg { overflow: visible; }
 svg text { fill: var(--quiet); font-size: 11px; }
 .grid { stroke: var(--rule); }
 polyline { fill: none; stroke: var(--hue); stroke-width: 1.8; stroke-linejoin: round; }

@@ -138,8 +138,24 @@ def recording(tmp_path):
     return tree, recorder
 
 
-def test_tool_calls_and_rewritten_histories_become_spans_and_a_slow_or_lost_transcript_holds_nothing_up(recording):
-    config, recorder = recording
+@pytest.mark.parametrize(
+    ("method", "errors"),
+    [("start_trace", [ConnectionError("Connection refused")]), ("log_spans", [NotImplementedError()] * 2)],
+    ids=["away for a moment", "keeps spans as artifacts"],
+)
+def test_tool_calls_and_rewritten_histories_become_spans_whatever_is_slow_or_lost(
+    recording, monkeypatch, method, errors
+):
+    from mlflow.tracing.client import TracingClient
+
+    def troubled(*arguments):
+        if errors:
+            raise errors.pop()
+        return real(*arguments)
+
+    (config, recorder), real = recording, getattr(TracingClient, method)
+    monkeypatch.setattr(TracingClient, method, troubled)
+    monkeypatch.setattr("baton.controller.tracking._RETRY_SECONDS", 0)
     calls = [{"id": name, "function": {"name": name, "arguments": {"x": x}}} for x, name in enumerate(["add", "halve"])]
     shots = [{"role": "user", "content": "Example"}, {"role": "assistant", "content": "not a turn"}]
     ask, answer = {"role": "user", "content": "Go"}, {"role": "assistant", "content": "Done"}
@@ -164,6 +180,7 @@ def test_tool_calls_and_rewritten_histories_become_spans_and_a_slow_or_lost_tran
     slow.set_result([tools, Transcript("c", [ask, answer], sequences), None])  # only now, so nothing waited for it
     recorder.close("FINISHED")
 
+    assert not errors
     called, rewritten = sorted(traces_of(config), key=lambda trace: trace.info.tags["index"])
     assert [span.name for span in called.data.spans[1:]] == ["turn 1", "add", "halve", "turn 2"]
     add, halve = called.search_spans(span_type="TOOL")

@@ -177,11 +177,13 @@ def test_a_run_that_has_just_begun_or_has_crashed_gets_a_page(tmp_path):
         '{"step": 1, "loss": 2, "kl": null}\n\0\0\n{"step": 2, "loss": 1e30}\n{"step": 3, "lo'
     )
     (folder / "episodes/000001.jsonl").write_text('{"step": 1}\n')
+    (folder / "eval.jsonl").mkdir()
     root = page(folder)
     assert "unfinished" in text(root.find(".//h1"))
     assert [len(line.get("points").split()) for line in root.iter("polyline")] == [2]
     assert [text(note).split()[0] for note in root.findall(".//p[@class='note']")] == [
         "metrics.jsonl",
+        "eval.jsonl",
         "episodes/000001.jsonl",
     ]
 
@@ -199,6 +201,15 @@ def test_a_huge_run_gets_a_small_page_that_keeps_every_turn_and_spike(tmp_path):
     assert re.fullmatch("ABx+Z", "".join(marks(root.find(".//article"))))
     ((line,),) = (chart.lines for chart in charts({"loss": {m["step"]: m["loss"] for m in metrics}})[0])
     assert (len(line.points), max(point.high for point in line.points)) == (150, 50)
+
+
+def test_only_the_start_of_an_episode_file_is_read(tmp_path, monkeypatch):
+    episodes = [episode("q", "a", index=i) for i in range(5)]
+    folder, size = make_run(tmp_path, episodes), len(json.dumps(episodes[0])) + 1
+    monkeypatch.setattr("baton.report.groups._BYTES_READ", 2 * size)
+    assert len(list(page(folder).iter("article"))) == 2
+    monkeypatch.setattr("baton.report.groups._BYTES_READ", size - 1)
+    assert "has no whole episode" in write_report(folder)[1][0]
 
 
 def test_error_bars_and_the_timeline_stand_where_the_numbers_say():
@@ -224,6 +235,8 @@ def test_mistakes_are_named(tmp_path):
         write_report(folder / "config.yaml")
     with pytest.raises(ConfigError, match=r"--tokenizer: .* is not a tokenizer"):
         write_report(folder, tokenizer=folder)
+    with pytest.raises(ConfigError, match="is a folder"):
+        write_report(folder, tmp_path)
     with pytest.raises(BatonError, match=r"Cannot write .*No such file"):
         write_report(folder, tmp_path / "nowhere/page.html")
     (folder / "run.json").write_text('{"format": 2}')
