@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := -m pip install --quiet --constraint constraints.txt
+# Tests write their MDS data with this. Its pins conflict with Baton's, so it goes in a folder of its own, without them.
+MDS_WRITER := mosaicml-streaming brotli catalogue cramjam python-snappy zstd
 
 .PHONY: install demo test lint test-faults test-cluster test-vllm test-composer install-composer
 
@@ -11,6 +13,7 @@ install: .venv/.installed
 	$(PYTHON) -m venv .venv
 	$(BIN)/python $(PIP) torch
 	$(BIN)/python $(PIP) --editable ".[dev]"
+	$(BIN)/python $(PIP) --no-deps --upgrade --target .venv/mds-writer $(MDS_WRITER)
 	touch $@
 
 demo: install

@@ -17,6 +17,20 @@ Message = dict[str, Any]
 Prompt = str | list[Message]
 Metrics = dict[str, float]
 
+
+class TokenPrompt(str):
+    """A prompt that the data gives as token ids. The model gets those very ids, and rewards get their text."""
+
+    ids: list[int]
+
+    @classmethod
+    def of(cls, ids: list[int], text: str = "") -> TokenPrompt:
+        """The text is empty until the prompt reaches a tokenizer."""
+        prompt = cls(text)
+        prompt.ids = ids
+        return prompt
+
+
 # Why an episode ended, and the coarser finish_reason that each ending is reported as.
 FINISH_REASONS = {
     "stop": "stop",

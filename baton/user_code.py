@@ -67,7 +67,9 @@ def map_code(config: Config, change: Callable[[Any], Any]) -> Config:
         kind: {change(name): arguments for name, arguments in getattr(composer, kind).items()}
         for kind in ("algorithms", "callbacks", "schedulers")
     }
-    task = {"environment": change(rollout.environment), "agent": change(rollout.agent)}
+    several = rollout.environment if isinstance(rollout.environment, dict) else {}
+    environment = {name: change(code) for name, code in several.items()} or change(rollout.environment)
+    task = {"environment": environment, "agent": change(rollout.agent)}
     return replace(
         config,
         model=replace(config.model, chat_template=change(config.model.chat_template)),
@@ -109,9 +111,9 @@ class Parameters:
     def pick(self, offered: Mapping[str, Any]) -> dict[str, Any]:
         return dict(offered) if self.takes_any else {name: offered[name] for name in self.names if name in offered}
 
-    def check(self, offered: Collection[str], key: str) -> None:
+    def check(self, offered: Collection[str], key: str, fix: str = "") -> None:
         if missing := [name for name in self.required if name not in offered]:
             raise ConfigError(
                 f"{key}: nothing supplies the parameter '{missing[0]}'.{nearest(missing[0], offered)} "
-                f"It can ask for: {', '.join(dict.fromkeys(offered))}."
+                f"It can ask for: {', '.join(dict.fromkeys(offered))}.{fix}"
             )

@@ -114,14 +114,16 @@ def _explain(detail: Mapping[str, Any]) -> tuple[str, str]:
     path, keys = detail["loc"][1:], dict(config_keys())
     if detail["type"] == "unexpected_keyword_argument":
         return ".".join(map(str, path)), _unknown_key(_schema_key(path), list(keys))
-    if path[-1] in ("str", "callable"):  # pydantic reports each member of a union
+    if path[:2] == ("rollout", "environment"):
+        path = path[:2]
+    elif path[-1] in ("str", "callable"):  # pydantic reports each member of a union
         path = path[:-1]
     field = keys.get(_schema_key(path))
     meaning = f" ({field.metadata['description']})" if field else ""
     if detail["type"] == "missing":
         return ".".join(map(str, path)), f"this key is required.{meaning}"
     expected = "Input should be a mapping of keys" if detail["type"] == "dataclass_type" else detail["msg"]
-    got = "" if path[0] == "env" else f", got {detail['input']!r:.80}"
+    got = "" if path[0] == "env" or path[-1] == "args" else f", got {detail['input']!r:.80}"
     return ".".join(map(str, path)), f"{expected.replace('Input should be', 'expected')}{got}.{meaning}"
 
 

@@ -14,6 +14,8 @@ def broken_rules(config: Config) -> Iterator[str]:
     yield from _broken_by_algorithm(config)
     if rollout.agent is not None and (rollout.tools or rollout.environment is not None):
         yield "rollout.agent plays the whole episode, so it cannot go with rollout.tools or rollout.environment."
+    if rollout.environment == {}:
+        yield "rollout.environment: the mapping is empty. Name at least one environment, or set it to null."
     if rollout.tools and rollout.max_turns == 1:
         yield "rollout.max_turns: with 1 turn the model never sees the result of rollout.tools. Use 2 or more."
     if rollout.engine == "torch":

@@ -24,12 +24,14 @@ class ModelConfig:
 
 @dataclass(kw_only=True)
 class DataConfig:
-    train: str = key(MISSING, "A JSONL, JSON, Parquet or CSV file, a folder or a hub data set.", min_length=1)
+    train: str = key(
+        MISSING, "A JSONL, JSON, Parquet or CSV file, a folder (also MDS) or a hub data set.", min_length=1
+    )
     eval: str | None = key(None, "Held-out rows, in any of the same forms.")
     subset: str | None = key(None, "The hub data set's configuration, such as `main`.")
     train_split: str = key("train", "The split of `data.train`, if it has several.")
     eval_split: str = key("test", "The split of `data.eval`, if it has several.")
-    prompt_column: str = key("prompt", "The column with the prompt: text or a message list.")
+    prompt_column: str = key("prompt", "The column with the prompt: text, a message list or token ids.")
     prompt_template: str | None = key(None, "Text with `{column}` fields, used instead of `prompt_column`.")
     system_prompt: str | None = key(None, "Added to every prompt that has no system message.")
     chat_template_kwargs: dict[str, Any] = key(dict, "Passed to the chat template, such as `enable_thinking`.")
@@ -39,11 +41,13 @@ class DataConfig:
 
 @dataclass(kw_only=True)
 class RewardConfig:
-    fn: Code = key(MISSING, "A built-in name, `file.py:function` or `module:function`.")
+    fn: Code = key(MISSING, "A [built-in name](rewards.md), `file.py:function` or `module:function`.")
     name: str | None = key(None, "Its name in `scores` and the metrics; null is the function's.", min_length=1)
     weight: float = key(1.0, "Its factor in the episode's reward.")
     args: dict[str, Any] = key(dict, "Fixed arguments for the function.")
-    timeout: float = key(60.0, "Seconds for one call, after which its worker is killed.", gt=0)
+    columns: dict[str, str] = key(dict, "Parameters to fill from columns of other names: `{answer: meta.solution}`.")
+    factory: bool = key(False, "Call `fn` once with `args` to get the reward, as a class or `-> Callable` always is.")
+    timeout: float = key(60.0, "Seconds for one call, after which its worker is killed; or for one request.", gt=0)
 
 
 @dataclass(kw_only=True)
@@ -67,7 +71,9 @@ class RolloutConfig:
     tools: list[Code] = key(list, "Functions that the model may call, as `file.py:function`.")
     tool_timeout: float = key(60.0, "Seconds for one tool call.", gt=0)
     max_observation_tokens: int | None = key(None, "A longer tool result or observation ends its episode.", ge=1)
-    environment: Code | None = key(None, "`file.py:Class`, made once per episode.")
+    environment: Code | dict[str, Code] | None = key(
+        None, "`file.py:Class`; or several by name, which the column `environment` chooses from."
+    )
     agent: Code | None = key(None, "`file.py:function` that plays an episode through an OpenAI client.")
     http: bool = key(False, "Publish the replicas' endpoints in `endpoints.json` during training.")
     http_host: str = key("127.0.0.1", "Where the endpoints listen. Any host but loopback needs an API key.")

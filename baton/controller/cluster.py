@@ -24,6 +24,7 @@ from baton.config.schema import Config
 from baton.controller import environment
 from baton.controller.placement import Bundle, Node, Placement, Seat
 from baton.errors import BatonError, one_line
+from baton.rewards.model import declared_models
 
 _QUIET: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.CRITICAL}
 
@@ -96,6 +97,11 @@ class Reservation:
     def __init__(self, config: Config, placement: Placement) -> None:
         if Path(config.model.name).is_dir():  # other nodes have other working directories
             config = replace(config, model=replace(config.model, name=str(Path(config.model.name).absolute())))
+        rewards = list(config.rewards)
+        for index, args in declared_models(rewards).items():
+            if (folder := Path(str(args["model"]))).is_dir():
+                rewards[index] = replace(rewards[index], args=args | {"model": str(folder.absolute())})
+        config = replace(config, rewards=rewards)
         self._config, self._placement, self._bundles = config, placement, placement.bundles
         self._group = placement_group(
             [{"CPU": b.cpus, "GPU": b.gpus, f"node:{b.node.host}": 0.0001} for b in self._bundles],

@@ -9,12 +9,13 @@ import itertools
 import json
 import re
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
 import datasets
 
+from baton.controller import mds
 from baton.errors import ConfigError, one_line
 from baton.text_files import open_text
 
@@ -28,7 +29,8 @@ _HEADER_WITHIN = 20  # lines
 
 class Rows:
     def __init__(self, source: str, split: str, subset: str | None, needed: Sequence[str], key: str) -> None:
-        """`needed` are the columns that the run asks for. They tell a table's header from a title above it."""
+        """`needed` are the columns that the run asks for. They tell a table's header from a title above it.
+        The first is the prompt's."""
         datasets.disable_progress_bars()
         self._cache = tempfile.TemporaryDirectory(prefix="baton-data-")
         self._as_text = False
@@ -66,12 +68,16 @@ class Rows:
             path /= subset
             if not path.is_dir():
                 raise ConfigError(f"there is no folder {path.absolute()} for data.subset.")
+        if index := mds.find_index(path, split):
+            return self._store(lambda: _as_lines(index.parent, mds.read_rows(index, needed[0] if needed else "")))
         files = _files_of(path, split) if path.is_dir() else [path]
         if all(_suffix(file) in _PARQUET for file in files):
             return datasets.Dataset.from_parquet([str(file) for file in files], cache_dir=self._cache.name)
+        return self._store(lambda: (line for file in files for line in _json_lines(file, needed)))
 
+    def _store(self, lines: Callable[[], Iterator[str]]) -> Any:
         def rows() -> Iterator[Row]:
-            return ({"json": line} for file in files for line in _json_lines(file, needed))
+            return ({"json": line} for line in lines())
 
         self._as_text = True
         if next(rows(), None) is None:
@@ -112,12 +118,17 @@ def _json_lines(path: Path, needed: Sequence[str]) -> Iterator[str]:
     if _suffix(path) not in (*_JSON, *_TABLE):
         raise ConfigError(f"{path} is not named .jsonl, .json, .parquet, .csv or .tsv. Save it as one of those.")
     with open_text(path) as file:
-        for where, row in _read_table(file, path, needed) if _suffix(path) in _TABLE else _read_json(file, path):
-            if not isinstance(row, dict):
-                raise ConfigError(f"{path}, {where}: expected an object with a key for each column, got {row!r:.60}.")
-            if len(line := json.dumps(row)) > 6 * MAX_ROW_CHARACTERS:
-                raise ConfigError(f"{path}, {where}: a row may be at most {MAX_ROW_CHARACTERS >> 20} MiB.")
-            yield line
+        read = _read_table(file, path, needed) if _suffix(path) in _TABLE else _read_json(file, path)
+        yield from _as_lines(path, read)
+
+
+def _as_lines(path: Path, rows: Iterator[tuple[str, Any]]) -> Iterator[str]:
+    for where, row in rows:
+        if not isinstance(row, dict):
+            raise ConfigError(f"{path}, {where}: expected an object with a key for each column, got {row!r:.60}.")
+        if len(line := json.dumps(row)) > 6 * MAX_ROW_CHARACTERS:
+            raise ConfigError(f"{path}, {where}: a row may be at most {MAX_ROW_CHARACTERS >> 20} MiB.")
+        yield line
 
 
 def _lines(file: TextIO, path: Path) -> Iterator[str]:

@@ -3,8 +3,8 @@
 Who waits for whom:
 - `_turn` is held for every collective call on the train group, so all ranks see those calls in one order.
 - A replica's `version` is None until it has confirmed its weights, and the dispatcher sends it nothing until then.
-- A lost replica is replaced by its own supervisor. A lost trainer or node comes out of `supervise` as WorkerLost,
-  and the caller builds a new fleet from the last checkpoint.
+- A lost replica or reward model is replaced by its own supervisor. A lost trainer or node comes out of `supervise`
+  as WorkerLost, and the caller builds a new fleet from the last checkpoint.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from baton.actors.rollout.actor import RolloutActor
+from baton.actors.rollout.reward_actor import RewardActor
 from baton.actors.train.actor import TrainActor
 from baton.config.schema import Config
 from baton.controller import cluster
@@ -24,7 +25,6 @@ from baton.controller.handles import Handle
 from baton.controller.placement import Placement
 from baton.controller.signals import first_of
 from baton.errors import WeightUpdateError
-from baton.rewards.calling import load_rewards
 from baton.types import Batch, Metrics, StepResult
 
 _CLOSE_SECONDS = 10
@@ -49,15 +49,18 @@ class Fleet:
         self._turn = asyncio.Lock()
         self._loaded, self._restored = asyncio.Event(), asyncio.Event()
         self.version = 0  # of the trainers' weights
-        compared = any(reward.takes_group for reward in load_rewards(config.rewards))
-        self.dispatcher = Dispatcher(lambda: self._replicas, config.rollout.max_concurrent_episodes, not compared)
+        self._models: dict[int, Handle] = {}  # reward models, by their place under `rewards`
+        self._models_loaded = {index: asyncio.Event() for index in placement.reward}
+        self._may_split = True  # until a replica, which loads the rewards anyway, says that one needs whole groups
+        self.dispatcher = self._new_dispatcher()
 
     async def supervise(self) -> NoReturn:
         """Starts every actor, side by side, and watches over them until it is cancelled."""
         await self._reservation.wait()
         self._trainers = [Handle(s, self._reservation.spawn(TrainActor, s)) for s in self._placement.train]
         self._replicas = [Handle(s, self._reservation.spawn(RolloutActor, s)) for s in self._placement.rollout]
-        await first_of(self._keep_trainers(), *map(self._keep_replica, range(len(self._replicas))))
+        replicas = map(self._keep_replica, range(len(self._replicas)))
+        await first_of(self._keep_trainers(), *replicas, *map(self._keep_model, self._placement.reward))
         raise AssertionError("supervisors end only by raising")
 
     async def load(self, folder: str | None) -> str | None:
@@ -101,7 +104,8 @@ class Fleet:
         await self._collective("export", folder.absolute(), cluster.this_node())
 
     async def usage(self) -> Metrics:
-        handles = [*self._trainers, *self._linked]
+        models = [model for index, model in self._models.items() if self._models_loaded[index].is_set()]
+        handles = [*self._trainers, *self._linked, *models]
         found = await _despite_losses(handle.call("usage", limit=self._limits.stuck_timeout) for handle in handles)
         return {f"{h.seat.name}/{name}": value for h, of in zip(handles, found) for name, value in (of or {}).items()}
 
@@ -116,9 +120,12 @@ class Fleet:
     async def close(self) -> None:
         self.dispatcher.close()
         await _despite_losses(replica.call("close", limit=_CLOSE_SECONDS) for replica in self._linked)
-        for handle in self._trainers + self._replicas:
+        for handle in [*self._trainers, *self._replicas, *self._models.values()]:
             handle.lose("was closed.")
         self._reservation.release()
+
+    def _new_dispatcher(self) -> Dispatcher:
+        return Dispatcher(lambda: self._replicas, self._config.rollout.max_concurrent_episodes, self._may_split)
 
     async def _collective(self, method: str, *arguments: Any) -> Any:
         async with self._turn:
@@ -138,7 +145,10 @@ class Fleet:
         while True:
             replica = self._replicas[index]
             try:
-                ranks = await replica.call("start", limit=self._limits.start_timeout)
+                ranks, whole_groups = await replica.call("start", limit=self._limits.start_timeout)
+                if whole_groups and self._may_split:  # nothing is submitted before `open` returns
+                    self._may_split = False
+                    self.dispatcher = self._new_dispatcher()
                 await first_of(replica.watch(self._limits.stuck_timeout), self._bring_in(index, ranks))
             except WorkerLost as loss:
                 self._linked.discard(replica)
@@ -152,8 +162,32 @@ class Fleet:
                 self._on_loss(loss)
                 self._replicas[index] = Handle(replica.seat, self._reservation.spawn(RolloutActor, replica.seat))
 
+    async def _keep_model(self, index: int) -> None:
+        seat = self._placement.reward[index]
+        while True:
+            model = self._models[index] = Handle(seat, self._reservation.spawn(RewardActor, seat))
+            try:
+                await model.call("start", index, limit=self._limits.start_timeout)
+                self._models_loaded[index].set()
+                await first_of(model.watch(self._limits.stuck_timeout), self._announce(index))
+            except WorkerLost as loss:
+                self._models_loaded[index].clear()
+                await cluster.settle()
+                if seat.bundle.node not in cluster.nodes():
+                    raise
+                self._on_loss(loss)
+
+    async def _announce(self, index: int) -> None:
+        """A replica that is started later is told in `_bring_in`."""
+        actors = {index: self._models[index].actor}
+        await _despite_losses(replica.call("use_reward_models", actors) for replica in self._replicas)
+        await asyncio.Future()
+
     async def _bring_in(self, index: int, ranks: int) -> None:
         replica, rollout = self._replicas[index], self._config.rollout
+        for place, loaded in self._models_loaded.items():
+            await loaded.wait()
+            await replica.call("use_reward_models", {place: self._models[place].actor})
         if self._trainers:
             await self._loaded.wait()
             sender = self._trainers[index % len(self._trainers)]

@@ -17,7 +17,7 @@ from baton.types import Episode, GroupRequest
 
 class Handle:
     def __init__(self, seat: Seat, actor: Any) -> None:
-        self.seat, self._actor = seat, actor
+        self.seat, self.actor = seat, actor
         self.holds = 0  # the version of its weights
         self.serving = False
         self.url: str | None = None
@@ -34,14 +34,14 @@ class Handle:
     async def call(self, method: str, *arguments: Any, limit: float | None = None) -> Any:
         try:
             async with asyncio.timeout(limit):
-                return await getattr(self._actor, method).remote(*arguments)
+                return await getattr(self.actor, method).remote(*arguments)
         except TimeoutError:
             raise self.lose(f"is stuck: it did not answer `{method}` within {limit or 0:g} s.") from None
         except RayError as error:
             raise self._explain(error) from None
 
     async def generate(self, request: GroupRequest, finished: Callable[[list[Episode]], None]) -> Any:
-        left, stream = len(request.indices), self._actor.generate.remote(request)
+        left, stream = len(request.indices), self.actor.generate.remote(request)
         try:
             async for reference in stream:
                 if not left:
@@ -66,7 +66,7 @@ class Handle:
         """Ends the actor, which also ends every wait on it. The first reason given is the one that is kept."""
         if not self._lost.done():
             self._lost.set_result(WorkerLost(self.seat.name, reason, raised))
-            ray.kill(self._actor)
+            ray.kill(self.actor)
         return self._lost.result()
 
     def _explain(self, error: RayError) -> Exception:

@@ -9,6 +9,7 @@ import json
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from baton.chat import ChatFormat
 from baton.config.schema import Config
@@ -116,6 +117,16 @@ def _weight_files(folder: Path) -> list[Path]:
     return sorted(folder.glob("*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
 
 
+def _adapter_parameters(model: Any, config: Config) -> int:
+    targets, head = tuple(f".{target}" for target in config.lora.targets), model.get_output_embeddings()
+    return sum(
+        (config.lora.rank or 0) * sum(module.weight.shape)
+        for name, module in model.named_modules()
+        if type(module).__name__ in ("Linear", "Conv1D")
+        if (f".{name}".endswith(targets) if targets else module is not head)
+    )
+
+
 def memory_estimate(config: Config, chat: ChatFormat, placement: Placement) -> list[str]:
     """A line for each side, from a model built on the meta device."""
     import torch
@@ -125,7 +136,10 @@ def memory_estimate(config: Config, chat: ChatFormat, placement: Placement) -> l
         model = AutoModelForCausalLM.from_config(chat.model_config, trust_remote_code=config.model.trust_remote_code)
     count, sizes, on_gpu = model.num_parameters(), Counter(chat.model_config.to_dict()), bool(placement.rollout[0].gpus)
     width = 2 if config.model.dtype == "bfloat16" or (config.model.dtype == "auto" and on_gpu) else 4
-    state = count * (8 + 8 * (config.train.optimizer == "adamw") + 4 * bool(config.algorithm.kl_coef))
+    trained = 8 + 8 * (config.train.optimizer == "adamw")  # bytes for each parameter that learns
+    state = 4 * count + trained * _adapter_parameters(model, config) if config.lora.rank else trained * count
+    state *= 2 if config.algorithm.resolved().advantage == "gae" else 1  # the value model
+    state += 4 * count * (config.algorithm.needs_reference and not config.lora.rank)
     hidden, layers = getattr(chat.model_config, "hidden_size", 0), getattr(chat.model_config, "num_hidden_layers", 0)
     per_layer = (14 * hidden + 4 * (sizes["intermediate_size"] or 4 * hidden)) * width
     per_token = layers * hidden * width + per_layer if config.train.activation_checkpointing else layers * per_layer

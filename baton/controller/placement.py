@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from baton.config.rules import needs_vllm
 from baton.config.schema import Config
 from baton.errors import ConfigError
+from baton.rewards.model import declared_models
 
 
 @dataclass(frozen=True)
@@ -43,10 +44,15 @@ class Placement:
     rollout: list[Seat]
     train: list[Seat]
     colocated: bool
+    reward: dict[int, Seat] = field(default_factory=dict)  # reward models, by their place under `rewards`
+
+    @property
+    def seats(self) -> list[Seat]:
+        return [*self.train, *self.rollout, *self.reward.values()]
 
     @property
     def bundles(self) -> list[Bundle]:
-        return list(dict.fromkeys(seat.bundle for seat in self.train + self.rollout))
+        return list(dict.fromkeys(seat.bundle for seat in self.seats))
 
     @property
     def trainers_own_gpus(self) -> bool:
@@ -56,7 +62,8 @@ class Placement:
         lines = []
         for node in dict.fromkeys(bundle.node for bundle in self.bundles):
             sides = []
-            for side, seats in (("train", self.train), ("rollout", self.rollout)):
+            models = [("reward", [seat]) for seat in self.reward.values()]
+            for side, seats in (("train", self.train), ("rollout", self.rollout), *models):
                 if here := [seat for seat in seats if seat.bundle.node == node]:
                     count, unit = (len(here[0].gpus), "GPU") if here[0].gpus else (here[0].threads, "CPU thread")
                     numbers = ", ".join(seat.name.split("-")[1] for seat in here)
@@ -79,6 +86,7 @@ def plan(config: Config, nodes: Sequence[Node], with_trainers: bool = True) -> P
         placement = _on_cpus(config, engine, [node for node in nodes if node.cpus] or nodes, train, rollout)
     if gpus and config.train.backend == "composer" and not placement.trainers_own_gpus:
         raise ConfigError("train.replicas: Composer needs a GPU for each. Lower it, or set train.backend: torch.")
+    _seat_reward_models(config, placement, nodes, gpus)
     _share_cpus(config, placement)
     return placement
 
@@ -141,12 +149,32 @@ def _on_gpus(config: Config, engine: str, nodes: Sequence[Node], train: list[str
     return Placement(engine, rollout_seats, train_seats, colocated)
 
 
+def _seat_reward_models(config: Config, placement: Placement, nodes: Sequence[Node], gpus: int) -> None:
+    """Each takes a GPU that is left over. Where the two sides share GPUs and none is left, it shares one too."""
+    for count, (index, args) in enumerate(declared_models(config.rewards).items()):
+        name, last = f"reward-{index}", placement.rollout[-1 - count % len(placement.rollout)].bundle
+        free = (node for node in nodes if node.gpus > sum(b.gpus for b in placement.bundles if b.node == node))
+        if not gpus or args.get("device") == "cpu":
+            placement.reward[index] = Seat(name, Bundle(last.node))
+        elif node := next(free, None):
+            placement.reward[index] = Seat(name, Bundle(node, 1), [0])
+        elif placement.colocated:
+            placement.reward[index] = Seat(name, last, [0])
+        else:
+            raise ConfigError(
+                f"rewards.{index}: the reward model needs a GPU, and all {gpus} are taken. Lower the replicas, or set "
+                f"cluster.colocate: true or rewards.{index}.args.device: cpu."
+            )
+
+
 def _share_cpus(config: Config, placement: Placement) -> None:
     """On-policy the two sides take turns, so each may use all of a node's cores. Otherwise they split them."""
     ranks = config.rollout.tensor_parallel * config.rollout.pipeline_parallel
-    everyone, wanted = placement.train + placement.rollout, config.cluster.cpus_per_actor
-    for side, processes in ((placement.train, 1), (placement.rollout, ranks)):
-        sharing = Counter(seat.bundle.node for seat in (everyone if config.algorithm.max_staleness else side))
+    everyone, wanted = placement.seats, config.cluster.cpus_per_actor
+    models = list(placement.reward.values())  # these work while the replicas do
+    for side, processes in ((placement.train, 1), (placement.rollout, ranks), (models, 1)):
+        together = side if side is placement.train else placement.rollout + models
+        sharing = Counter(seat.bundle.node for seat in (everyone if config.algorithm.max_staleness else together))
         for seat in side:
             cores = wanted or seat.bundle.node.cpus / sharing[seat.bundle.node]
             seat.threads = max(1, min(int(cores / processes), 8 if seat.gpus else 1024))

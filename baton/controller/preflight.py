@@ -15,8 +15,9 @@ from pathlib import Path
 
 import numpy as np
 
-from baton.actors.rollout.episodes import Task, as_messages
+from baton.actors.rollout.episodes import as_messages, with_prompt_text
 from baton.actors.rollout.prompting import ContextFull, Prompter
+from baton.actors.rollout.task import CHOICE, Task
 from baton.actors.train.composer_parts import build_parts, fsdp_settings
 from baton.actors.train.recipe import training_identity
 from baton.chat import ChatFormat
@@ -29,7 +30,7 @@ from baton.controller.signals import unless_stopped
 from baton.errors import ConfigError, one_line
 from baton.rewards.calling import Reward
 from baton.rewards.pool import RewardPool
-from baton.types import Episode, TokenSequence, Transcript
+from baton.types import Episode, TokenPrompt, TokenSequence, Transcript
 
 _SAMPLE_REPLIES = ("42", "The answer is 7.")
 _MAX_PROBLEMS = 10
@@ -66,9 +67,13 @@ def check_inputs(config: Config, problems: Problems) -> Checked | None:
         problems.extend(model_checks.misfits(config, prompter.chat))
     with problems.collect():
         task = Task(config.rollout)
+        if not config.rewards and not task.scores:
+            raise ConfigError("rewards: nothing would score an episode. Add one, or give the environment get_reward().")
     for i, entry in enumerate(config.rewards):
         with problems.collect():
-            rewards.append(Reward(entry, f"rewards.{i}"))
+            rewards.append(reward := Reward(entry, f"rewards.{i}"))
+            if reward.is_model:
+                reward.function.check(f"rewards.{i}")
     with problems.collect():
         trained = training_identity(config)
     if config.train.backend == "composer":
@@ -88,10 +93,15 @@ def check_inputs(config: Config, problems: Problems) -> Checked | None:
             if source is not None:
                 rows = Rows(source, split, config.data.subset, [*prompt_columns(config.data), *asked], key)
                 columns = list(rows[0])
-                for user in users:
+                fitting = []
+                for reward in rewards:
                     with problems.collect():
-                        user.check(columns)
-                checker = _RowChecker(config, prompter, task, [name for name in asked if name in columns])
+                        reward.check(columns, task is None or task.lends_environments)
+                        fitting.append(reward)
+                with problems.collect():
+                    if task:
+                        task.check(columns)
+                checker = _RowChecker(config, prompter, task, fitting, [name for name in asked if name in columns])
                 sets[key] = checker.check(rows, key, config.eval.max_rows if key == "data.eval" else None, notes)
     if problems or prompter is None:
         return None
@@ -106,9 +116,11 @@ def check_inputs(config: Config, problems: Problems) -> Checked | None:
 
 
 class _RowChecker:
-    def __init__(self, config: Config, prompter: Prompter | None, task: Task | None, columns: list[str]) -> None:
+    def __init__(
+        self, config: Config, prompter: Prompter | None, task: Task | None, rewards: list[Reward], columns: list[str]
+    ) -> None:
         self._config, self._prompter, self._columns = config, prompter, columns
-        self._schemas = task.toolbox.schemas if task else []
+        self._task, self._rewards, self._most_ids = task, rewards, 0
         self._longest: tuple[int, str] = 0, ""
         self._writes_own_prompt = bool(config.rollout.agent or config.rollout.environment)
 
@@ -144,21 +156,31 @@ class _RowChecker:
         return CheckedRows(rows, np.frombuffer(usable, np.int64), digest.hexdigest()[:16], self._longest_tokens())
 
     def _longest_tokens(self) -> int:
-        return len(self._prompter.chat.encode(self._longest[1])) if self._prompter else 0
+        return max(self._most_ids, len(self._prompter.chat.encode(self._longest[1])) if self._prompter else 0)
 
     def _fits(self, row: Row) -> bool:
         prompt = make_prompt(row, self._config.data)
         for name in self._columns:
             if name not in row:
                 column(row, name)
+        try:
+            for reward in self._rewards:
+                reward.mapped_columns(row)
+        except KeyError as error:
+            raise BadRow(f"there is no {error}, which a reward's `columns` names.") from None
+        if self._task and self._task.chooses and row.get(CHOICE) not in list(self._task.environments):
+            raise BadRow(f"the column '{CHOICE}' must be one of: {', '.join(self._task.environments)}.")
+        if isinstance(prompt, TokenPrompt):
+            return self._ids_fit(prompt.ids)
         contents = [prompt] if isinstance(prompt, str) else [message["content"] for message in prompt]
         if not contents or not (self._writes_own_prompt or any(content.strip() for content in contents)):
             raise BadRow("the prompt is empty.")
         if self._prompter is None:
             return True
         messages, chat = as_messages(prompt, self._config.data.system_prompt), self._prompter.chat
+        schemas = self._task.toolbox_for(row).schemas if self._task else []
         try:
-            size = len((text := self._prompter.tools.render(messages, self._schemas)).encode())
+            size = len((text := self._prompter.tools.render(messages, schemas)).encode())
             # A token is at least a byte, so most prompts need no tokenising.
             if (
                 size + 8 >= chat.max_context
@@ -172,6 +194,22 @@ class _RowChecker:
         except Exception as error:  # a chat template raises whatever it likes
             raise BadRow(f"the chat template cannot render it. {one_line(error)}") from None
 
+    def _ids_fit(self, ids: list[int]) -> bool:
+        data = self._config.data
+        if self._writes_own_prompt or self._config.rollout.tools or data.system_prompt is not None:
+            raise BadRow(
+                "a prompt of token ids is used as it is, so it cannot go with tools, an environment, an agent or "
+                "data.system_prompt. Give it as messages."
+            )
+        if self._prompter is None:
+            return True
+        chat = self._prompter.chat
+        if min(ids) < 0 or max(ids) >= chat.model_config.vocab_size:
+            raise BadRow("the prompt has ids outside the model's vocabulary. Tokenise it with this model's tokenizer.")
+        if fits := len(ids) < chat.max_context:
+            self._most_ids = max(self._most_ids, len(ids))
+        return fits
+
 
 def _name_rows(first: list[int], count: int) -> str:
     more = f" and {count - len(first):,} more" if count > len(first) else ""
@@ -179,9 +217,12 @@ def _name_rows(first: list[int], count: int) -> str:
 
 
 async def try_rewards(config: Config, checked: Checked, stop: asyncio.Event) -> None:
-    """Calls each reward on made-up replies, in real workers. One that fails on all of them is a problem."""
-    pool = RewardPool(config.rewards, len(config.rewards), config.rollout.reward_memory_gb)
-    block = PromptSource(config, checked.train).block(1)
+    """Calls each reward on made-up replies, in real workers. One that fails on all of them is a problem.
+
+    Reward models and rewards that take `environments` are left out, since nothing that they need is running.
+    """
+    pool = RewardPool(config.rewards, len(config.rewards), config.rollout.reward_memory_gb, config.train.steps)
+    block = [with_prompt_text(request, checked.chat) for request in PromptSource(config, checked.train).block(1)]
     failing: dict[str, str] | None = None
     try:
         for reply, request in zip(_SAMPLE_REPLIES, (block[0], block[-1])):

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from baton.config.schema import DataConfig
 from baton.errors import nearest
-from baton.types import Message, Prompt
+from baton.types import Message, Prompt, TokenPrompt
 
 if TYPE_CHECKING:
     from baton.controller.data import Row
@@ -44,10 +44,12 @@ def make_prompt(row: Row, config: DataConfig) -> Prompt:
             prompt = json.loads(prompt)
         except (ValueError, RecursionError):
             raise BadRow("the prompt looks like a list of messages, but is not valid JSON.") from None
+    if isinstance(prompt, list) and prompt and all(type(token) is int for token in prompt):
+        return TokenPrompt.of(prompt)
     if isinstance(prompt, list):
         return [_message(message) for message in prompt]
     if not isinstance(prompt, str):
-        raise BadRow(f"the column '{config.prompt_column}' must hold text or a list of messages.")
+        raise BadRow(f"the column '{config.prompt_column}' must hold text or a list of messages or of token ids.")
     return prompt
 
 

@@ -1,15 +1,17 @@
-"""A configured reward: its name, the arguments that it asks for, and what its result means."""
+"""A configured reward: its name, and the arguments that it asks for."""
 
-import math
-import numbers
-from collections.abc import Collection, Iterable, Sequence, Sized
-from typing import Any, cast
+from collections.abc import Collection, Sequence
+from typing import Any
 
 from baton import user_code
 from baton.config.schema import RewardConfig
 from baton.errors import ConfigError, nearest
+from baton.rewards import factories
 from baton.rewards.builtin import BUILT_IN
 from baton.rewards.conventions import Played, convention_for
+from baton.rewards.model import RewardModel
+from baton.rewards.remote import Remote
+from baton.rewards.results import Report
 from baton.types import GroupRequest
 
 OWN_SCORES = ("environment", "agent")
@@ -38,49 +40,82 @@ class Reward:
                 f"{key}.fn: '{config.fn}' is not a built-in reward ({', '.join(BUILT_IN)})."
                 f"{nearest(config.fn, BUILT_IN)} Name your own as file.py:function."
             )
-        self._config, self._key = config, key
+        self._config, self._key, self._args = config, key, config.args
         built_in = BUILT_IN.get(config.fn) if isinstance(config.fn, str) else None
-        self.function = built_in or user_code.load(config.fn, f"{key}.fn")
+        self.function: Any = built_in or user_code.load(config.fn, f"{key}.fn")
+        if config.factory or factories.is_factory(self.function):
+            self.function, self._args = factories.make(self.function, config.args, key, bool(built_in)), {}
         self._parameters = user_code.Parameters(self.function)
         convention = convention_for(self._parameters.names)
         self._offer, self.takes_group = convention.offer, convention.takes_group
         self.is_async = user_code.is_async(self.function)
+        self.is_model, self.is_remote = isinstance(self.function, RewardModel), isinstance(self.function, Remote)
+        self.takes_environments = self.takes_group and self._mentions("environments")
+        if self.is_remote:
+            self.function.timeout = config.timeout
 
-    def check(self, columns: Collection[str]) -> None:
-        for name in self._config.args:
-            if name not in self._parameters.names and not self._parameters.takes_any:
-                hint = nearest(name, self._parameters.names)
-                raise ConfigError(f"{self._key}.args.{name}: the function has no such parameter.{hint}")
-        self._parameters.check([*self._offer, *columns, *self._config.args], self._key)
+    @property
+    def runs_in_worker(self) -> bool:
+        return not (self.is_model or self.is_remote or self.takes_environments)
+
+    def check(self, columns: Collection[str], has_environments: bool = False) -> None:
+        factories.check_names(self._parameters, self._args, f"{self._key}.args")
+        factories.check_names(self._parameters, self._config.columns, f"{self._key}.columns")
+        for name, path in self._config.columns.items():
+            if path not in columns and path.partition(".")[0] not in columns:
+                raise ConfigError(
+                    f"{self._key}.columns.{name}: there is no column '{path}'.{nearest(path, columns)} "
+                    f"The columns are: {', '.join(columns)}."
+                )
+        if self.takes_environments and not has_environments and "environments" in self._parameters.required:
+            raise ConfigError(f"{self._key}: it asks for `environments`. Set rollout.environment to one of TRL's kind.")
+        fix = f" To use a column of another name, set {self._key}.columns."
+        self._parameters.check([*self._supplied, *columns], self._key, fix)
 
     @property
     def required_columns(self) -> list[str]:
-        return [name for name in self._parameters.required if name not in (*self._offer, *self._config.args)]
+        return [name for name in self._parameters.required if name not in self._supplied]
 
-    def arguments(self, request: GroupRequest, played: Played) -> dict[str, Any]:
-        columns = {name: [value] * len(played) if self.takes_group else value for name, value in request.data.items()}
+    def mapped_columns(self, row: dict[str, Any]) -> dict[str, Any]:
+        """Raises KeyError, with the path, for one that the row lacks."""
+        return {name: _lookup(row, path) for name, path in self._config.columns.items()}
+
+    def arguments(self, request: GroupRequest, played: Played, steps: int) -> dict[str, Any]:
+        def spread(columns: dict[str, Any]) -> dict[str, Any]:
+            return {name: [value] * len(played) if self.takes_group else value for name, value in columns.items()}
+
         offered = {name: find(request, played) for name, find in self._parameters.pick(self._offer).items()}
-        return self._parameters.pick(columns | offered | self._config.args)
+        if "trainer_state" in offered:
+            offered["trainer_state"].max_steps = steps
+        mapped = spread(self.mapped_columns(request.data))
+        return self._parameters.pick(spread(request.data) | offered | mapped | self._args)
 
-    def scores(self, result: Any, count: int) -> list[float | None]:
-        """What the function returned for `count` episodes, as one score for each."""
-        if not self.takes_group:
-            return [as_score(result["score"] if isinstance(result, dict) and "score" in result else result)]
-        if not isinstance(result, Sized) or len(result) != count:
-            raise TypeError(f"A reward that takes `completions` must return a list of {count}, not {result!r:.100}.")
-        return [as_score(value) for value in cast(Iterable[Any], result)]
+    def report(self, count: int) -> tuple[Report, dict[str, Any]]:
+        """For one call, with the arguments that write to it."""
+        report = Report(count, self.takes_group)
+        loggers = {"log_metric": report.log_metric, "log_extra": report.log_extra}
+        return report, self._parameters.pick(loggers) if self.takes_group else {}
+
+    @property
+    def _supplied(self) -> list[str]:
+        late = ("log_metric", "log_extra", "environments") if self.takes_group else ()
+        return [*self._offer, *late, *self._args, *self._config.columns]
+
+    def _mentions(self, name: str) -> bool:
+        """As a parameter, or as in `kwargs["environments"]`."""
+        function = getattr(self.function, "func", self.function)
+        code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
+        return name in self._parameters.names or (self._parameters.takes_any and name in getattr(code, "co_consts", ()))
 
 
 def load_rewards(configs: Sequence[RewardConfig]) -> list[Reward]:
     return [Reward(config, f"rewards.{i}") for i, config in enumerate(configs)]
 
 
-def as_score(value: Any) -> float | None:
-    """None and NaN both mean that the function could not score this episode."""
-    if getattr(value, "shape", None) == ():  # a NumPy or torch scalar
-        value = value.item()
-    if value is None:
-        return None
-    if not isinstance(value, numbers.Real) or math.isinf(value):
-        raise TypeError(f"A reward must be a finite number or None, but this one is {value!r:.100}.")
-    return None if math.isnan(value) else float(value)
+def _lookup(row: dict[str, Any], path: str) -> Any:
+    value: Any = row
+    for name in [path] if path in row else path.split("."):
+        if not isinstance(value, dict) or name not in value:
+            raise KeyError(path)
+        value = value[name]
+    return value

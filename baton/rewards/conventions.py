@@ -11,22 +11,18 @@ Played = Sequence[tuple[Episode, Transcript]]
 Offer = dict[str, Callable[[GroupRequest, Played], Any]]  # a value is worked out only if it is asked for
 
 
-def _reply(request: GroupRequest, transcript: Transcript) -> Any:
-    """Text for a text prompt, and otherwise the messages that follow the prompt."""
+def _halves(request: GroupRequest, transcript: Transcript) -> tuple[Any, Any]:
+    """The prompt and the completion: text for a text prompt, and otherwise messages, as the model saw them."""
     if isinstance(request.prompt, str):
-        return transcript.text
-    roles = [message["role"] for message in transcript.messages]
-    replies = [i for i, role in enumerate(roles) if role == "assistant"]
+        return request.prompt, transcript.text
+    replies = [i for i, message in enumerate(transcript.messages) if message["role"] == "assistant"]
     own = replies[sum(message["role"] == "assistant" for message in request.prompt) :]
-    return transcript.messages[own[0] if own else -1 :]
+    start = own[0] if own else -1
+    return transcript.messages[:start], transcript.messages[start:]
 
 
 def _sampled_ids(transcript: Transcript) -> list[int]:
     return [token for sequence in transcript.sequences for token in sequence.token_ids[sequence.loss_mask > 0].tolist()]
-
-
-def _ignore(*_: Any) -> None:
-    pass
 
 
 @dataclass(frozen=True)
@@ -46,12 +42,10 @@ OWN = Convention(
 )
 TRL = Convention(
     {
-        "completions": lambda request, played: [_reply(request, transcript) for _, transcript in played],
-        "prompts": lambda request, played: [request.prompt] * len(played),
+        "completions": lambda request, played: [_halves(request, transcript)[1] for _, transcript in played],
+        "prompts": lambda request, played: [_halves(request, transcript)[0] for _, transcript in played],
         "completion_ids": lambda _, played: [_sampled_ids(transcript) for _, transcript in played],
         "trainer_state": lambda request, _: SimpleNamespace(global_step=max(request.step - 1, 0)),
-        "log_extra": lambda *_: _ignore,
-        "log_metric": lambda *_: _ignore,
     },
     takes_group=True,
 )
@@ -68,4 +62,5 @@ VERL = Convention(
 
 
 def convention_for(parameters: Sequence[str]) -> Convention:
-    return TRL if "completions" in parameters else VERL if "solution_str" in parameters else OWN
+    batched = "completion" not in parameters and {"prompts", "completion_ids", "environments"} & set(parameters)
+    return TRL if "completions" in parameters or batched else VERL if "solution_str" in parameters else OWN

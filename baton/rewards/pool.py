@@ -2,6 +2,9 @@
 
 A blocking reward has a process to itself for the length of a call. Async rewards share one process, any number of
 calls at a time. A call that hangs, or whose process dies, is tried once more in a fresh process.
+
+Three kinds stay in the caller's process: those that only wait for a server or for a reward model, and those that
+need the live environments.
 """
 
 import asyncio
@@ -9,7 +12,7 @@ import itertools
 import os
 import socket
 import sys
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -20,9 +23,13 @@ from baton.errors import BatonError
 from baton.rewards import worker
 from baton.rewards.calling import load_rewards, reward_names
 from baton.rewards.conventions import Played
-from baton.types import GroupRequest
+from baton.rewards.results import Result
+from baton.types import GroupRequest, Message
+from baton.user_code import user_traceback
 
-Outcome = tuple[list[float | None] | None, str | None]  # the scores, or what went wrong
+Outcome = tuple[list[Result] | None, str | None]  # each episode's result, or what went wrong
+AskModel = Callable[[int, list[Message]], Awaitable[float]]  # takes the reward's index
+WithEnvironments = Callable[[Callable[..., Any], dict[str, Any]], Awaitable[Any]]  # calls a reward, adding them
 
 _ATTEMPTS = 2
 _START_SECONDS = 600
@@ -113,12 +120,22 @@ class _Process:
 
 
 class RewardPool:
-    def __init__(self, configs: Sequence[RewardConfig], size: int, memory_gb: float | None = None) -> None:
+    def __init__(
+        self,
+        configs: Sequence[RewardConfig],
+        size: int,
+        memory_gb: float | None = None,
+        steps: int = 0,
+        ask_model: AskModel | None = None,
+    ) -> None:
+        """`steps` is the run's length. Without `ask_model`, reward models give no score."""
+        self._steps, self._ask_model = steps, ask_model
         self._max_bytes = memory_gb * 2**30 if memory_gb else psutil.virtual_memory().total / 4
         self._configs = list(configs)
         self._names = reward_names(configs)
         self._rewards = load_rewards(configs)
         self.compares = any(reward.takes_group for reward in self._rewards)
+        self.takes_environments = any(reward.takes_environments for reward in self._rewards)
         self._slots = asyncio.Semaphore(size)
         self._idle: list[_Process] = []
         self._shared: _Process | None = None
@@ -126,25 +143,31 @@ class RewardPool:
 
     async def start(self) -> None:
         """Starts the first process, so that a file which cannot be imported there stops the run before it trains."""
-        if self._rewards:
+        if any(reward.runs_in_worker for reward in self._rewards):
             self._idle.append(process := self._spawn())
             await process.started
             await asyncio.sleep(0)
             if not process.usable:
                 raise BatonError("A reward worker died while importing the rewards. Its traceback is in the logs.")
 
-    async def score(self, request: GroupRequest, played: Played, as_group: bool = False) -> dict[str, str]:
+    async def score(
+        self, request: GroupRequest, played: Played, as_group: bool = False, beside: WithEnvironments | None = None
+    ) -> dict[str, str]:
         """Adds scores to one episode, or `as_group` to a group's, from the rewards that take just that.
 
         Returns what went wrong with each reward that failed, by name. Its episodes are then unscored.
+        Without `beside`, a reward that takes `environments` gives no score.
         """
         chosen = [i for i, reward in enumerate(self._rewards) if reward.takes_group == as_group and played]
         errors = {}
-        for i, (scores, why) in zip(chosen, await asyncio.gather(*(self._score(i, request, played) for i in chosen))):
+        outcomes = await asyncio.gather(*(self._score(i, request, played, beside) for i in chosen))
+        for i, (results, why) in zip(chosen, outcomes):
             if why:
                 errors[self._names[i]] = f"The reward '{self._names[i]}' failed. {why}"
             for place, (episode, _) in enumerate(played):
-                episode.scores[self._names[i]] = scores[place] if scores else None
+                episode.scores[self._names[i]], extras = results[place] if results else (None, {})
+                for name, value in extras.items():
+                    episode.extras[f"{self._names[i]}/{name}" if name in episode.extras else name] = value
                 episode.error = episode.error or errors.get(self._names[i])
         return errors
 
@@ -152,9 +175,14 @@ class RewardPool:
         for process in self._all:
             process.kill()
 
-    async def _score(self, index: int, request: GroupRequest, played: Played) -> Outcome:
+    async def _score(
+        self, index: int, request: GroupRequest, played: Played, beside: WithEnvironments | None
+    ) -> Outcome:
         reward = self._rewards[index]
-        call = index, reward.arguments(request, played), len(played), self._configs[index].timeout
+        arguments = reward.arguments(request, played, self._steps)
+        if not reward.runs_in_worker:
+            return await self._score_here(index, arguments, len(played), beside)
+        call = index, arguments, len(played), self._configs[index].timeout
         for attempt in range(_ATTEMPTS):
             if reward.is_async and attempt == 0:
                 if self._shared is None or not self._shared.usable:
@@ -168,6 +196,27 @@ class RewardPool:
             if error is None:
                 break
         return score, error
+
+    async def _score_here(
+        self, index: int, arguments: dict[str, Any], count: int, beside: WithEnvironments | None
+    ) -> Outcome:
+        reward, timeout = self._rewards[index], self._configs[index].timeout
+        report, loggers = reward.report(count)
+        try:
+            async with asyncio.timeout(timeout if reward.takes_environments else None) as limit:
+                if reward.is_remote:
+                    value = await reward.function(**arguments)
+                elif reward.is_model and self._ask_model:
+                    value = await self._ask_model(index, reward.function(**arguments))
+                elif reward.takes_environments and beside:
+                    value = await beside(reward.function, arguments | loggers)
+                else:
+                    return None, None
+            return report.results(value), None
+        except BatonError as error:
+            return None, str(error)
+        except Exception as error:
+            return None, f"It ran past its timeout of {timeout:g} s." if limit.expired() else user_traceback(error)
 
     def _lease(self, fresh: bool) -> _Process:
         self._idle = [process for process in self._idle if process.usable]

@@ -38,11 +38,12 @@ async def _serve(connection: socket.socket) -> None:
 
     async def answer(call: int, reward: Reward, arguments: dict[str, Any], count: int) -> None:
         try:
+            report, loggers = reward.report(count)
             if reward.is_async:
-                value = await reward.function(**arguments)
+                value = await reward.function(**arguments | loggers)
             else:
-                value = _outside_the_loop(reward, arguments)
-            send(writer, (call, reward.scores(value, count), None))
+                value = _outside_the_loop(reward, arguments | loggers)
+            send(writer, (call, report.results(value), None))
         except (Exception, SystemExit) as error:
             send(writer, (call, None, user_traceback(error)))
 

@@ -1,11 +1,14 @@
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
+import transformers
 from harness import ROOT
 
 from baton.config.load import load_config
 from baton.controller import environment
 from baton.controller.launchers import Launch, detect
+from baton.controller.model_checks import memory_estimate
 from baton.controller.placement import Node, plan
 from baton.errors import ConfigError
 
@@ -111,3 +114,28 @@ def test_variables_that_belong_to_one_node_are_not_forwarded(monkeypatch):
         monkeypatch.setenv(name, "1")
     forwarded = environment.worker_variables(load_config(ROOT / "yamls/demo.yaml", ["env.MINE=2"]))
     assert forwarded.keys() & {*shared, *own, "MINE"} == {*shared, "MINE"}
+
+
+def test_a_reward_model_takes_a_free_gpu_or_shares_one_or_is_refused():
+    declared = "rewards=[gsm8k, {fn: reward_model, args: {model: m}}]"
+    roomy, single = place([2, 1], declared), place([1], declared)
+    assert len(set(devices(roomy.seats))) == 3 and roomy.describe()[1] == "host1: reward 1 (1 GPU)"
+    assert len(devices(single.seats)) == 3 and len(set(devices(single.seats))) == 1
+    assert place([2], declared, "rewards.1.args.device=cpu").reward[1].gpus == []
+    assert [seat.threads for seat in place([0], declared).seats] == [8, 4, 4]
+    with pytest.raises(ConfigError, match=r"rewards\.1: the reward model needs a GPU"):
+        place([2], declared)
+
+
+def test_the_memory_estimate_counts_the_reference_adapters_and_the_value_model():
+    sizes = {"hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32, "vocab_size": 32000}
+    chat = SimpleNamespace(model_config=transformers.LlamaConfig(**sizes))
+
+    def gib(*overrides):
+        line = memory_estimate(load_config(ROOT / "yamls/demo.yaml", overrides), chat, place([0]))[0]
+        return pytest.approx(float(line.split()[3]) * 2**30, abs=2**30 / 20)
+
+    count, adapters = 6_738_415_616, 32 * 64 * (4 * 2 * 4096 + 3 * (4096 + 11008))
+    assert gib() == 16 * count
+    assert gib("algorithm.kl_stop=1", "algorithm.name=ppo") == 36 * count
+    assert gib("lora.rank=64", "algorithm.kl_coef=0.1") == 4 * count + 16 * adapters

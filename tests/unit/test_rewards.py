@@ -1,6 +1,7 @@
 import asyncio
 import json
 import os
+import re
 import signal
 import time
 
@@ -11,8 +12,9 @@ from harness import ROOT, is_running, wait_for
 
 from baton.config.schema import RewardConfig
 from baton.controller.tracking import legal_name
-from baton.rewards.builtin import gsm8k
-from baton.rewards.calling import reward_names
+from baton.errors import ConfigError
+from baton.rewards.answers import gsm8k
+from baton.rewards.calling import Reward, reward_names
 from baton.rewards.pool import RewardPool
 from baton.types import Episode, GroupRequest, TokenSequence, Transcript
 
@@ -50,11 +52,11 @@ def test_gsm8k_judges_the_final_number(completion, answer, score):
     assert gsm8k(completion, answer) == score
 
 
-def score_all(completions, *rewards, memory_gb=None, prompt="p", **columns):
+def score_all(completions, *rewards, memory_gb=None, prompt="p", extras=None, **columns):
     """Through real worker processes, all of which must be gone afterwards."""
 
     async def main():
-        pool = RewardPool(rewards, 1, memory_gb)
+        pool = RewardPool(rewards, 1, memory_gb, steps=9)
         await pool.start()
         request = GroupRequest(3, 0, 0, {"answer": 4, "completion": "gold"} | columns, prompt, range(0), (), 1.0)
         sequence = TokenSequence(np.array([7, 8, 9]), np.array([0, 1, 1]), np.zeros(3), np.zeros(3))
@@ -70,6 +72,8 @@ def score_all(completions, *rewards, memory_gb=None, prompt="p", **columns):
         try:
             errors = await asyncio.gather(*(pool.score(request, [pair]) for pair in played))
             shared = await pool.score(request, played, as_group=True)
+            if extras is not None:
+                extras.extend(episode.extras for episode, _ in played)
             return [(episode.scores, own | shared) for (episode, _), own in zip(played, errors)]
         finally:
             pool.close()
@@ -182,12 +186,15 @@ def test_names_are_distinct_and_legal_in_mlflow():
 
 
 def test_a_trl_reward_gets_its_whole_group_in_order():
-    def ranked(prompts, completions, completion_ids, answer, trainer_state, log_metric, **_):
-        log_metric("ignored", 1)
+    def ranked(prompts, completions, completion_ids, answer, trainer_state, log_metric, **more):
+        log_metric("left", trainer_state.max_steps - trainer_state.global_step)
+        more["log_extra"]("said", completions)
         assert (prompts, completion_ids, answer, trainer_state.global_step) == (["p"] * 3, [[8, 9]] * 3, [4] * 3, 2)
         return np.argsort(completions)
 
-    outcomes = score_all("bca", RewardConfig(fn=ranked), RewardConfig(fn=lambda completions: [1], name="short"))
+    rewards, extras = [RewardConfig(fn=ranked), RewardConfig(fn=lambda completions: [1], name="short")], []
+    outcomes = score_all("bca", *rewards, extras=extras)
+    assert extras == [{"left": 7, "said": text} for text in "bca"]
     assert [scores for scores, _ in outcomes] == [{"ranked": rank, "short": None} for rank in (2, 0, 1)]
     assert "must return a list of 3" in outcomes[0][1]["short"]
 
@@ -212,3 +219,124 @@ def test_a_verl_reward_reads_verls_columns():
         {"r": 1},
         {"r": 0},
     ]
+
+
+def built_in(name, **args):
+    return Reward(RewardConfig(fn=name, args=args), "rewards.0").function
+
+
+@pytest.mark.parametrize(
+    ("completion", "answer", "score"),
+    [
+        (r"So $\boxed{0.5}$.", r"\frac{1}{2}", 1),
+        (r"\boxed{2\sqrt{2}}", r"We get 3 and then $\boxed{\sqrt{8}}$.", 1),
+        (r"\boxed{(x+1)^2}", "$x^2+2x+1$", 1),
+        (r"\boxed{3}", r"3\pi", 0),
+        ("The answer is 1,072.", "3 + 4\n#### 1,072", 1),
+        (r"\boxed{0.00001}", 1e-5, 1),
+        (r"\boxed{0}", 0, 1),
+        ("no idea", 4, 0),
+        ("4", "", None),
+        ("4", None, None),
+    ],
+)
+def test_math_compares_values_not_spellings(completion, answer, score):
+    assert built_in("math")(completion, answer) == score
+
+
+@pytest.mark.parametrize(
+    ("completion", "chosen"),
+    {
+        "B": "B",
+        " (b)\n": "B",
+        "**C.** Paris": "C",
+        "A good guess is hard. The answer is **(D)**.": "D",
+        "Answer: A. No, wait. Final answer: c": "C",
+        "The correct answer is option B, since A is false.": "B",
+        r"$\boxed{\text{E}}$": "E",
+        "<think>The answer is A.</think><answer>B</answer>": "B",
+        "I would pick (C) here.": "C",
+        "Answer: I": "I",
+        "Answer: I think it is (B)": "B",
+        "The answer is a city.": None,
+        "A cat sat.": None,
+        "The answer is A or B.": None,
+        "A. one\nB. two\nC. three": None,
+        "Either (A) or (B)": None,
+        "": None,
+    }.items(),
+)
+def test_multiple_choice_rewards_one_letter_at_most(completion, chosen):
+    reward = built_in("multiple_choice")
+    assert [letter for letter in "ABCDEFGHIJ" if reward(completion, letter)] == [chosen] * bool(chosen)
+
+
+def test_multiple_choice_reads_an_answer_as_a_letter_or_a_place():
+    assert [built_in("multiple_choice")("B", answer) for answer in ("b", "(B)", 1, "1", 0, 10, "AB", None)] == [
+        *[1] * 4,
+        0,
+        *[None] * 3,
+    ]
+    assert built_in("multiple_choice", letters="1234")("Answer: 1", "1") == 1
+
+
+def test_exact_match_format_length_and_unfinished():
+    plain, tagged = built_in("exact_match"), built_in("exact_match", pattern="<a>(.*?)</a>", ignore_case=True)
+    assert [plain(" New  York\n", answer) for answer in ("New York", "new york", ["NY", "New York"], None)] == [
+        1,
+        0,
+        1,
+        None,
+    ]
+    assert [tagged(text, "Rome") for text in ("<a>Oslo</a> <a>ROME</a>", "<a>Rome</a><a>Oslo</a>", "Rome")] == [1, 0, 0]
+    assert [built_in("format", pattern=r"\A<t>.*</t>")(text) for text in ("<t>a\nb</t> c", " <t></t>")] == [1, 0]
+    episodes = [{"sequences": [{"loss_mask": [0, 1]}, {"loss_mask": [0] + [1] * (n - 1)}]} for n in (1, 3, 9)]
+    assert [built_in("length", zero_at=2, one_at=6)(episode) for episode in episodes] == [0, 0.25, 1]
+    assert [built_in("length", zero_at=4, one_at=3)(episode) for episode in episodes] == [1, 1, 0]
+    assert [built_in("unfinished")(reason) for reason in ("stop", "length", "max_turns")] == [0, -1, -1]
+
+
+SERVER = {"url": "http://127.0.0.1:1"}
+
+
+@pytest.mark.parametrize(
+    ("entry", "message"),
+    [
+        ({"fn": "format", "args": {"pattern": "(a"}}, "args.pattern: not a valid regular expression"),
+        ({"fn": "format"}, "args.pattern: this reward needs it"),
+        ({"fn": "format", "args": {"patern": "a"}}, "Did you mean 'pattern'"),
+        ({"fn": "exact_match", "args": {"pattern": "(a)(b)"}}, "at most one group"),
+        ({"fn": "length", "args": {"one_at": "many"}}, "args.one_at: expected a valid integer"),
+        ({"fn": "length", "args": {"one_at": 0}}, "two different counts"),
+        ({"fn": "multiple_choice", "args": {"letters": "A-D"}}, "args.letters"),
+        ({"fn": "math"}, "set rewards.0.columns"),
+        ({"fn": "math", "columns": {"answer": "soluton"}}, "Did you mean 'solution'"),
+        ({"fn": "math", "columns": {"anser": "solution"}}, "Did you mean 'answer'"),
+        ({"fn": "reward_model", "args": {"model": "m", "device": "tpu"}}, "args.device: expected 'auto' or 'cpu'"),
+        ({"fn": "http", "args": {"url": "localhost:80"}}, "args.url: expected an address"),
+        ({"fn": "http", "args": {"url": "http://me:hunter2@127.0.0.1"}}, "args.url: a secret"),
+        ({"fn": "http", "args": {"url": "http://127.0.0.1/?api_key=hunter2"}}, "args.url: a secret"),
+        ({"fn": "http", "args": SERVER | {"api_key": "hunter2\nmore"}}, "args.api_key: a header"),
+        ({"fn": "http", "args": SERVER | {"api_key": ["hunter2"]}}, "args.api_key: expected a valid string"),
+        ({"fn": "http", "args": SERVER | {"max_concurrent": 0}}, "args.max_concurrent"),
+        ({"fn": "judge", "args": SERVER | {"model": "m", "rubric": " "}}, "args.rubric"),
+        ({"fn": "trl.rewards:get_repetition_penalty_reward", "args": {"max_penalty": 1}}, "should not be positive"),
+        ({"fn": lambda: 3, "factory": True}, "must give a function"),
+        ({"fn": lambda environments: []}, "Set rollout.environment"),
+    ],
+)
+def test_bad_args_are_refused_by_key(entry, message):
+    with pytest.raises(ConfigError, match=re.escape(message)) as caught:
+        Reward(RewardConfig(**entry), "rewards.0").check(["prompt", "solution"])
+    assert str(caught.value).startswith("rewards.0") and "hunter2" not in str(caught.value)
+
+
+def test_extras_are_json_and_two_rewards_keep_their_own():
+    def make(note):
+        return lambda: {"score": 1, "note": note, "odd": [np.float32(2), float("nan"), {3}], "long": "x" * 10**6}
+
+    rewards = [RewardConfig(fn=make, name=name, args={"note": name}, factory=True) for name in "ab"]
+    found = []
+    assert score_all(["x"], *rewards, extras=found) == [({"a": 1, "b": 1}, {})]
+    (extras,) = found
+    assert (extras["note"], extras["b/note"], extras["odd"], len(extras["long"])) == ("a", "b", [2, None, "{3}"], 16384)

@@ -6,8 +6,9 @@ import asyncio
 import time
 from collections.abc import AsyncIterator
 from contextlib import aclosing
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from baton.actors.rollout.reward_actor import RewardActors
 from baton.actors.worker import Setup, Worker
 from baton.types import Episode, GroupRequest, Metrics, Receipt, Transcript
 
@@ -23,19 +24,29 @@ class RolloutActor(Worker):
         self._progress = 0.0, time.monotonic()
         self._counters: Metrics = {}
         self._engine: Engine | None = None
+        self._models = RewardActors()
 
-    async def start(self) -> int:
-        """Loads the model. Returns how many ranks will receive weights."""
+    async def start(self) -> tuple[int, bool]:
+        """Loads the model. Returns how many ranks will receive weights, and whether a reward needs whole groups."""
         from baton.actors.rollout.episodes import EpisodeRunner
         from baton.rewards.pool import RewardPool
 
         config = self.setup.config
         engine, self._prompter = await asyncio.to_thread(self._load)
-        self._rewards = RewardPool(config.rewards, config.rollout.reward_workers, config.rollout.reward_memory_gb)
+        self._rewards = RewardPool(
+            config.rewards,
+            config.rollout.reward_workers,
+            config.rollout.reward_memory_gb,
+            config.train.steps,
+            self._models.score,
+        )
         await self._rewards.start()
         self._runner = EpisodeRunner(config, engine, self._prompter, self._rewards)
         self._engine = engine
-        return engine.ranks
+        return engine.ranks, self._rewards.compares
+
+    def use_reward_models(self, actors: dict[int, Any]) -> None:
+        self._models.update(actors)
 
     async def open_endpoint(self) -> str:
         from baton.actors.rollout.endpoint import Endpoint

@@ -4,61 +4,45 @@ from __future__ import annotations
 
 import asyncio
 import copy
-from collections.abc import AsyncGenerator, Collection
+from collections.abc import AsyncGenerator, Callable
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from baton import user_code
 from baton.actors.rollout.conversation import Conversation
 from baton.actors.rollout.engine import Engine
-from baton.actors.rollout.prompting import ContextFull, Prompter, Turn
-from baton.actors.rollout.tools import Toolbox
+from baton.actors.rollout.prompting import Context, ContextFull, Prompter, Turn
+from baton.actors.rollout.task import CHOICE, Task
+from baton.actors.rollout.tool_environments import ToolEnvironment
+from baton.actors.rollout.tools import Owner, Toolbox
 from baton.actors.rollout.user_calls import UserThread
-from baton.config.schema import Config, RolloutConfig
-from baton.errors import ConfigError
-from baton.rewards.calling import as_score
+from baton.config.schema import Config
+from baton.rewards.conventions import Played
 from baton.rewards.pool import RewardPool
-from baton.types import Episode, GroupRequest, Message, Prompt, Transcript
+from baton.rewards.results import as_score
+from baton.types import Episode, GroupRequest, Message, Prompt, TokenPrompt, Transcript
 from baton.user_code import Parameters
 
 if TYPE_CHECKING:
     from baton.actors.rollout.endpoint import Endpoint
+    from baton.chat import ChatFormat
 
 _CLOSE_SECONDS = 10
 
 
 def as_messages(prompt: Prompt, system_prompt: str | None) -> list[Message]:
-    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else copy.deepcopy(prompt)
+    messages = [{"role": "user", "content": str(prompt)}] if isinstance(prompt, str) else copy.deepcopy(prompt)
     if system_prompt is not None and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": system_prompt})
     return messages
 
 
-class Task:
-    """The user's tools, environment and agent."""
-
-    def __init__(self, config: RolloutConfig) -> None:
-        self.toolbox = Toolbox(config.tools, config.tool_timeout)
-        self.environment = config.environment and user_code.load(config.environment, "rollout.environment")
-        self.agent: Any = config.agent and user_code.load(config.agent, "rollout.agent")
-        self._askers: dict[str, Parameters] = {}  # by config key
-        if self.agent:
-            self._askers["rollout.agent"] = Parameters(self.agent)
-        if self.environment:
-            if not isinstance(self.environment, type) or not hasattr(self.environment, "step"):
-                raise ConfigError("rollout.environment: expected a class with a method step(reply).")
-            self._askers["rollout.environment"] = Parameters(self.environment)
-            if hasattr(self.environment, "reset"):
-                self._askers["rollout.environment.reset"] = Parameters(self.environment.reset, skip_self=True)
-        self._offered = ["row", "prompt", *(["base_url", "model", "api_key", "messages"] if self.agent else [])]
-
-    @property
-    def required_columns(self) -> list[str]:
-        return [name for asker in self._askers.values() for name in asker.required if name not in self._offered]
-
-    def check(self, columns: Collection[str]) -> None:
-        for key, asker in self._askers.items():
-            asker.check([*self._offered, *columns], key)
+def with_prompt_text(request: GroupRequest, chat: ChatFormat) -> GroupRequest:
+    if not isinstance(prompt := request.prompt, TokenPrompt):
+        return request
+    return replace(request, prompt=TokenPrompt.of(prompt.ids, chat.decode(prompt.ids, special=False)))
 
 
 class EpisodeRunner:
@@ -70,11 +54,13 @@ class EpisodeRunner:
 
     async def run_group(self, request: GroupRequest) -> AsyncGenerator[list[tuple[Episode, Transcript]], None]:
         """Yields scored episodes as they finish; or all at once, if a reward compares them."""
-        tasks = [asyncio.create_task(self.run(request, index)) for index in request.indices]
+        owners: dict[int, Owner] = {}  # by index: the environments that a reward will look at
+        kept = owners if self._rewards.takes_environments else None
+        tasks = [asyncio.create_task(self.run(request, index, kept)) for index in request.indices]
         try:
             if self._rewards.compares:
                 played = await asyncio.gather(*tasks)
-                await self._rewards.score(request, [pair for pair in played if pair[0].finish_reason != "error"], True)
+                await self._compare(request, [pair for pair in played if pair[0].finish_reason != "error"], owners)
                 yield played
                 return
             waiting = set(tasks)
@@ -84,13 +70,32 @@ class EpisodeRunner:
         finally:
             for task in tasks:
                 task.cancel()
+            while owners:
+                self._task.environment_for(request.data).release(owners.popitem()[1])
 
-    async def run(self, request: GroupRequest, index: int) -> tuple[Episode, Transcript]:
+    async def _compare(self, request: GroupRequest, played: Played, owners: dict[int, Owner]) -> None:
+        async def beside(reward: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+            if owners:
+                arguments = arguments | {"environments": [owners[episode.index].instance for episode, _ in played]}
+            elif self._task.lends_environments:  # this row's environment is of the other kind
+                return [None] * len(played)
+            with UserThread() as thread:
+                return await thread.call(reward, **arguments)
+
+        if await self._rewards.score(with_prompt_text(request, self._prompter.chat), played, True, beside):
+            for owner in owners.values():  # a call that timed out may still be using them
+                owner.sound = False
+
+    async def run(
+        self, request: GroupRequest, index: int, kept: dict[int, Owner] | None = None
+    ) -> tuple[Episode, Transcript]:
+        """If `kept` is given, the episode's environment is left there for the caller to release."""
+        request = with_prompt_text(request, self._prompter.chat)
         episode = Episode(request.step, request.row, request.group, index)
         keep_cache = self._config.rollout.max_turns > 1
         talk = Conversation(self._engine, self._prompter, (*request.seed, index), request.temperature, keep_cache)
         async with self._slots:
-            await self._play(request, episode, talk)
+            await self._play(request, episode, talk, kept)
         if talk.engine_error:
             raise talk.engine_error
         transcript = _wrap_up(episode, talk)
@@ -98,15 +103,24 @@ class EpisodeRunner:
             await self._rewards.score(request, [(episode, transcript)])
         return episode, transcript
 
-    async def _play(self, request: GroupRequest, episode: Episode, talk: Conversation) -> None:
+    async def _play(
+        self, request: GroupRequest, episode: Episode, talk: Conversation, kept: dict[int, Owner] | None
+    ) -> None:
         messages = as_messages(request.prompt, self._config.data.system_prompt)
         data, prompt = copy.deepcopy((request.data, request.prompt))  # episodes must not see each other's changes
         offered = data | {"row": data, "prompt": prompt}
-        play = self._play_agent if self._task.agent else self._play_turns
+        kind = self._task.environment_for(data)
         with UserThread() as thread:
             try:
                 async with asyncio.timeout(self._config.rollout.episode_timeout) as limit:
-                    episode.ending = await play(messages, offered, episode, talk, thread)
+                    if isinstance(prompt, TokenPrompt):
+                        context = Context(messages, [], {}, str(prompt), prompt.ids)
+                        episode.ending = self._ending(await talk.reply(context, self._config.rollout.max_new_tokens))
+                    elif isinstance(kind, ToolEnvironment):
+                        episode.ending = await self._play_with_tools(kind, messages, offered, episode, talk, kept)
+                    else:
+                        play = self._play_agent if self._task.agent else self._play_turns
+                        episode.ending = await play(messages, offered, episode, talk, thread)
             except ContextFull:
                 episode.ending = "context_full"
             except Exception as error:
@@ -134,35 +148,69 @@ class EpisodeRunner:
     async def _play_turns(
         self, messages: list[Message], offered: dict[str, Any], episode: Episode, talk: Conversation, thread: UserThread
     ) -> str:
-        if not (kind := self._task.environment):
-            return await self._take_turns(messages, None, episode, talk, thread)
+        toolbox = self._task.toolbox_for(offered["row"])
+        if not (kind := self._task.environment_for(offered["row"])):
+            return await self._take_turns(messages, toolbox, episode, talk)
         environment = await thread.call(kind, **Parameters(kind).pick(offered))
         try:
             if hasattr(environment, "reset"):
                 opening = await thread.call(environment.reset, **Parameters(environment.reset).pick(offered))
-                if opening and messages[-1]["role"] == "user":
-                    messages[-1]["content"] = "\n\n".join(filter(None, [messages[-1]["content"], str(opening)]))
-                elif opening:
-                    messages.append({"role": "user", "content": str(opening)})
-            return await self._take_turns(messages, environment, episode, talk, thread)
+                _add_opening(messages, opening, gap="\n\n")
+            return await self._take_turns(messages, toolbox, episode, talk, step=partial(thread.call, environment.step))
         finally:
             if hasattr(environment, "close"):
                 with suppress(TimeoutError):
                     await asyncio.wait_for(thread.call(environment.close), _CLOSE_SECONDS)
 
+    async def _play_with_tools(
+        self,
+        kind: ToolEnvironment,
+        messages: list[Message],
+        offered: dict[str, Any],
+        episode: Episode,
+        talk: Conversation,
+        kept: dict[int, Owner] | None,
+    ) -> str:
+        row = {name: value for name, value in offered["row"].items() if name != CHOICE or not self._task.chooses}
+        arguments = kind.reset.pick({name: offered[name] for name in kind.reset.names if name in offered} | row)
+        owner = await kind.lease()
+        try:
+            _add_opening(messages, await owner.thread.call(owner.instance.reset, **arguments), gap="")
+            try:
+                ending = await self._take_turns(messages, kind.toolbox, episode, talk, owner)
+            except ContextFull:
+                ending = "context_full"
+            if kind.scores:
+                episode.scores["environment"] = as_score(await owner.thread.call(owner.instance.get_reward))
+            return ending
+        except BaseException:
+            owner.sound, kept = False, None
+            raise
+        finally:
+            if kept is None:
+                kind.release(owner)
+            else:
+                kept[episode.index] = owner
+
     async def _take_turns(
-        self, messages: list[Message], environment: Any, episode: Episode, talk: Conversation, thread: UserThread
+        self,
+        messages: list[Message],
+        toolbox: Toolbox,
+        episode: Episode,
+        talk: Conversation,
+        owner: Owner | None = None,
+        step: Callable[[str], Any] | None = None,
     ) -> str:
         rollout = self._config.rollout
         for turns_left in reversed(range(rollout.max_turns)):
-            context = self._prompter.context(messages, self._task.toolbox.schemas, talk.turns[-1:])
+            context = self._prompter.context(messages, toolbox.schemas, talk.turns[-1:])
             turn = await talk.reply(context, rollout.max_new_tokens)
             if "tool_calls" in turn.message or (turn.problem and not turn.cut_off):
-                answers = await self._call_tools(turn, episode) if turns_left else []
-            elif environment is None:
+                answers = await _call_tools(turn, episode, toolbox, owner) if turns_left else []
+            elif step is None:
                 return self._ending(turn)
             else:
-                observation, reward, done = _outcome(await thread.call(environment.step, turn.message["content"]))
+                observation, reward, done = _outcome(await step(turn.message["content"]))
                 if reward is not None:
                     episode.scores["environment"] = (episode.scores.get("environment") or 0.0) + reward
                 if done:
@@ -173,20 +221,32 @@ class EpisodeRunner:
             messages = [*messages, turn.message, *answers]
         return "max_turns"
 
-    async def _call_tools(self, turn: Turn, episode: Episode) -> list[Message]:
-        calls = turn.message.get("tool_calls", [])
-        results = await asyncio.gather(*(self._task.toolbox.call(**call["function"]) for call in calls))
-        episode.tool_calls += len(calls) or 1
-        episode.tool_errors += sum(failed for _, failed in results) if calls else 1
-        return [
-            {"role": "tool", "tool_call_id": call["id"], "name": call["function"]["name"], "content": text}
-            for call, (text, _) in zip(calls, results)
-        ] or [{"role": "tool", "content": f"Error: {turn.problem}"}]
-
     def _ending(self, last: Turn) -> str:
         if not last.cut_off:
             return "stop"
         return "context_full" if len(last.ids) >= self._prompter.chat.max_context else "length"
+
+
+async def _call_tools(turn: Turn, episode: Episode, toolbox: Toolbox, owner: Owner | None) -> list[Message]:
+    """An environment's methods share its state, so there the calls run one after another."""
+    calls = turn.message.get("tool_calls", [])
+    if owner:
+        results = [await toolbox.call(**call["function"], owner=owner) for call in calls]
+    else:
+        results = await asyncio.gather(*(toolbox.call(**call["function"]) for call in calls))
+    episode.tool_calls += len(calls) or 1
+    episode.tool_errors += sum(failed for _, failed in results) if calls else 1
+    return [
+        {"role": "tool", "tool_call_id": call["id"], "name": call["function"]["name"], "content": text}
+        for call, (text, _) in zip(calls, results)
+    ] or [{"role": "tool", "content": f"Error: {turn.problem}"}]
+
+
+def _add_opening(messages: list[Message], opening: Any, gap: str) -> None:
+    if opening and messages[-1]["role"] == "user":
+        messages[-1]["content"] = gap.join(filter(None, [messages[-1]["content"], str(opening)]))
+    elif opening:
+        messages.append({"role": "user", "content": str(opening)})
 
 
 def _outcome(result: Any) -> tuple[str, float | None, bool]:

@@ -6,6 +6,7 @@ import json
 import re
 import typing
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import pydantic
@@ -16,26 +17,36 @@ from baton.config.keys import Code
 from baton.errors import ConfigError, one_line
 
 
+@dataclass
+class Owner:
+    """An environment whose methods are tools, and the thread that all of its calls run on."""
+
+    instance: Any
+    thread: UserThread
+    sound: bool = True  # fit for another episode
+
+
 class Toolbox:
     def __init__(self, tools: Sequence[Code], timeout: float) -> None:
         self._timeout = timeout
-        self._tools: dict[str, tuple[Callable[..., Any], Any]] = {}
+        self._tools: dict[str, tuple[Callable[..., Any] | None, Any]] = {}  # None for a method of the owner's
         self.schemas: list[dict[str, Any]] = []
         for i, code in enumerate(tools):
-            key, name = f"rollout.tools.{i}", user_code.name_of(code)
-            function = user_code.load(code, key)
-            if name in self._tools:
-                raise ConfigError(f"{key}: there are two tools named '{name}'. Rename one.")
-            try:
-                description, model = _describe(function)
-                parameters = _without_titles(model.model_json_schema())
-            except (pydantic.PydanticUserError, NameError, TypeError) as error:
-                raise ConfigError(f"{key}: its parameters cannot be given in JSON. {one_line(error)}") from None
-            self._tools[name] = function, model
-            schema = {"name": name, "description": description, "parameters": parameters}
-            self.schemas.append({"type": "function", "function": schema})
+            self.add(user_code.name_of(code), user_code.load(code, f"rollout.tools.{i}"), f"rollout.tools.{i}")
 
-    async def call(self, name: str, arguments: dict[str, Any]) -> tuple[str, bool]:
+    def add(self, name: str, function: Callable[..., Any], key: str, is_method: bool = False) -> None:
+        if name in self._tools:
+            raise ConfigError(f"{key}: there are two tools named '{name}'. Rename one.")
+        try:
+            description, model = _describe(function, is_method)
+            parameters = _without_titles(model.model_json_schema())
+        except (pydantic.PydanticUserError, NameError, TypeError) as error:
+            raise ConfigError(f"{key}: its parameters cannot be given in JSON. {one_line(error)}") from None
+        self._tools[name] = None if is_method else function, model
+        schema = {"name": name, "description": description, "parameters": parameters}
+        self.schemas.append({"type": "function", "function": schema})
+
+    async def call(self, name: str, arguments: dict[str, Any], owner: Owner | None = None) -> tuple[str, bool]:
         """The text for the model, and whether the call failed."""
         if name not in self._tools:
             return f"Error: there is no tool '{name}'. The tools are: {', '.join(self._tools)}.", True
@@ -49,17 +60,23 @@ class Toolbox:
         try:
             with UserThread() as thread:
                 async with asyncio.timeout(self._timeout) as limit:
-                    result = await thread.call(function, **given)
+                    if function is None:
+                        assert owner is not None
+                        result = await owner.thread.call(getattr(owner.instance, name), **given)
+                    else:
+                        result = await thread.call(function, **given)
             text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
             return text.encode(errors="replace").decode(), False
         except Exception as error:
+            if owner and function is None and limit.expired():
+                owner.sound = False
             return (
                 f"Error: timed out after {self._timeout:g} s." if limit.expired() else f"Error: {one_line(error)}",
                 True,
             )
 
 
-def _describe(function: Callable[..., Any]) -> tuple[str, Any]:
+def _describe(function: Callable[..., Any], skip_self: bool) -> tuple[str, Any]:
     """The docstring's summary, and a model of the signature with descriptions from `Args:` or `:param` lines."""
     doc = inspect.getdoc(function) or ""
     summary, *rest = re.split(r"(?m)^(?=(?:Args|Arguments|Returns|Raises):|:param )", doc, maxsplit=1)
@@ -67,7 +84,7 @@ def _describe(function: Callable[..., Any]) -> tuple[str, Any]:
     meanings = {name: " ".join(text.split()) for _, name, text in entries}
     hints = typing.get_type_hints(function, include_extras=True) if inspect.isroutine(function) else {}
     fields: dict[str, Any] = {}
-    for name, parameter in inspect.signature(function).parameters.items():
+    for name, parameter in list(inspect.signature(function).parameters.items())[skip_self:]:
         if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
             default = ... if parameter.default is parameter.empty else parameter.default
             described: dict[str, Any] = {"description": meanings[name]} if name in meanings else {}

@@ -25,6 +25,9 @@ class UserThread:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         if self._calls is not None:
             self._calls.put(None)
 

@@ -1,0 +1,97 @@
+"""The actor that holds a reward model, and a rollout replica's way to reach it."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from typing import TYPE_CHECKING, Any
+
+from ray.exceptions import RayActorError
+
+from baton.actors.worker import Setup, Worker
+from baton.errors import BatonError, one_line
+from baton.types import Message
+
+if TYPE_CHECKING:
+    from baton.rewards.classifier import Classifier
+
+
+class RewardActor(Worker):
+    """What arrives while one batch is on the device, from any replica, makes up the next."""
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self._waiting: list[tuple[list[Message], asyncio.Future[float | str]]] = []
+        self._arrived = asyncio.Event()
+        self._busy_since: float | None = None
+
+    async def start(self, index: int) -> None:
+        try:
+            self._classifier = await asyncio.to_thread(self._load, index)
+        except Exception as error:
+            raise BatonError(f"rewards.{index}: the reward model could not be loaded. {one_line(error)}") from None
+        self._serving = asyncio.create_task(self._serve())
+
+    async def score(self, messages: list[Message]) -> float | str:
+        """The score, or what went wrong."""
+        self._waiting.append((messages, answer := asyncio.get_running_loop().create_future()))
+        self._arrived.set()
+        return await answer
+
+    def stalled_for(self) -> float:
+        return 0.0 if self._busy_since is None else time.monotonic() - self._busy_since
+
+    async def _serve(self) -> None:
+        while await self._arrived.wait():
+            self._arrived.clear()
+            waiting, self._waiting = self._waiting, []
+            results = await asyncio.to_thread(self._score_all, [messages for messages, _ in waiting])
+            for (_, answer), result in zip(waiting, results):
+                if not answer.done():
+                    answer.set_result(result)
+
+    def _score_all(self, conversations: list[list[Message]]) -> list[float | str]:
+        results: dict[int, float | str] = {}
+        try:
+            sequences = [self._classifier.encode(messages) for messages in conversations]
+            for places in self._classifier.batches(sequences):
+                self._busy_since = time.monotonic()
+                results.update(zip(places, self._classifier.score([sequences[place] for place in places])))
+        except Exception as error:
+            if len(conversations) == 1:
+                return [one_line(error)]
+            return [self._score_all([messages])[0] for messages in conversations]  # so that only the culprit fails
+        finally:
+            self._busy_since = None
+        return [results[place] for place in range(len(conversations))]
+
+    def _load(self, index: int) -> Classifier:
+        from baton.actors.models import compute_dtype
+        from baton.rewards.calling import Reward
+        from baton.rewards.classifier import Classifier
+
+        settings = Reward(self.setup.config.rewards[index], f"rewards.{index}").function
+        return Classifier(settings, self.device, compute_dtype(settings.dtype, self.device))
+
+
+class RewardActors:
+    """A call to an actor that is lost waits for its successor. The controller's time limits bound that wait."""
+
+    def __init__(self) -> None:
+        self._actors: dict[int, Any] = {}
+
+    def update(self, actors: dict[int, Any]) -> None:
+        self._actors |= actors
+
+    async def score(self, index: int, messages: list[Message]) -> float:
+        while True:
+            actor = self._actors[index]
+            try:
+                result = await actor.score.remote(messages)
+            except RayActorError:
+                while self._actors[index] is actor:
+                    await asyncio.sleep(0.1)
+                continue
+            if isinstance(result, str):
+                raise BatonError(result)
+            return result

@@ -1,0 +1,53 @@
+"""Runs a reward model on batches of conversations."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import torch
+import transformers
+
+from baton.rewards.model import RewardModel
+from baton.types import Message
+
+
+class Classifier:
+    def __init__(self, settings: RewardModel, device: torch.device, dtype: torch.dtype) -> None:
+        name, trust = settings.model, {"trust_remote_code": settings.trust_remote_code}
+        transformers.logging.disable_progress_bar()
+        self._settings, self._device = settings, device
+        self._tokenizer = transformers.AutoTokenizer.from_pretrained(name, truncation_side="left", **trust)
+        model = transformers.AutoModelForSequenceClassification.from_pretrained(name, dtype=dtype, **trust)
+        self._model = model.to(device).eval()
+        self._config = model.config.get_text_config()
+        self._config.use_cache = False
+        self._pad: int | None = self._config.pad_token_id
+        own_limit = getattr(self._config, "max_position_embeddings", None)
+        self._limit = min(filter(None, (settings.max_tokens, own_limit, self._tokenizer.model_max_length, 2**31)))
+
+    def encode(self, messages: list[Message]) -> list[int]:
+        """A conversation that is too long loses its start, so that the reply is still read."""
+        if templated := bool(self._tokenizer.chat_template):
+            text = self._tokenizer.apply_chat_template(messages, tokenize=False)
+        else:
+            text = "\n\n".join(message.get("content") or "" for message in messages)
+        return self._tokenizer.encode(text, add_special_tokens=not templated, truncation=True, max_length=self._limit)
+
+    def batches(self, sequences: Sequence[list[int]]) -> Iterator[list[int]]:
+        """Places in `sequences`, of like lengths, that fit `batch_tokens` with their padding."""
+        left = sorted(range(len(sequences)), key=lambda place: -len(sequences[place]))
+        while left:
+            size = max(1, self._settings.batch_tokens // max(1, len(sequences[left[0]])))
+            yield left[:size]
+            left = left[size:]
+
+    @torch.inference_mode()
+    def score(self, sequences: Sequence[list[int]]) -> list[float]:
+        if (pad := self._pad) is None:  # the head reads the last token that is not padding, so none may end on it
+            pad = min(set(range(len(sequences) + 1)) - {ids[-1] for ids in sequences})
+            self._model.config.pad_token_id = self._config.pad_token_id = pad
+        width = max(map(len, sequences))
+        ids = torch.tensor([ids + [pad] * (width - len(ids)) for ids in sequences], device=self._device)
+        mask = torch.arange(width) < torch.tensor([len(ids) for ids in sequences])[:, None]
+        logits = self._model(input_ids=ids, attention_mask=mask.long().to(self._device)).logits
+        return logits[:, self._settings.label or 0].float().tolist()
