@@ -68,7 +68,10 @@ def run(tmp_path, model_folder):
     return run
 
 
-def test_every_reward_in_the_trl_package_gives_what_trl_gets_from_it(run):
+def test_every_reward_in_the_trl_package_gives_what_trl_gets_from_it(run, monkeypatch):
+    # TRL would take the folder tests/vllm for that package.
+    monkeypatch.setattr(sys, "path", [entry for entry in sys.path if Path(entry) != ROOT / "tests"])
+    import accelerate
     import torch
     import trl.rewards
     from trl import GRPOTrainer
@@ -102,8 +105,6 @@ def test_every_reward_in_the_trl_package_gives_what_trl_gets_from_it(run):
         _log_completion_extra=logged.setdefault,
         _log_metric=None,
     )
-    import accelerate
-
     accelerate.PartialState(cpu=True)  # TRL's logger needs one
     chat = engine.chat
     ids = [

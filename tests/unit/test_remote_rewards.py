@@ -7,9 +7,11 @@ from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+import tiny
 from harness import free_port
 from test_rewards import score_all
 
+from baton.config.save import public_tree
 from baton.config.schema import RewardConfig
 from baton.rewards import remote
 
@@ -85,8 +87,8 @@ def test_calls_are_limited_and_time_in_the_queue_is_not_a_timeout():
         return 200, 1
 
     with serving(answer) as (url, _):
-        outcomes = score_all(map(str, range(24)), scorer(url, timeout=1, max_concurrent=3, retries=0))
-    assert outcomes == [({"http": 1}, {})] * 24
+        outcomes = score_all(map(str, range(33)), scorer(url, timeout=1.5, max_concurrent=3, retries=0))
+    assert outcomes == [({"http": 1}, {})] * 33
     assert max(counts) == 3
 
 
@@ -122,6 +124,12 @@ def test_a_failure_leaves_the_episode_unscored_and_shows_no_secret(answer, tries
         ((scores, errors),) = score_all("a", scorer(url, timeout=0.5, retries=1))
     assert (scores, len(seen)) == ({"http": None}, tries)
     assert cause in errors["http"] and "hunter2" not in errors["http"]
+
+
+def test_keys_and_secret_headers_stay_out_of_the_saved_config():
+    config = tiny.config("model")
+    config.rewards = [scorer("http://127.0.0.1", headers=dict.fromkeys(("X-Api-Key", "X-Auth", "Cookie"), KEY))]
+    assert "hunter2" not in json.dumps(public_tree(config))
 
 
 def test_a_server_that_is_down_is_named():
