@@ -49,7 +49,7 @@ install-composer:
 	$(BIN)/python $(PIP) --no-deps composer
 
 test-vllm: .venv-vllm/.installed
-	.venv-vllm/bin/python -m pytest tests/vllm
+	.venv-vllm/bin/python -m pytest tests/with_vllm
 
 test-composer: .venv-vllm/.installed
-	.venv-vllm/bin/python -m pytest tests/composer
+	.venv-vllm/bin/python -m pytest tests/with_composer

@@ -21,7 +21,7 @@ from baton.types import Episode, TokenSequence, Transcript
 LR = 0.5
 
 
-def make_episodes(model, rewards, lengths=(2, 50, 7, 3), noise=0.0, temperature=1.0, seed=0):
+def make_episodes(model, rewards, lengths=(2, 50, 7, 3), noise=0.0, temperature=1.0, seed=0, version=0):
     """Random replies to one prompt per group. Every third episode has two turns, and every fifth two sequences."""
     rng, episodes = np.random.default_rng(seed), []
     for group, scores in enumerate(rewards):
@@ -38,7 +38,7 @@ def make_episodes(model, rewards, lengths=(2, 50, 7, 3), noise=0.0, temperature=
                         size=len(ids) - 1
                     )
                 sequences.append(
-                    {"token_ids": ids, "loss_mask": mask, "logprobs": [0.0, *sampler], "versions": [0] * len(ids)}
+                    {"token_ids": ids, "loss_mask": mask, "logprobs": [0.0, *sampler], "versions": [version] * len(ids)}
                 )
             episodes.append({"group": group, "index": index, "reward": reward, "sequences": sequences})
     return episodes
@@ -67,9 +67,9 @@ def weights_of(backend):
     return {name: tensor.clone() for names, tensor in backend.weights(torch.float32) for name in names}
 
 
-def start(folder, device="cpu", dtype="float32", rollout=None, algorithm=None, **train):
+def start(folder, device="cpu", dtype="float32", rollout=None, algorithm=None, lora=None, **train):
     train = {"optimizer": "sgd", "lr": LR, "max_grad_norm": None} | train
-    config = tiny.config(folder, dtype, train=train, rollout=rollout or {}, algorithm=algorithm or {})
+    config = tiny.config(folder, dtype, train=train, rollout=rollout or {}, algorithm=algorithm or {}, lora=lora or {})
     backend = open_backend(config, torch.device(device, 0) if device == "cuda" else torch.device(device))
     return backend, Learner(config, backend)
 

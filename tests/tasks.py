@@ -12,6 +12,10 @@ def sometimes_unscored(completion):
     return None if zlib.crc32(completion.encode()) % 5 == 0 else varied(completion)
 
 
+def flat_on_odd_rows(completion, answer):
+    return 0.5 if answer % 2 else varied(completion)
+
+
 def place_in_group(completions):
     return [i / len(completions) for i in range(len(completions))]
 

@@ -77,7 +77,7 @@ def save_model(folder, family="llama", seed=0, template=TEMPLATE, eos="<|im_end|
 
 def config(model, dtype="float32", **sections):
     """A Config without going through pydantic."""
-    kinds = {"rollout": schema.RolloutConfig, "train": schema.TrainConfig, "algorithm": schema.AlgorithmConfig}
+    kinds = schema.Config.__annotations__
     return schema.Config(
         model=schema.ModelConfig(name=model, dtype=dtype),
         data=schema.DataConfig(train="unused"),

@@ -26,7 +26,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "dapo": _GRPO | {"clip_high": 0.28, "refills": 3, "overlong_share": 0.2},
     "gspo": _GRPO | {"loss": "sequence_clipped", "normalizer": "episodes", "clip_low": 3e-4, "clip_high": 4e-4},
     "cispo": _GRPO | {"loss": "clipped_weight", "clip_low": 1.0, "clip_high": 4.0},
-    "rloo": _GRPO | _KL_IN_REWARD | {"advantage": "leave_one_out", "loss": "whole_clipped", "normalizer": "sum"},
+    "rloo": _GRPO | _KL_IN_REWARD | {"advantage": "leave_one_out", "loss": "whole_clipped", "normalizer": "sums"},
     "reinforce_pp": _GRPO | _KL_IN_REWARD | {"advantage": "returns", "whiten": True},
     "ppo": _GRPO | _KL_IN_REWARD | {"advantage": "gae", "whiten": True},
 }

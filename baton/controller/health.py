@@ -66,7 +66,7 @@ class Health:
                 "trainer's on average, on what should be the same weights. That is too much to be rounding: a weight "
                 "update did not take, or the engine computes another model. Try the other rollout.engine."
             )
-        if metrics["update/skipped"]:
+        if metrics["update/skipped"] and (metrics["tokens/in_loss"] or not metrics["groups/dropped"]):
             why = "its gradient was not finite" if metrics["tokens/in_loss"] else "it had no token to train on"
             self._report("skipped_update", f"Step {metrics['step']} left the weights as they were: {why}.")
         symptoms = {
@@ -76,7 +76,7 @@ class Health:
             "Nearly every episode runs out of turns. Raise rollout.max_turns.": metrics["endings/max_turns"] > 0.9,
             "Every group's rewards are equal, so there is nothing to learn from. Unless the task is solved, compare "
             "the reward with the answers in episodes/, or use easier prompts or larger groups.": (
-                metrics["groups/flat"] == 1
+                metrics["groups/flat"] == 1 and self._config.rollout.generations_per_prompt > 1
             ),
             "The sampler's and the trainer's log-probs differ widely on the same weights. Try model.dtype: float32 "
             "to see whether rounding is the cause.": metrics["logprob_error/mean"] > 0.1,

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import TypeVar
 
-from ray.exceptions import ObjectLostError, RayError
+from ray.exceptions import ObjectLostError
 
 from baton.actors.train.advantages import weighted_rewards
 from baton.config.schema import Config
@@ -15,6 +15,7 @@ from baton.controller import cluster
 from baton.controller.checkpoints import Checkpoint, Checkpoints
 from baton.controller.dispatch import WorkerLost
 from baton.controller.draws import PromptSource, eval_block
+from baton.controller.feed import Feed
 from baton.controller.fleet import Fleet
 from baton.controller.loop import train_steps
 from baton.controller.metrics import Stopwatch, eval_metrics, step_metrics
@@ -24,7 +25,7 @@ from baton.controller.recorder import Recorder
 from baton.controller.signals import Stopped, first_of, unless_stopped
 from baton.errors import BatonError, ConfigError
 from baton.rewards.calling import reward_weights
-from baton.types import Batch, StepResult
+from baton.types import Batch, Metrics, StepResult
 
 T = TypeVar("T")
 _STOP_SECONDS = 5
@@ -34,6 +35,7 @@ class Run:
     def __init__(self, config: Config, checked: Checked, recorder: Recorder, stop: asyncio.Event) -> None:
         self.config, self._checked, self._recorder, self._stop = config, checked, recorder, stop
         self._checkpoints = Checkpoints(config)
+        self.last_step = config.train.steps  # unless algorithm.kl_stop brings it forward
         self._saved = 0  # the step of the newest checkpoint
         self._idle = 0.0  # the dispatcher's count when the last step ended
 
@@ -80,23 +82,24 @@ class Run:
         usage = await fleet.usage()
         idle, self._idle = fleet.dispatcher.idle_seconds() - self._idle, fleet.dispatcher.idle_seconds()
         await self._recorder.step(batch, result, step_metrics(batch, result, watch.metrics(), idle) | usage)
+        self._finish_if_far(batch.step, result.metrics)
 
     async def evaluate_if_due(self, fleet: Fleet) -> None:
         step, every, data = fleet.version, self.config.eval.every, self._checked.eval
-        due = step in (0, self.config.train.steps) or (every and step % every == 0)
+        due = step in (0, self.last_step) or (every and step % every == 0)
         if data and due and not self._recorder.has_evaluated(step):
             batch = await self.unless_stopped(fleet.dispatcher.submit(eval_block(self.config, data, step), step))
             rewards = weighted_rewards(batch.episodes, reward_weights(self.config.rewards))
             await self._recorder.evaluation(batch, eval_metrics(batch, rewards))
 
-    async def save_if_due(self, fleet: Fleet, prompts: PromptSource, stopping: bool = False) -> None:
+    async def save_if_due(self, fleet: Fleet, feed: Feed, stopping: bool = False) -> None:
         step, every = fleet.version, self.config.checkpoint.every
-        if not every or step == self._saved or not (stopping or step % every == 0 or step == self.config.train.steps):
+        if not every or step == self._saved or not (stopping or step % every == 0 or step == self.last_step):
             return
         await self._recorder.folder.flush()  # a resumed run will not write these steps' episodes again
         checkpoint = Checkpoint(
             step,
-            step * self.config.train.prompts_per_step,
+            feed.positions[step],
             self._checked.identity,
             self.config.output_dir,
             self._recorder.tracker.run_id,
@@ -118,6 +121,11 @@ class Run:
         if stopping:
             self._recorder.console.say(f"Saved step {step}. Run the same command to go on.")
 
+    def _finish_if_far(self, step: int, metrics: Metrics) -> None:
+        if (limit := self.config.algorithm.kl_stop) and metrics.get("kl", 0) >= limit and step < self.last_step:
+            self.last_step = step
+            self._recorder.event("kl_stop", f"The KL is {metrics['kl']:.3g}, past algorithm.kl_stop, so the run ends.")
+
     def _replica_lost(self, loss: WorkerLost) -> None:
         self._recorder.health.worker_lost(loss, "Replacing it")
 
@@ -131,20 +139,24 @@ class Run:
     async def _drive(self, fleet: Fleet) -> None:
         await self.unless_stopped(asyncio.to_thread(self._recorder.tracker.check))
         start = await self.unless_stopped(self._restore(fleet))
-        self._saved, prompts = start.step, PromptSource(self.config, self._checked.train, start.position)
+        self._saved, self.last_step = start.step, self.config.train.steps
+        prompts = PromptSource(self.config, self._checked.train, start.position)
+        feed = Feed(self.config, prompts, fleet.dispatcher, start.step)
         await self._recorder.rewind(start.step)
+        self._finish_if_far(start.step, self._recorder.final_metrics())
         await self.unless_stopped(fleet.open(start.step))
         try:
             await self.evaluate_if_due(fleet)
             self._idle = fleet.dispatcher.idle_seconds()
-            await train_steps(self, fleet, prompts)
+            await train_steps(self, fleet, feed)
         except Stopped:
-            with suppress(RayError):  # SIGTERM may have reached Ray's processes too
-                await self.save_if_due(fleet, prompts, stopping=True)
+            await self.save_if_due(fleet, feed, stopping=True)
             raise
         folder = self._recorder.folder
         folder.empty_model_folder()
         self._checked.chat.tokenizer.save_pretrained(folder.model)
+        if self.config.lora.rank:
+            (folder.model / "adapter").mkdir()
         await fleet.export(folder.model)
         await folder.flush()
         folder.update_state(finished=fleet.version)

@@ -5,18 +5,18 @@ import pytest
 import reference
 import torch
 
-from baton.actors.train.advantages import group_advantages, weighted_rewards
-from baton.actors.train.losses import clipped_loss
+from baton.actors.train.advantages import group_normalized, weighted_rewards
+from baton.actors.train.losses import clipped
 from baton.types import Episode
 
 
 def test_a_group_id_and_not_the_order_decides_the_baseline():
     groups = np.random.default_rng(0).permutation([0, 0, 0, 0, 1, 1, 1, 1])
-    assert group_advantages(groups.astype(float), groups.tolist()).tolist() == [0] * 8
+    assert group_normalized(groups.astype(float), groups.tolist()).tolist() == [0] * 8
 
 
 def test_unequal_groups_keep_their_own_statistics():
-    advantages = group_advantages(np.array([0, 1, 0, 1, 5, 5, 5, 9.0]), [0, 0, 0, 0, 1, 1, 1, 2])
+    advantages = group_normalized(np.array([0, 1, 0, 1, 5, 5, 5, 9.0]), [0, 0, 0, 0, 1, 1, 1, 2])
     assert advantages[4:].tolist() == [0] * 4
     assert advantages[:4] == pytest.approx(np.array([-1, 1, -1, 1]) * 0.5 / (math.sqrt(1 / 3) + 1e-4))
 
@@ -26,7 +26,7 @@ def test_unequal_groups_keep_their_own_statistics():
 )
 def test_advantages_match_exact_arithmetic(rewards):
     expected = reference.advantages([{"group": 0, "reward": reward} for reward in rewards])
-    found = group_advantages(np.array(rewards, dtype=float), [0] * len(rewards))
+    found = group_normalized(np.array(rewards, dtype=float), [0] * len(rewards))
     assert found == pytest.approx(expected, rel=1e-9, abs=0)
 
 
@@ -39,5 +39,5 @@ def test_a_reward_is_the_weighted_sum_of_the_scores_that_exist():
 
 def test_the_clip_stops_the_gradient_only_on_the_side_that_the_advantage_favours():
     logprobs = torch.tensor([0.5, 1.5, 0.5, 1.5]).log().requires_grad_()
-    clipped_loss(logprobs, torch.zeros(4), torch.tensor([1.0, 1, -1, -1]), 0.2, 0.2).sum().backward()
+    clipped(logprobs, torch.zeros(4), torch.tensor([1.0, 1, -1, -1]), 0.2, 0.2).sum().backward()
     assert logprobs.grad.tolist() == pytest.approx([-0.5, 0, 0, 1.5])

@@ -85,7 +85,7 @@ class TrainActor(Worker):
         return result if self._rank == 0 else None
 
     def abandon(self) -> None:
-        """Gives up the step in progress at its next pass, leaving the weights as they were, ready to be saved."""
+        """Gives up the step in progress at its next pass, unless it has already changed the weights."""
         self._abandoning = True
 
     async def send_weights(self, version: int, replicas: list[int]) -> tuple[Receipt, list[int]]:
@@ -109,12 +109,12 @@ class TrainActor(Worker):
     async def save(self, folder: str) -> str | None:
         from baton.actors.train.shard_files import save_tensors
 
-        return await self._work(lambda: save_tensors(self._backend.tensors(), folder, self._beat))
+        return await self._work(lambda: save_tensors(self._learner.tensors(), folder, self._beat))
 
     async def load(self, folder: str) -> str | None:
         from baton.actors.train.shard_files import load_tensors
 
-        return await self._work(lambda: load_tensors(self._backend.tensors(), folder, self._beat))
+        return await self._work(lambda: load_tensors(self._learner.tensors(), folder, self._beat))
 
     async def export(self, folder: Path, node: str) -> None:
         """Writes the model into `folder` on the Ray node `node`."""
@@ -139,7 +139,7 @@ class TrainActor(Worker):
         from baton.actors.train.sharding import all_reduce
 
         self._beat()
-        if all_reduce(torch.tensor(int(self._abandoning), device=self.device), "MAX"):
+        if all_reduce(torch.tensor(int(self._abandoning and not self._learner.updating), device=self.device), "MAX"):
             raise _Abandoned
 
     async def _work(self, function: Callable[[], T]) -> T:

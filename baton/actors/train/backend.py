@@ -11,20 +11,21 @@ import torch
 from torch import Tensor
 
 from baton.actors.models import compute_dtype
+from baton.actors.train import lora
 from baton.actors.train.packing import Pack, filler_pack
-from baton.actors.train.policy import Policy
-from baton.actors.train.sharding import all_reduce, local, reshard, whole
+from baton.actors.train.policy import Policy, Scores
+from baton.actors.train.sharding import all_reduce, load_policy, local, reshard, whole
 from baton.actors.weights import NamedWeight
 from baton.config.schema import Config, TrainConfig
 from baton.types import Metrics
 
 # A pack, and its term of the loss as a function of its log-probs. The batch's loss is the sum over packs and ranks.
-Microbatch = tuple[Pack, Callable[[Tensor], Tensor]]
+Microbatch = tuple[Pack, Callable[[Scores], Tensor]]
 
 
 def filler_microbatch() -> Microbatch:
     """For a rank that has run out of work, since sharded ranks must all make the same number of passes."""
-    return filler_pack(), lambda logprobs: logprobs.sum() * 0
+    return filler_pack(), lambda scores: scores.logprobs.sum() * 0
 
 
 class Backend(ABC):
@@ -39,35 +40,51 @@ class Backend(ABC):
         self.before_pass: Callable[[], None] = lambda: None  # may raise, on all ranks at once, to give up the update
 
     @abstractmethod
-    def update(self, microbatches: Sequence[Microbatch], step: int) -> Metrics:
+    def update(self, microbatches: Sequence[Microbatch], step: int, number: int = 0) -> Metrics:
         """One optimizer step, skipped if the gradient is not finite. Every rank has the same number of micro-batches.
 
-        Returns at least `lr` and `grad_norm`, which is from before clipping.
+        `number` counts the updates of one step. Returns at least `lr` and `grad_norm`, which is from before clipping.
         """
 
     def weights(self, dtype: torch.dtype, file_layout: bool = False) -> Iterator[NamedWeight]:
-        """Whole tensors, a few at a time. `file_layout` gives them the names and shapes they have in a saved model."""
+        """Whole tensors, a few at a time, with any adapters merged in.
+
+        `file_layout` gives them the names and shapes that they have in a saved model.
+        """
         from transformers.core_model_loading import revert_weight_conversion
 
         reshard(self.policy)
+        adapted = {layer.weight: layer for layer in lora.adapted_layers(self.policy)}
+
+        def gathered(parameter: Tensor) -> Tensor:
+            if (layer := adapted.get(parameter)) is None:
+                return whole(parameter, dtype)
+            parts = (whole(part, torch.float32) for part in (parameter, *lora.factors(layer)))
+            return lora.merged(layer, *parts).to(dtype)
+
         aliases: dict[Tensor, list[str]] = {}
         for name, parameter in self.policy.model.named_parameters(remove_duplicate=False):
-            aliases.setdefault(parameter, []).append(name)
+            if plain := lora.base_name(name):
+                aliases.setdefault(parameter, []).append(plain)
         for _, block in groupby(aliases.items(), key=lambda item: item[1][0].rsplit(".", 2)[0]):
             untied = {}
             for parameter, names in block:
                 if file_layout and len(names) == 1:
-                    untied[names[0]] = whole(parameter, dtype)
+                    untied[names[0]] = gathered(parameter)
                 else:
-                    yield names, whole(parameter, dtype)
+                    yield names, gathered(parameter)
             if untied:
                 yield from (([name], t) for name, t in revert_weight_conversion(self.policy.model, untied).items())
 
-    def tensors(self) -> dict[str, Tensor]:
-        """The weights and optimizer state by name, sharded as they are held. Loading a checkpoint fills these in."""
+    def trained(self) -> dict[str, torch.nn.Parameter]:
+        """The parameters that are not frozen, sharded as they are held."""
         reshard(self.policy)
+        return {name: parameter for name, parameter in self.policy.model.named_parameters() if parameter.requires_grad}
+
+    def tensors(self) -> dict[str, Tensor]:
+        """The trained weights and optimizer state by name. Loading a checkpoint fills these in."""
         tensors = {}
-        for name, parameter in self.policy.model.named_parameters():
+        for name, parameter in self.trained().items():
             tensors[f"model/{name}"] = parameter.detach()
             if isinstance(self.optimizer, torch.optim.AdamW):
                 state = self.optimizer.state[parameter]
@@ -78,10 +95,10 @@ class Backend(ABC):
         return tensors
 
     def make_optimizer(self) -> torch.optim.Optimizer:
-        train = self.config.train
+        train, parameters = self.config.train, list(self.trained().values())
         if train.optimizer == "sgd":  # its fused form does not take sharded tensors
-            return torch.optim.SGD(self.policy.parameters(), train.lr, weight_decay=train.weight_decay)
-        return torch.optim.AdamW(self.policy.parameters(), train.lr, weight_decay=train.weight_decay, fused=True)
+            return torch.optim.SGD(parameters, train.lr, weight_decay=train.weight_decay)
+        return torch.optim.AdamW(parameters, train.lr, weight_decay=train.weight_decay, fused=True)
 
     def set_learning_rate(self, rate: float) -> None:
         for group in self.optimizer.param_groups:
@@ -89,9 +106,8 @@ class Backend(ABC):
 
     def clip_gradients(self) -> float:
         """Returns the norm from before clipping. A parameter with no gradient gets zeros, as it would if sharded."""
-        reshard(self.policy)
         gradients, sharded = [], False
-        for parameter in self.policy.parameters():
+        for parameter in self.trained().values():
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
             gradients.append(local(parameter.grad))
@@ -105,13 +121,15 @@ class Backend(ABC):
 
 
 def open_backend(config: Config, device: torch.device) -> Backend:
+    policy = load_policy(config)
+    policy.with_entropy = bool(config.algorithm.entropy_coef)
     if config.train.backend == "composer":
         from baton.actors.train.composer_backend import ComposerBackend
 
-        return ComposerBackend(config, device)
+        return ComposerBackend(config, device, policy)
     from baton.actors.train.torch_backend import TorchBackend
 
-    return TorchBackend(config, device)
+    return TorchBackend(config, device, policy)
 
 
 def learning_rate(train: TrainConfig, step: int) -> float:

@@ -1,8 +1,8 @@
 """The `composer` backend: the update is made by a real Composer Trainer.
 
 The whole run is one `fit`, so Composer's events fire as they do anywhere else, and durations such as `0.1dur` mean a
-share of `train.steps`. The fit runs on a thread of its own, and its data loader waits for each batch. It takes turns
-with `update`, so only one of the two threads is ever in a collective call.
+share of the run; a `ba` is one optimizer step. The fit runs on a thread of its own, and its data loader waits for each
+batch. It takes turns with `update`, so only one of the two threads is ever in a collective call.
 """
 
 from __future__ import annotations
@@ -19,7 +19,8 @@ import torch.distributed as dist
 
 from baton.actors.train.backend import Backend, Microbatch, filler_microbatch, learning_rate
 from baton.actors.train.composer_parts import build_parts, fsdp_settings, import_composer
-from baton.actors.train.sharding import layers, load_policy, world_size
+from baton.actors.train.policy import Policy, Scores
+from baton.actors.train.sharding import layers, world_size
 from baton.config.schema import Config
 from baton.types import Metrics
 
@@ -27,11 +28,12 @@ composer = import_composer()
 
 
 class ComposerBackend(Backend):
-    def __init__(self, config: Config, device: torch.device) -> None:
+    def __init__(self, config: Config, device: torch.device, policy: Policy) -> None:
         super().__init__(config, device)
         # Each rank sees one device, so to Composer each is a node of its own.
         os.environ.update(LOCAL_RANK="0", LOCAL_WORLD_SIZE="1", NODE_RANK=str(dist.get_rank()))
-        self.policy = load_policy(config).float()
+        self.policy = policy.float()
+        self._per_step = config.algorithm.minibatches * config.algorithm.epochs
         self.optimizer = self.make_optimizer()
         self.microbatches: Sequence[Microbatch] = []
         self.metrics: Metrics = {}
@@ -50,7 +52,7 @@ class ComposerBackend(Backend):
                 get_num_samples_in_batch=lambda batch: len(batch) if isinstance(batch, list) else 1,
                 get_num_tokens_in_batch=_count_tokens,
             ),
-            max_duration=f"{config.train.steps}ba",
+            max_duration=f"{config.train.steps * self._per_step}ba",
             device_train_microbatch_size=1,
             algorithms=[*parts["algorithms"], _Clip(self)],  # after a batch, the last algorithm runs first
             callbacks=parts["callbacks"],
@@ -64,16 +66,17 @@ class ComposerBackend(Backend):
             progress_bar=False,
         )
 
-    def update(self, microbatches: Sequence[Microbatch], step: int) -> Metrics:
+    def update(self, microbatches: Sequence[Microbatch], step: int, number: int = 0) -> Metrics:
         state = self.trainer.state
-        state.timestamp = state.timestamp.copy(batch=step - 1, batch_in_epoch=step - 1)
+        done = (step - 1) * self._per_step + number
+        state.timestamp = state.timestamp.copy(batch=done, batch_in_epoch=done)
         if self._fit is None:
             self._fit = threading.Thread(target=self._run_fit, daemon=True)
             self._fit.start()
             self._wait()
         rate = learning_rate(self.config.train, step) * math.prod(scheduler(state) for scheduler in self._schedulers)
         self.set_learning_rate(rate)
-        composer.utils.reproducibility.seed_all(hash((self.config.seed, step, dist.get_rank())) % 2**31)
+        composer.utils.reproducibility.seed_all(hash((self.config.seed, done, dist.get_rank())) % 2**31)
         self.microbatches, self.metrics = microbatches or [filler_microbatch()], {"lr": rate}
         packs = [pack for pack, _ in self.microbatches]
         self._batches.put([{"index": i, "input_ids": torch.from_numpy(pack.ids)[None]} for i, pack in enumerate(packs)])
@@ -119,14 +122,14 @@ class _Model(composer.ComposerModel):  # type: ignore[name-defined]
         """Dropout stays off, or the trainer's log-probs would not be the sampler's."""
         return super().train(False)
 
-    def forward(self, batch: dict[str, Any]) -> torch.Tensor:
+    def forward(self, batch: dict[str, Any]) -> Scores:
         self._backend.before_pass()
         return self.policy(self._backend.microbatches[batch["index"]][0])
 
-    def loss(self, logprobs: torch.Tensor, batch: dict[str, Any]) -> torch.Tensor:
+    def loss(self, scores: Scores, batch: dict[str, Any]) -> torch.Tensor:
         """Composer averages over micro-batches and ranks, and the loss is a sum over both."""
         microbatches = self._backend.microbatches
-        return microbatches[batch["index"]][1](logprobs) * len(microbatches) * world_size()
+        return microbatches[batch["index"]][1](scores) * len(microbatches) * world_size()
 
 
 class _Clip(composer.Algorithm):  # type: ignore[name-defined]

@@ -9,7 +9,9 @@ from collections.abc import Iterator
 import safetensors.torch
 import torch
 
+from baton.actors.train import lora
 from baton.actors.train.backend import Backend
+from baton.actors.train.sharding import whole
 
 SHARD_BYTES = 1 << 30
 
@@ -39,8 +41,17 @@ def model_files(backend: Backend, leader: bool) -> Iterator[tuple[str, bytes]]:
                 shard = {}
             shard[names[0]] = tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
             total += tensor.nbytes
+    adapters = {
+        lora.saved_name(name): whole(parameter, torch.float32).cpu()
+        for name, parameter in backend.trained().items()
+        if lora.base_name(name) is None
+    }
     if not leader:
         return
+    if adapters:
+        (settings,) = model.peft_config.values()
+        yield "adapter/adapter_model.safetensors", safetensors.torch.save(adapters, metadata={"format": "pt"})
+        yield "adapter/adapter_config.json", json.dumps(settings.to_dict(), default=sorted, indent=1).encode()
     yield flush(last=True)
     if len(set(index.values())) > 1:
         yield (

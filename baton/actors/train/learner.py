@@ -1,167 +1,168 @@
-"""One training step on one rank: from the whole batch's scores to the update from this rank's share."""
+"""One training step on one rank: from the whole batch's scores to the updates from this rank's share."""
 
 from __future__ import annotations
 
 import math
-from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import partial
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from baton.actors.train import losses
-from baton.actors.train.advantages import group_advantages, scored_groups, weighted_rewards
-from baton.actors.train.backend import Backend, Microbatch, filler_microbatch
-from baton.actors.train.packing import Pack, balanced_shares, filler_pack, pack_sequences
-from baton.actors.train.sharding import all_reduce, load_policy, place, world_size
+from baton.actors.train import lora
+from baton.actors.train.advantages import overlong_penalty, scored_groups, weighted_rewards
+from baton.actors.train.backend import Backend
+from baton.actors.train.critic import Critic
+from baton.actors.train.objective import Objective
+from baton.actors.train.packing import Pack
+from baton.actors.train.policy import Policy
+from baton.actors.train.recipe import Recipe
+from baton.actors.train.sharding import all_reduce, load_policy, place
+from baton.actors.train.share import Fetch, Share
 from baton.config.schema import Config
 from baton.rewards.calling import reward_weights
-from baton.types import Episode, Metrics, StepResult, TokenSequence, Transcript
-
-Fetch = Callable[[list[int]], list[Transcript]]  # the transcripts of the episodes at these places in the batch
-
-_SUMS = ("loss", "kl", "corrected", "fresh", "fresh_error", "stale", "stale_error", "packed", "unpacked")
-_MAXIMA = ("fresh_max", "stale_max")
-
-
-@dataclass
-class _Tokens:
-    """What the loss needs to know of a pack's sampled tokens; each is [sampled]."""
-
-    advantages: Tensor
-    sampler_logprobs: Tensor
-    fresh: Tensor  # sampled by the very weights that are being trained
-    reference_logprobs: Tensor | None
+from baton.types import Episode, Metrics, StepResult
 
 
 class Learner:
     def __init__(self, config: Config, backend: Backend) -> None:
-        self._algorithm, self._backend, self._weights = config.algorithm, backend, reward_weights(config.rewards)
+        self._recipe, self._backend, self._weights = Recipe(config), backend, reward_weights(config.rewards)
+        self._settings = self._recipe.settings
         self._budget = config.train.max_tokens_per_microbatch if backend.policy.takes_trees else 0
-        self._reference = None
-        if config.algorithm.kl_coef:
+        self._kl_factor = torch.ones((), dtype=torch.float64)  # by which kl_target has changed kl_coef
+        self.updating = False  # the weights are partway between two steps
+        self._reference: Policy | None = None
+        if self._settings.needs_reference and config.lora.rank:
+            self._reference = backend.policy
+        elif self._settings.needs_reference:
             self._reference = place(load_policy(config).requires_grad_(False), backend.device, backend.dtype)
+        self._critic = Critic(config, backend.device) if self._recipe.needs_values else None
+        if self._critic:
+            self._critic.before_pass = lambda: backend.before_pass()
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Everything that a checkpoint holds. Loading one fills these in."""
+        critic = {f"value/{name}": tensor for name, tensor in self._critic.tensors().items()} if self._critic else {}
+        return self._backend.tensors() | critic | ({"kl_factor": self._kl_factor} if self._settings.kl_target else {})
 
     def step(self, step: int, episodes: Sequence[Episode], fetch: Fetch) -> StepResult:
         _check_order(episodes)
-        groups = [episode.group for episode in episodes]
+        recipe, settings = self._recipe, self._settings
+        kl_coef = settings.kl_coef * self._kl_factor.item()
+        lengths = np.array([episode.sampled_tokens for episode in episodes])
         rewards = weighted_rewards(episodes, self._weights)
-        advantages = group_advantages(rewards, groups)
-        counted = [i for i, episode in enumerate(episodes) if self._counts(episode, rewards[i])]
-        denominator = sum(episodes[i].sampled_tokens for i in counted)
-        # An episode with no advantage has no gradient. It stays in the denominator, and skips the model.
-        trained = [i for i in counted if advantages[i] or self._reference is not None]
+        shaped = rewards + overlong_penalty(lengths, recipe.max_tokens, settings.overlong_share)
+        shaped[[episode.dropped is not None for episode in episodes]] = np.nan
+        advantages = self._episode_advantages(episodes, shaped)
+
+        counted = np.array([i for i, episode in enumerate(episodes) if self._counts(episode, shaped[i])], np.int64)
+        minibatches = [part for part in np.array_split(counted, settings.minibatches) if len(part)]
+        weights = np.zeros(len(episodes))
+        for part in minibatches:
+            weights[part] = recipe.normalizer(lengths=lengths[part])
+        # An episode with no gradient counts for the normaliser, and skips the model.
+        trained = [[i for i in part.tolist() if advantages[i] or not recipe.may_skip] for part in minibatches]
         # With none left, one still goes through, so that sampler and trainer are compared on every step.
-        shown = trained or [i for i, episode in enumerate(episodes) if episode.sampled_tokens][:1]
-        mine = self._share(episodes, shown)
-        sequences = [(i, sequence) for i, transcript in zip(mine, fetch(mine)) for sequence in transcript.sequences]
+        shown = trained if any(trained) else [np.flatnonzero(lengths)[:1].tolist()]
+        share = Share(episodes, shown, fetch, self._budget, self._backend.device)
 
-        self._tally: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=self._backend.device))
-        microbatches = self._microbatches(step, sequences, advantages, 1 / denominator if trained else 0.0)
-        if not trained:
-            with torch.no_grad():
-                for pack, loss in microbatches:
-                    loss(self._backend.policy(pack))
-        update = {"grad_norm": 0.0, "lr": 0.0}
-        if denominator:
-            update = self._backend.update(microbatches if trained else [], step)
+        # The first update finds its own old log-probs, unless they are needed before it.
+        old = share.evaluate(self._logprobs, first=int(any(trained) and not recipe.kl_in_reward))
+        reference = None if self._reference is None else share.evaluate(self._reference_logprobs)
+        values = _array(share.evaluate(self._critic.values) if self._critic else torch.zeros_like(old))
+        costs = np.zeros(len(old))
+        if recipe.kl_in_reward:
+            costs = kl_coef * _array(recipe.kl(logprobs=old, reference_logprobs=reference))
+        if recipe.per_token:
+            by_token = self._token_advantages(share, np.nan_to_num(shaped), costs, values)
+        elif recipe.kl_in_reward:
+            by_token = share.spread(self._episode_advantages(episodes, shaped - share.sums(costs, len(episodes))))
+        else:
+            by_token = share.spread(advantages)
+        returns = by_token + values
+        if settings.whiten:
+            mean, variance = share.moments(by_token)
+            by_token = (by_token - mean) / math.sqrt(variance + 1e-8)
+        if recipe.per_token or recipe.kl_in_reward or settings.whiten:
+            advantages = share.sums(by_token, len(episodes)) / np.maximum(lengths, 1) * any(trained)
 
-        flat = [np.ptp(rewards[members]) == 0 for members in scored_groups(rewards, groups)]
-        metrics = self._metrics() | {
-            **update,
-            "update/skipped": float(not denominator or not math.isfinite(update["grad_norm"])),
-            "groups/flat": float(np.mean(flat)) if flat else 1.0,
-            "tokens/in_loss": denominator,
-            "microbatches": len(microbatches),
-        }
+        columns = share.tensor(share.spread(weights)), share.tensor(by_token), share.sampler_logprobs
+        objective = Objective(recipe, kl_coef, *columns, share.versions == step - 1, old, reference)
+        metrics = self._update(objective, share, trained, step) | objective.comparison()
+        if self._critic and any(trained):
+            metrics |= self._critic.fit(share, values, returns, step)
+        if settings.kl_target:
+            metrics["kl_coef"] = kl_coef
+            if math.isfinite(metrics["kl"]):  # Ziegler et al. 2019, section 2.2
+                self._kl_factor *= 1 + 0.1 * np.clip(metrics["kl"] / settings.kl_target - 1, -0.2, 0.2)
+        self.updating = False
+        metrics |= self._sizes(share, episodes, rewards) | {"tokens/in_loss": int(lengths[counted].sum())}
         return StepResult(metrics, [None if math.isnan(r) else r for r in rewards.tolist()], advantages.tolist())
 
     def _counts(self, episode: Episode, reward: float) -> bool:
-        masked = self._algorithm.mask_truncated and episode.finish_reason == "length"
+        masked = self._settings.mask_truncated and episode.finish_reason == "length"
         return episode.sampled_tokens > 0 and not math.isnan(reward) and not masked
 
-    def _share(self, episodes: Sequence[Episode], chosen: list[int]) -> list[int]:
-        costs = []
-        for previous, i in zip([None, *chosen], chosen):
-            shares_prompt = self._budget and previous is not None and episodes[previous].group == episodes[i].group
-            costs.append(episodes[i].total_tokens - (episodes[i].prompt_tokens if shares_prompt else 0))
-        rank = dist.get_rank() if world_size() > 1 else 0
-        return [i for i, share in zip(chosen, balanced_shares(costs, world_size())) if share == rank]
+    def _episode_advantages(self, episodes: Sequence[Episode], rewards: np.ndarray) -> np.ndarray:
+        """An unscored episode gets 0, and is no part of any baseline."""
+        advantages, scored = np.zeros(len(episodes)), ~np.isnan(rewards)
+        if scored.any() and not self._recipe.per_token:
+            groups, lengths = np.array([(episode.group, episode.sampled_tokens) for episode in episodes])[scored].T
+            advantages[scored] = self._recipe.advantage(rewards=rewards[scored], groups=groups, lengths=lengths)
+        return advantages
 
-    def _microbatches(
-        self, step: int, sequences: list[tuple[int, TokenSequence]], advantages: np.ndarray, scale: float
-    ) -> list[Microbatch]:
-        device = self._backend.device
-        packs = pack_sequences([sequence for _, sequence in sequences], self._budget)
-        self._tally["packed"] += sum(len(pack.ids) for pack in packs)
-        self._tally["unpacked"] += sum(len(sequence.token_ids) for _, sequence in sequences)
-        most = int(all_reduce(torch.tensor(len(packs), device=device), "MAX"))
-        microbatches: list[Microbatch] = []
-        for pack in packs + [filler_pack()] * (most - len(packs)):
-            reference = self._reference_logprobs(pack)
-            if not pack.members:
-                microbatches.append(filler_microbatch())
-                continue
-            columns = [
-                (np.full(mask.sum(), advantages[i]), sequence.logprobs[mask], sequence.versions[mask] == step - 1)
-                for i, sequence in (sequences[member] for member in pack.members)
-                for mask in [sequence.loss_mask.astype(bool)]
-            ]
-            advantage, sampler, fresh = (torch.tensor(np.concatenate(c), device=device) for c in zip(*columns))
-            microbatches.append(
-                (pack, partial(self._loss, _Tokens(advantage.float(), sampler, fresh, reference), scale))
-            )
-        return microbatches
+    def _token_advantages(self, share: Share, rewards: np.ndarray, costs: np.ndarray, values: np.ndarray) -> np.ndarray:
+        """An episode's reward comes with its last token."""
+        token_rewards = -costs
+        token_rewards[np.cumsum(share.lengths) - 1] += rewards[share.places]
+        episodes = zip(share.split(token_rewards), share.split(values))
+        return np.concatenate([[], *(self._recipe.advantage(token_rewards=r, values=v) for r, v in episodes)])
 
-    @torch.no_grad()
-    def _reference_logprobs(self, pack: Pack) -> Tensor | None:
-        if self._reference is None:
-            return None
+    def _update(self, objective: Objective, share: Share, trained: list[list[int]], step: int) -> Metrics:
+        """The mean over the step's updates of what each reports."""
+        updates: list[Metrics] = []
+        for number, pieces in enumerate(
+            (share.minibatches if any(trained) else [[]] * len(trained)) * self._settings.epochs
+        ):
+            microbatches = [(piece.pack, partial(objective.loss, piece, number > 0)) for piece in pieces]
+            updates.append(self._backend.update(microbatches, step, number) | objective.take_tally())
+            self.updating = True
+            if updates[-1]["step_kl"] > (self._settings.max_step_kl or math.inf):
+                break
+        metrics = {"loss": 0.0, "grad_norm": 0.0, "lr": 0.0, "step_kl": 0.0, "clipped": 0.0}
+        for name in dict.fromkeys(name for update in updates for name in update):
+            metrics[name] = float(np.mean([update[name] for update in updates if name in update]))
+        skipped = not updates or not math.isfinite(metrics["grad_norm"])
+        return metrics | {"updates": len(updates), "update/skipped": float(skipped)}
+
+    def _logprobs(self, pack: Pack) -> Tensor:
         self._backend.before_pass()
-        return self._reference(pack)
+        return self._backend.policy(pack).logprobs
 
-    def _loss(self, tokens: _Tokens, scale: float, logprobs: Tensor) -> Tensor:
-        algorithm, tally = self._algorithm, self._tally
-        old = logprobs.detach()  # there is one update per batch, so these are the log-probs from before it
-        loss = losses.clipped_loss(logprobs, old, tokens.advantages, algorithm.clip_low, algorithm.clip_high)
-        if algorithm.max_correction is not None:
-            correction = losses.sampler_correction(old, tokens.sampler_logprobs, tokens.fresh, algorithm.max_correction)
-            tally["corrected"] += (correction >= algorithm.max_correction).sum()
-            loss = loss * correction
-        if tokens.reference_logprobs is not None:
-            kl = losses.kl_penalty(logprobs, tokens.reference_logprobs)
-            tally["kl"] += kl.detach().sum()
-            loss = loss + algorithm.kl_coef * kl
-        for name, chosen in (("fresh", tokens.fresh), ("stale", ~tokens.fresh)):
-            error = (old - tokens.sampler_logprobs).abs() * chosen
-            tally[name] += chosen.sum()
-            tally[f"{name}_error"] += error.sum()
-            tally[f"{name}_max"] = tally[f"{name}_max"].maximum(error.max())
-        total = loss.sum() * scale
-        tally["loss"] += total.detach()
-        return total
+    def _reference_logprobs(self, pack: Pack) -> Tensor:
+        assert self._reference is not None
+        self._backend.before_pass()
+        with lora.switched_off(self._reference.model) if self._reference is self._backend.policy else nullcontext():
+            return self._reference(pack).logprobs
 
-    def _metrics(self) -> Metrics:
-        sums, maxima = (
-            dict(zip(names, all_reduce(torch.stack([self._tally[name] for name in names]), op).tolist()))
-            for names, op in ((_SUMS, "SUM"), (_MAXIMA, "MAX"))
-        )
-        compared = max(sums["fresh"] + sums["stale"], 1)
-        metrics = {
-            "loss": sums["loss"],
-            "logprob_error/max": maxima["fresh_max"],
-            "logprob_error/mean": sums["fresh_error"] / max(sums["fresh"], 1),
-            "logprob_error/stale_max": maxima["stale_max"],
-            "logprob_error/stale_mean": sums["stale_error"] / max(sums["stale"], 1),
-            "correction/clipped": sums["corrected"] / compared,
-            "tokens/packed": sums["packed"],
-            "tokens/unpacked": sums["unpacked"],
+    def _sizes(self, share: Share, episodes: Sequence[Episode], rewards: np.ndarray) -> Metrics:
+        flat = [np.ptp(rewards[members]) == 0 for members in scored_groups(rewards, [e.group for e in episodes])]
+        packed, unpacked = all_reduce(
+            torch.tensor([share.packed, share.unpacked], device=self._backend.device)
+        ).tolist()
+        return {
+            "groups/flat": float(np.mean(flat)) if flat else 1.0,
+            "groups/dropped": len({episode.group for episode in episodes if episode.dropped}),
+            "tokens/packed": packed,
+            "tokens/unpacked": unpacked,
+            "microbatches": sum(map(len, share.minibatches)),
         }
-        return metrics if self._reference is None else metrics | {"kl": sums["kl"] / compared}
+
+
+def _array(tensor: Tensor) -> np.ndarray:
+    return tensor.double().cpu().numpy()
 
 
 def _check_order(episodes: Sequence[Episode]) -> None:

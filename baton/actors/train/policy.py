@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,6 +19,13 @@ from baton.types import TokenSequence
 LOGITS_PER_CHUNK = 1 << 25  # on a GPU, eight times as many
 
 
+class Scores(NamedTuple):
+    """For each sampled token of a pack, in float32 and at the sampling temperature."""
+
+    logprobs: Tensor  # from a value model, the values
+    entropy: Tensor | None = None
+
+
 class Policy(torch.nn.Module):
     """If `takes_trees` is false, each pack must hold a single sequence."""
 
@@ -26,7 +33,7 @@ class Policy(torch.nn.Module):
         super().__init__()
         self.model, self._temperature = model, temperature
         self._after_head: Callable[[Tensor], Tensor] | None = None
-        self.takes_trees = False
+        self.takes_trees = self.with_entropy = self._gives_values = False
 
     @torch.no_grad()
     def probe(self) -> Policy:
@@ -45,13 +52,25 @@ class Policy(torch.nn.Module):
         expected = logits.log_softmax(-1).gather(2, ids[:, 2:, None]).flatten() * self._temperature
         self.takes_trees = True
         self.takes_trees = use_packed_attention(
-            model, lambda: agrees(self(pack) * self._temperature, expected, model.dtype)
+            model, lambda: agrees(self(pack).logprobs * self._temperature, expected, model.dtype)
         )
         return self
 
-    def forward(self, pack: Pack) -> Tensor:
-        """[sampled], in float32, at the sampling temperature. Logits exist only for one chunk of rows at a time."""
+    def as_value_model(self) -> Policy:
+        """Gives the model a head with one output, which starts at 0."""
+        head = torch.nn.Linear(self.model.get_output_embeddings().in_features, 1, dtype=self.model.dtype)
+        for parameter in head.parameters():
+            torch.nn.init.zeros_(parameter)
+        self.model.set_output_embeddings(head)
+        self._after_head, self._gives_values = lambda values: values, True
+        return self
+
+    def forward(self, pack: Pack) -> Scores:
+        """Logits exist only for one chunk of rows at a time."""
         device = self.model.device
+        if self._gives_values:
+            states = self._states(pack)[torch.as_tensor(pack.sources, device=device)]
+            return Scores(self.model.get_output_embeddings()(states)[:, 0].float())
         rows, row_of_token = np.unique(pack.sources, return_inverse=True)
         states = self._states(pack)[torch.as_tensor(rows, device=device)]
         vocabulary = self.model.config.get_text_config().vocab_size
@@ -64,7 +83,7 @@ class Policy(torch.nn.Module):
                 parts.append(checkpoint(self._pick, chunk, picks, use_reentrant=False))
             else:  # the backward pass starts with the last chunk, so it is kept
                 parts.append(self._pick(chunk, picks))
-        return torch.cat(parts)[torch.as_tensor(np.argsort(np.concatenate(order)), device=device)]
+        return Scores(*torch.cat(parts, 1)[:, torch.as_tensor(np.argsort(np.concatenate(order)), device=device)])
 
     def _states(self, pack: Pack) -> Tensor:
         """For each token, the output head's input; or the logits, where what follows the head is not understood."""
@@ -92,7 +111,9 @@ class Policy(torch.nn.Module):
     def _pick(self, states: Tensor, picks: Tensor) -> Tensor:
         logits = self._after_head(self.model.get_output_embeddings()(states)) if self._after_head else states
         logits = logits.float() if self._temperature == 1 else logits.float() / self._temperature
-        return logits.log_softmax(-1)[picks[0], picks[1]]
+        logprobs = logits.log_softmax(-1)
+        entropy = [-(logprobs.exp() * logprobs).sum(-1)[picks[0]]] if self.with_entropy else []
+        return torch.stack([logprobs[picks[0], picks[1]], *entropy])
 
 
 def _measure_after_head(model: Any) -> Callable[[Tensor], Tensor] | None:

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint
 
 from baton.actors.models import load_model
+from baton.actors.train.lora import add_adapters
 from baton.actors.train.policy import Policy
 from baton.config.schema import Config
 
@@ -21,6 +22,8 @@ def load_policy(config: Config) -> Policy:
     """On the CPU. With several ranks the weights stay mapped from their files, until each rank copies out its shard."""
     model = load_model(config.model, torch.float32 if world_size() == 1 else "auto")
     policy = Policy(model, config.rollout.temperature).probe()
+    if config.lora.rank:
+        add_adapters(model, layers(policy), config)
     if config.train.activation_checkpointing:
         for layer in layers(policy):
             layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)

@@ -8,18 +8,19 @@ from collections.abc import Sequence
 import torch
 
 from baton.actors.train.backend import Backend, Microbatch, learning_rate
-from baton.actors.train.sharding import load_policy, place, world_size
+from baton.actors.train.policy import Policy
+from baton.actors.train.sharding import place, world_size
 from baton.config.schema import Config
 from baton.types import Metrics
 
 
 class TorchBackend(Backend):
-    def __init__(self, config: Config, device: torch.device) -> None:
+    def __init__(self, config: Config, device: torch.device, policy: Policy) -> None:
         super().__init__(config, device)
-        self.policy = place(load_policy(config), device, self.dtype)
+        self.policy = place(policy, device, self.dtype)
         self.optimizer = self.make_optimizer()
 
-    def update(self, microbatches: Sequence[Microbatch], step: int) -> Metrics:
+    def update(self, microbatches: Sequence[Microbatch], step: int, number: int = 0) -> Metrics:
         for pack, loss in microbatches:
             self.before_pass()
             (loss(self.policy(pack)) * world_size()).backward()  # FSDP averages over ranks, and the loss is a sum

@@ -3,6 +3,7 @@ import reference
 import tiny
 from backend_suite import check_backend, on_ranks, start
 from harness import LR, baton, settings
+from preset_suite import check_case, check_lora
 
 from baton.actors.train.composer_parts import build_parts
 from baton.actors.train.sharding import local
@@ -31,6 +32,8 @@ def conformance(folders, device, fsdp, scratch):
     options = {"backend": "composer", "composer": ComposerConfig(fsdp=fsdp)}
     for i, folder in enumerate(folders):
         check_backend(folder, f"{scratch}/{i}", device, **options)
+    check_case("ppo", folders[0], device, 30, scratch, **options)
+    check_lora(folders[0], device, scratch, **options)
     parameters = list(start(folders[0], device, **options)[0].policy.parameters())
     return sum(local(p).numel() for p in parameters) / sum(p.numel() for p in parameters)
 

@@ -88,6 +88,15 @@ def test_a_replica_whose_engine_dies_is_replaced_in_an_asynchronous_run(model_fo
     assert max(line["staleness/max"] for line in reference.records(tmp_path / "run/metrics.jsonl")) == 2
 
 
+def test_lora_reaches_the_engine_as_merged_weights(model_folder, tmp_path):
+    config = settings(tmp_path, model_folder(), rollout={"engine": "vllm"}, lora={"rank": 4}, train={"lr": 0.1})
+    with baton("train", config) as run:
+        assert run.status(400) == 0
+    assert reference.records(tmp_path / "run/metrics.jsonl")[1]["logprob_error/max"] < 1e-3
+    second = reference.records(tmp_path / "run/episodes/000002.jsonl")
+    assert reference.sgd_step(reference.load(model_folder()), second, 0)[0] > 0.05  # not the base model's log-probs
+
+
 def test_engine_arguments_are_checked_before_a_worker_starts(model_folder, tmp_path):
     rollout = {"engine": "vllm", "engine_args": {"max_num_seq": 1, "logprobs_mode": "raw_logprobs"}}
     with pytest.raises(ConfigError, match=r"(?s)logprobs_mode: Baton sets this.*Did you mean 'max_num_seqs'"):

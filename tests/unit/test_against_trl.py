@@ -1,0 +1,70 @@
+"""Each preset that TRL also has makes the updates that TRL's own loss makes, on the same batch."""
+
+import math
+
+import datasets
+import pytest
+import reference
+import torch
+import trl
+from backend_suite import make_episodes, start, train_on, weights_of
+from papers import descend
+
+LIMIT, EPOCHS = 14, 3
+SAME = {"use_bias_correction_kl": False}
+CASES = {
+    "grpo": (
+        0.3,
+        {"kl_coef": 0.2, "entropy_coef": 0.05},
+        SAME | {"loss_type": "dapo", "beta": 0.2, "entropy_coef": 0.05},
+    ),
+    "grpo by episode": (0.3, {"normalizer": "episodes"}, {"loss_type": "grpo"}),
+    "dr_grpo": (1.0, {}, {"loss_type": "dr_grpo"}),
+    "dapo": (0.3, {}, {"loss_type": "dapo", "epsilon_high": 0.28}),
+    "gspo": (
+        0.2,
+        {},
+        {"loss_type": "grpo", "importance_sampling_level": "sequence", "epsilon": 3e-4, "epsilon_high": 4e-4},
+    ),
+    "cispo": (0.6, {}, {"loss_type": "cispo", "epsilon_high": 5.0}),
+    "rloo": (0.005, {}, {}),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_loss_and_the_updates_are_trls(model_folder, tmp_path, case):
+    (lr, ours, theirs), name, folder = CASES[case], case.split()[0], model_folder()
+    episodes = make_episodes(reference.load(folder), [[1.0, 0.0, 0.25, 0.5], [0.0, 2.0, 0.5, 1.0]] * 3, (2, 12, 7, 3))
+    episodes = [e for e in episodes if len(e["sequences"]) == 1 and all(e["sequences"][0]["loss_mask"][11:])]
+    algorithm = {"name": name, "epochs": EPOCHS} | ours
+    backend, learner = start(folder, lr=lr, rollout={"max_new_tokens": LIMIT}, algorithm=algorithm)
+    result = train_on(learner, episodes)
+
+    kind, settings = (trl.RLOOTrainer, trl.RLOOConfig) if name == "rloo" else (trl.GRPOTrainer, trl.GRPOConfig)
+    common = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "report_to": "none", "beta": 0.0}
+    trainer = kind(
+        folder,
+        lambda **_: [],
+        settings(str(tmp_path), max_completion_length=LIMIT, **common | theirs),
+        train_dataset=datasets.Dataset.from_list([{"prompt": "unused"}]),
+    )
+    trainer.current_gradient_accumulation_steps = 1
+    ids, mask, old = (
+        torch.nn.utils.rnn.pad_sequence([torch.tensor(e["sequences"][0][column]) for e in episodes], batch_first=True)
+        for column in ("token_ids", "loss_mask", "logprobs")
+    )
+    mask, old = mask[:, 11:], old[:, 11:].float()
+    inputs = {
+        **{"prompt_ids": ids[:, :11], "prompt_mask": torch.ones_like(ids[:, :11])},
+        **{"completion_ids": ids[:, 11:], "completion_mask": mask, "num_items_in_batch": mask.sum()},
+        **{"old_per_token_logps": old, "ref_per_token_logps": old, "old_logps": old.sum(1)},
+        "advantages": torch.tensor(result.advantages).float(),
+    }
+    losses = []
+    for _ in range(EPOCHS):
+        losses.append(trainer._compute_loss(trainer.model.train(), inputs))
+        descend(trainer.model, losses[-1], lr)
+    assert math.isclose(result.metrics["loss"], sum(losses).item() / EPOCHS, rel_tol=1e-3)
+    assert reference.largest_difference(weights_of(backend), trainer.model.state_dict()) < 2e-5
+    bounds = ["cispo_clip_ratio"] if name == "cispo" else ["clip_ratio/low_mean", "clip_ratio/high_mean"]
+    assert all(max(trainer._metrics["train"][bound]) > 0 for bound in bounds)
