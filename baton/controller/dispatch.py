@@ -53,7 +53,7 @@ class _Work:
 
 class Dispatcher:
     def __init__(self, replicas: Callable[[], Iterable[Replica]], capacity: int, may_split: bool = True) -> None:
-        self._replicas, self._capacity, self._may_split = replicas, capacity, may_split
+        self._replicas, self._capacity, self.may_split = replicas, capacity, may_split
         self._queue: list[_Work] = []
         self._load: Counter[Replica] = Counter()  # unfinished episodes
         self._tasks: set[asyncio.Task[None]] = set()
@@ -98,7 +98,7 @@ class Dispatcher:
         """Leaves part of a group in the queue, if replicas would otherwise stand idle."""
         indices = work.request.indices
         size = -(-len(indices) // max(ways, 1))
-        if size >= len(indices) or not self._may_split:
+        if size >= len(indices) or not self.may_split:
             return work
         rest = replace(work.request, indices=indices[size:])
         heapq.heappush(self._queue, _Work((*work.place[:-1], indices[size]), rest, work.block))

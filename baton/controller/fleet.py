@@ -51,8 +51,7 @@ class Fleet:
         self.version = 0  # of the trainers' weights
         self._models: dict[int, Handle] = {}  # reward models, by their place under `rewards`
         self._models_loaded = {index: asyncio.Event() for index in placement.reward}
-        self._may_split = True  # until a replica, which loads the rewards anyway, says that one needs whole groups
-        self.dispatcher = self._new_dispatcher()
+        self.dispatcher = Dispatcher(lambda: self._replicas, config.rollout.max_concurrent_episodes)
 
     async def supervise(self) -> NoReturn:
         """Starts every actor, side by side, and watches over them until it is cancelled."""
@@ -124,9 +123,6 @@ class Fleet:
             handle.lose("was closed.")
         self._reservation.release()
 
-    def _new_dispatcher(self) -> Dispatcher:
-        return Dispatcher(lambda: self._replicas, self._config.rollout.max_concurrent_episodes, self._may_split)
-
     async def _collective(self, method: str, *arguments: Any) -> Any:
         async with self._turn:
             return (await asyncio.gather(*(trainer.call(method, *arguments) for trainer in self._trainers)))[0]
@@ -146,9 +142,7 @@ class Fleet:
             replica = self._replicas[index]
             try:
                 ranks, whole_groups = await replica.call("start", limit=self._limits.start_timeout)
-                if whole_groups and self._may_split:  # nothing is submitted before `open` returns
-                    self._may_split = False
-                    self.dispatcher = self._new_dispatcher()
+                self.dispatcher.may_split = not whole_groups
                 await first_of(replica.watch(self._limits.stuck_timeout), self._bring_in(index, ranks))
             except WorkerLost as loss:
                 self._linked.discard(replica)

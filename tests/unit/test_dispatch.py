@@ -6,7 +6,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from baton.config.schema import AlgorithmConfig, Config
 from baton.controller.dispatch import Dispatcher, WorkerLost
+from baton.controller.feed import Feed
 from baton.controller.loop import train_steps
 from baton.types import Episode, GroupRequest
 
@@ -59,10 +61,11 @@ def test_groups_stay_whole_and_ordered_the_bound_holds_and_each_is_trained_once(
     fleet = SimpleNamespace(
         version=0, train=train, publish=publish, dispatcher=Dispatcher(lambda: replicas, rng.randint(1, 20))
     )
-    config = SimpleNamespace(train=SimpleNamespace(steps=steps), algorithm=SimpleNamespace(max_staleness=bound))
-    run = SimpleNamespace(config=config, record=nothing, evaluate_if_due=nothing, save_if_due=nothing)
+    config = Config(model=None, data=None, algorithm=AlgorithmConfig(max_staleness=bound))
+    run = SimpleNamespace(config=config, last_step=steps, record=nothing, evaluate_if_due=nothing, save_if_due=nothing)
     run.unless_stopped = run.unless_abandoned = lambda work, *_: work
-    asyncio.run(train_steps(run, fleet, SimpleNamespace(block=lambda step: block(step, groups, size))))
+    prompts = SimpleNamespace(position=0, block=lambda step, _: block(step, groups, size))
+    asyncio.run(train_steps(run, fleet, Feed(config, prompts, fleet.dispatcher, 0)))
 
     expected = [(row, index) for row in range(steps * groups) for index in range(size)]
     assert [(episode.row, episode.index) for batch in trained for episode in batch.episodes] == expected

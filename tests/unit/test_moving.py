@@ -68,9 +68,7 @@ def run(tmp_path, model_folder):
     return run
 
 
-def test_every_reward_in_the_trl_package_gives_what_trl_gets_from_it(run, monkeypatch):
-    # TRL would take the folder tests/vllm for that package.
-    monkeypatch.setattr(sys, "path", [entry for entry in sys.path if Path(entry) != ROOT / "tests"])
+def test_every_reward_in_the_trl_package_gives_what_trl_gets_from_it(run):
     import accelerate
     import torch
     import trl.rewards
