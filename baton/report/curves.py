@@ -27,8 +27,9 @@ _MAIN = {
     "Explained variance": r"value/explained_variance",
     "Value loss": r"value/loss",
     "Gradient norm": r"grad_norm",
-    "Flat and dropped groups": r"groups/(flat|dropped)",
+    "Groups": r"groups/(flat|dropped)",
     "How episodes ended": r"endings/(.*)",
+    "Tokens per second": r"tokens/per_second",
 }
 _LABELS = {
     **dict.fromkeys(("reward/mean", "tokens/per_turn"), "training"),

@@ -42,6 +42,10 @@ class Group:
     prompt: list[Piece]  # what all of its episodes begin with
     cards: list[Card]
 
+    @property
+    def varies(self) -> bool:
+        return _rewards_differ([card.episode for card in self.cards])
+
 
 def sampled_groups(run: SavedRun, tokenizer: Tokenizer | None) -> dict[int, list[Group]]:
     """By step, the newest first."""
@@ -63,10 +67,14 @@ def sampled_groups(run: SavedRun, tokenizer: Tokenizer | None) -> dict[int, list
 
 def _most_telling(groups: list[list[Record]]) -> list[list[Record]]:
     """Groups whose rewards differ come first, since the model learns from those. A dropped one ends the list."""
-    ranked = sorted(groups, key=lambda members: len({episode["reward"] for episode in members} - {None}) < 2)
+    ranked = sorted(groups, key=_rewards_differ, reverse=True)
     dropped = [members for members in ranked if members[0].get("dropped")]
     kept = [members for members in ranked if not members[0].get("dropped")]
     return (kept[: _MAX_GROUPS - bool(dropped)] + dropped)[:_MAX_GROUPS]
+
+
+def _rewards_differ(episodes: list[Record]) -> bool:
+    return len({episode["reward"] for episode in episodes} - {None}) > 1
 
 
 def _group(run: SavedRun, members: list[Record], tokenizer: Tokenizer | None) -> Group:

@@ -71,6 +71,7 @@ def _render(run: SavedRun, tokenizer: Tokenizer | None, status: str | None) -> s
         events=[event for _, event in numbered],
         event_count=numbered[-1][0] if numbered else 0,
         steps=steps,
+        open_step=next((step for step, groups in steps.items() if groups[0].varies), max(steps, default=None)),
     )
 
 

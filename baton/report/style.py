@@ -43,7 +43,7 @@ figure, .headlines div, .lanes, .group, table, #config pre {
 .note { margin-top: 8px; padding: 8px 14px; }
 
 .headlines { display: flex; flex-wrap: wrap; gap: 10px; margin-top: 14px; }
-.headlines div { flex: 1 1 190px; }
+.headlines div { flex: auto; white-space: nowrap; }
 .headlines p { font-size: 19px; }
 .charts { display: grid; grid-template-columns: repeat(auto-fill, minmax(280px, 1fr)); gap: 10px; }
 figcaption { font-weight: 600; }

@@ -142,7 +142,8 @@ width="{{ (1000 * bar.seconds / timeline.seconds) | round(2) }}"><title>{{ bar.s
   <span class="down"><mark>negative</mark></span> <span class="level"><mark>zero</mark></span>
   <span class="out"><mark>left out</mark></span>. Point at one for its probability.</small></h2>
 {% for step, groups in steps.items() %}
-<details {{ "open" if loop.first }}><summary>Step {{ step }}</summary>
+<details {{ "open" if step == open_step }}><summary>Step {{ step }}
+  <small>mean reward {{ run.metrics.get("reward/mean", {}).get(step) | number }}</small></summary>
   {% for group in groups %}
   <div class="group">
     <h3>Group {{ group.number | clip }} <small>row {{ group.row | clip }}
