@@ -27,7 +27,8 @@ _MAIN = {
     "Explained variance": r"value/explained_variance",
     "Value loss": r"value/loss",
     "Gradient norm": r"grad_norm",
-    "Groups": r"groups/(flat|dropped)",
+    "Share of flat groups": r"groups/flat",
+    "Dropped groups": r"groups/dropped",
     "How episodes ended": r"endings/(.*)",
     "Tokens per second": r"tokens/per_second",
 }
@@ -37,6 +38,7 @@ _LABELS = {
     "kl": "to the reference",
     "step_kl": "moved in the step",
 }
+_HIDDEN_IF_ZERO = ("endings/", "groups/dropped", "step_kl")
 _NOT_DRAWN = re.compile(r"(train|rollout)-\d+/.*|eval/.*/stderr")
 
 
@@ -111,7 +113,9 @@ def _main_lines(metrics: Mapping[str, Column]) -> Iterator[tuple[str, list[Line]
     for title, pattern in _MAIN.items():
         lines = []
         for name, column in metrics.items():
-            if (found := re.fullmatch(pattern, name, re.S)) and (any(column.values()) or "endings/" not in pattern):
+            if (found := re.fullmatch(pattern, name, re.S)) and (
+                any(column.values()) or not name.startswith(_HIDDEN_IF_ZERO)
+            ):
                 label = found[1].replace("pass_at_", "pass@") if found.groups() else _LABELS.get(name, "")
                 lines.append(_line(metrics, name, label))
         if len(lines) == 1 and _repeats_reward(metrics, lines[0].metric):
