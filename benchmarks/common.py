@@ -1,10 +1,12 @@
 """What the benchmarks share: running a command while watching its memory, and reading a run's records."""
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,26 +27,32 @@ class Measured:
         return next(at for at, line in self.line_times if line.startswith(start))
 
 
-def measure(command: list[str]) -> Measured:
+def measure(
+    command: list[str], env: dict[str, str] | None = None, until: Callable[[str], bool] = lambda _: False
+) -> Measured:
+    """Runs the command to its end, or interrupts it at the first line of output that satisfies `until`."""
     with tempfile.NamedTemporaryFile("r") as log, open(log.name, "w") as output:
         started = time.perf_counter()
-        process = psutil.Popen(command, cwd=ROOT, stdout=output, stderr=subprocess.STDOUT)
-        lines, peak, polls = [], 0, 0
+        process = psutil.Popen(command, cwd=ROOT, stdout=output, stderr=subprocess.STDOUT, env=os.environ | (env or {}))
+        lines, peak, polls, enough = [], 0, 0, False
         while True:
-            ended = process.poll() is not None
-            lines += [(time.perf_counter() - started, line) for line in log.readlines()]
+            ended, new = process.poll() is not None, log.readlines()
+            lines += [(time.perf_counter() - started, line) for line in new]
             if ended:
                 break
+            if not enough and (enough := any(map(until, new))):
+                process.terminate()
             if (polls := polls + 1) % 20 == 0:
                 peak = max(peak, _tree_memory(process))
             time.sleep(0.1)
-    if process.returncode:
-        sys.exit("".join(line for _, line in lines))
+    if process.returncode and not enough:
+        raise RuntimeError("".join(line for _, line in lines[-40:]))
     return Measured(time.perf_counter() - started, peak / 2**30, lines)
 
 
-def train(config: str, folder: Path, *overrides: str) -> tuple[Measured, list[dict[str, Any]]]:
-    measured = measure([sys.executable, "-u", "train.py", config, f"output_dir={folder}", *overrides])
+def train(config: str, folder: Path, *overrides: str, core: int | None = None) -> tuple[Measured, list[dict[str, Any]]]:
+    pinned = [] if core is None else ["taskset", "--cpu-list", str(core)]
+    measured = measure([*pinned, sys.executable, "-u", "train.py", config, f"output_dir={folder}", *overrides])
     return measured, records(folder / "metrics.jsonl")
 
 

@@ -1,105 +1,94 @@
-"""Baton beside TRL's GRPOTrainer on the demo task: python benchmarks/versus_trl.py
+"""Baton beside TRL's GRPOTrainer, alternating: python benchmarks/versus_trl.py [WORKLOAD ...] [--device cuda]
 
-Both use the same model, float32, batch and cores, with no gradient checkpointing, evaluation or checkpoints.
-`demo` is the demo's own reward. `noise` is a random reward, which never goes flat within a group, at a learning rate
-too small to change the answers' lengths.
+Both get the same model, dtype, rows, batch and cores, and neither checkpoints its activations, evaluates or saves
+checkpoints. Each run's first step warms up, and counts only towards start-up.
 """
 
 import argparse
-import json
-import runpy
+import re
+import statistics
 import sys
 import tempfile
-import time
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-import yaml
-from common import ROOT, measure, records, train
-from tiny_task import noise
+from common import ROOT, Measured, measure, records
+from limits import Limits
+from workloads import MICROBATCHES, SIZES, write_config
 
-DEMO = yaml.safe_load((ROOT / "yamls/demo.yaml").read_text())
-RATES = {"demo": float(DEMO["train"]["lr"]), "noise": 1e-8}
+# Baton's workers tune their allocator like this, and TRL gains from it too.
+ALLOCATOR = {
+    "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1),
+    "MALLOC_MMAP_THRESHOLD_": str(2**30),
+    "THP_MEM_ALLOC_ENABLE": "1",
+}
 
-
-def run_trl(workload: str, steps: int, folder: Path) -> None:
-    import datasets
-    import torch
-    import transformers
-    import trl
-
-    tokenizer = transformers.AutoTokenizer.from_pretrained(DEMO["model"]["name"])
-    right_and_done = runpy.run_path("examples/sums/reward.py")["right_and_done"]
-    rewards: list[float] = []
-
-    def reward(completions: list[Any], completion_ids: list[list[int]], answer: list[int], **_: Any) -> list[float]:
-        endings = ["stop" if ids[-1] == tokenizer.eos_token_id else "length" for ids in completion_ids]
-        texts = [completion[0]["content"] for completion in completions]
-        rewards[:] = map(right_and_done, texts, answer, endings) if workload == "demo" else [noise() for _ in texts]
-        return list(rewards)
-
-    class Clock(transformers.TrainerCallback):
-        def on_step_begin(self, *_: Any, **__: Any) -> None:
-            self.started = time.perf_counter()
-
-        def on_step_end(self, *_: Any, **__: Any) -> None:
-            record = {"time/step": time.perf_counter() - self.started, "reward/mean": sum(rewards) / len(rewards)}
-            with (folder / "metrics.jsonl").open("a") as file:
-                print(json.dumps(record), file=file)
-            print("step done", flush=True)
-
-    rows = records(Path(DEMO["data"]["train"]))
-    prompts = [
-        row | {"prompt": [{"role": "user", "content": DEMO["data"]["prompt_template"].format(**row)}]} for row in rows
-    ]
-    group = DEMO["rollout"]["generations_per_prompt"]
-    settings = trl.GRPOConfig(
-        output_dir=str(folder),
-        max_steps=steps,
-        per_device_train_batch_size=DEMO["train"]["prompts_per_step"] * group,
-        num_generations=group,
-        max_completion_length=DEMO["rollout"]["max_new_tokens"],
-        learning_rate=RATES[workload],
-        lr_scheduler_type="constant",
-        model_init_kwargs={"dtype": torch.float32},
-        gradient_checkpointing=False,
-        bf16=False,
-        use_cpu=True,
-        save_strategy="no",
-        logging_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
-    )
-    data = datasets.Dataset.from_list(prompts)
-    trl.GRPOTrainer(DEMO["model"]["name"], reward, settings, train_dataset=data, callbacks=[Clock()]).train()
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("workloads", nargs="*", default=list(SIZES["cpu"]), help="short, gsm8k, 4-shot or demo")
+parser.add_argument("--device", choices=SIZES, default="cpu")
+parser.add_argument("--dtype", choices=["float32", "bfloat16"], help="float32 on CPUs and bfloat16 on GPUs by default")
+parser.add_argument("--gsm8k", default="openai/gsm8k", help="the hub data set, or a JSONL file of its rows")
+parser.add_argument("--rounds", type=int, default=2, help="runs of each side")
+parser.add_argument("--steps", type=int, default=3, help="in each run")
+parser.add_argument("--sides", default="Baton,TRL")
+parser.add_argument("--trl-mode", choices=["generate", "continuous", "vllm"], help="vllm on GPUs by default")
+parser.add_argument("--trl-microbatches", type=int)
+arguments = parser.parse_args()
+on_gpu = arguments.device == "cuda"
+dtype = arguments.dtype or ("bfloat16" if on_gpu else "float32")
 
 
-def compare(workload: str, steps: int, folder: Path) -> None:
-    overrides = [f"train.steps={steps}", f"train.lr={RATES[workload]}", "data.eval=null", "checkpoint.every=null"]
-    overrides += ["cluster.device=cpu"] + [f"rewards.0.fn={ROOT}/benchmarks/tiny_task.py:noise"] * (workload == "noise")
-    runs = {"Baton": train("yamls/demo.yaml", folder / "baton", *overrides)}
-    measured = measure([sys.executable, __file__, workload, f"--steps={steps}", f"--trl-into={folder / 'trl'}"])
-    runs["TRL"] = measured, records(folder / "trl/metrics.jsonl")
-    totals = {}
-    for name, (measured, metrics) in runs.items():
-        totals[name] = sum(step["time/step"] for step in metrics)
-        start_up = measured.first("step ") - metrics[0]["time/step"]
-        print(
-            f"{workload:5} {name:5}: {steps} steps in {totals[name]:.1f} s, start-up {start_up:.1f} s, "
-            f"peak memory {measured.peak_gib:.2f} GiB, last reward {metrics[-1]['reward/mean']:.2f}"
-        )
-    print(f"{workload:5} Baton takes {totals['Baton'] / totals['TRL']:.2f} of TRL's time", flush=True)
+def has_learnt(line: str) -> bool:
+    return bool(found := re.match(r"step .* reward ([\d.]+) \|", line)) and float(found[1]) >= 0.8
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", default=list(RATES))
-    parser.add_argument("--steps", type=int, default=DEMO["train"]["steps"])
-    parser.add_argument("--trl-into", type=Path, help=argparse.SUPPRESS)
-    arguments = parser.parse_args()
-    for chosen in arguments.workloads:
-        if arguments.trl_into:
-            run_trl(chosen, arguments.steps, arguments.trl_into)
-        else:
+def run(side: str, workload: str, seed: int, folder: Path) -> tuple[Measured, list[dict[str, Any]]]:
+    steps = 20 if workload == "demo" else arguments.steps
+    config = str(write_config(folder, workload, steps, arguments.device, dtype, arguments.gsm8k, seed))
+    command, env = [sys.executable, "-u", "train.py", config], {}
+    if side == "TRL":
+        parts = arguments.trl_microbatches or MICROBATCHES[arguments.device][workload][1]
+        mode = arguments.trl_mode or ("vllm" if on_gpu else "generate")
+        command, env = [sys.executable, "-u", f"{ROOT}/benchmarks/trl_side.py", config, mode, str(parts)], ALLOCATOR
+    measured = measure(command, env, until=lambda line: workload == "demo" and has_learnt(line))
+    return measured, records(folder / "run/metrics.jsonl")
+
+
+def spread(values: list[float]) -> str:
+    return f"{statistics.median(values):.2f} ({min(values):.2f} to {max(values):.2f})"
+
+
+def compare(workload: str) -> None:
+    found: dict[str, dict[str, list[float]]] = {side: defaultdict(list) for side in arguments.sides.split(",")}
+    headline, own_steps = "seconds to reward 0.8" if workload == "demo" else "seconds a step", []
+    for seed in range(arguments.rounds):
+        for side, figures in found.items():
             with tempfile.TemporaryDirectory() as scratch:
-                compare(chosen, arguments.steps, Path(scratch))
+                measured, steps = run(side, workload, seed, Path(scratch))
+            figures["seconds to start"].append(measured.first("step ") - steps[0]["time/step"])
+            figures["peak GiB of host memory"].append(measured.peak_gib)
+            if workload == "demo":
+                figures[headline].append(
+                    next((at for at, line in measured.line_times if has_learnt(line)), float("inf"))
+                )
+                figures["steps"].append(len(steps))
+                continue
+            own_steps += steps[1:] if side == "Baton" else []
+            for step in steps[1:]:
+                figures[headline].append(step["time/step"])
+                figures["of which generation"].append(step["time/wait_for_rollouts"])
+                figures["sampled tokens a second"].append(step["tokens/sampled"] / step["time/step"])
+    for side, figures in found.items():
+        print(f"{workload}, {side}:", "; ".join(f"{spread(values)} {name}" for name, values in figures.items()))
+    if len(found) == 2:
+        ratio = statistics.median(found["TRL"][headline]) / statistics.median(found["Baton"][headline])
+        print(f"{workload}: Baton is {ratio:.2f} times as fast")
+    if own_steps:
+        print(f"{workload}, Baton:", limits.shares(own_steps, SIZES[arguments.device][workload][2]), flush=True)
+
+
+limits = Limits(arguments.device, dtype)
+print(limits, flush=True)
+for chosen in arguments.workloads:
+    compare(chosen)

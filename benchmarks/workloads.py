@@ -12,6 +12,11 @@ SIZES = {
     "cpu": {"short": (4, 8, 16), "gsm8k": (2, 8, 128), "4-shot": (2, 8, 32), "demo": (4, 8, 16)},
     "cuda": {"short": (32, 8, 16), "gsm8k": (16, 8, 512), "4-shot": (16, 8, 128), "demo": (32, 8, 16)},
 }
+# What was fastest for each side on CPUs: Baton's tokens in a micro-batch, and TRL's micro-batches in a step.
+MICROBATCHES = {
+    "cpu": {"short": (4096, 2), "gsm8k": (640, 4), "4-shot": (4096, 16), "demo": (4096, 2)},
+    "cuda": {"short": (8192, 2), "gsm8k": (8192, 8), "4-shot": (8192, 16), "demo": (8192, 2)},
+}
 
 
 def rows_of(workload: str, gsm8k: str) -> list[dict[str, Any]]:
@@ -51,5 +56,6 @@ def write_config(folder: Path, workload: str, steps: int, device: str, dtype: st
         "checkpoint": {"every": None},
         "cluster": {"device": device},
     }
+    config["train"]["max_tokens_per_microbatch"] = MICROBATCHES[device][workload][0]
     (folder / "config.json").write_text(json.dumps(config))
     return folder / "config.json"

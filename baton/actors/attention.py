@@ -74,12 +74,13 @@ def eager_attention(model: Any) -> Iterator[None]:
 
 
 def masked_attention(query: Tensor, key: Tensor, value: Tensor, visible: Tensor, layer: Layer) -> Tensor:
-    """As `Attend`, where `visible` is [queries, keys]."""
+    """As `Attend`, where `visible` is [queries, keys]: booleans, or 0 and minus infinity."""
     repeat = query.shape[0] // key.shape[0]
     if repeat > 1 and (query.is_cuda or layer.softcap):  # CUDA's kernels for masks need equal head counts
         key, value = key.repeat_interleave(repeat, 0), value.repeat_interleave(repeat, 0)
     if layer.softcap:
-        scores = layer.cap(query @ key.mT * layer.scale).masked_fill(~visible, -torch.inf)
+        scores = layer.cap(query @ key.mT * layer.scale)
+        scores = scores + visible if visible.is_floating_point() else scores.masked_fill(~visible, -torch.inf)
         return (scores.softmax(-1, dtype=torch.float32).to(value.dtype) @ value).transpose(0, 1)
     output = torch.nn.functional.scaled_dot_product_attention(
         query[None], key[None], value[None], visible, scale=layer.scale, enable_gqa=len(key) != len(query)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import transformers
 
+from baton.actors.cpu_linear import use_fast_linear
 from baton.config.schema import ModelConfig
 
 
@@ -26,6 +27,7 @@ def load_model(config: ModelConfig, dtype: torch.dtype | str) -> Any:
     model = transformers.AutoModelForCausalLM.from_pretrained(
         config.name, dtype=dtype, trust_remote_code=config.trust_remote_code
     )
+    use_fast_linear(model)
     return model.eval()
 
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import asyncio
 import ctypes
+import gc
 import os
 import sys
 import tempfile
@@ -21,6 +22,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from baton.config.schema import Config
+from baton.imports import import_transformers, no_collections
 from baton.types import Metrics
 from baton.user_code import map_code
 
@@ -74,8 +76,10 @@ class Worker:
             keep_freed_memory()
 
     async def prepare(self) -> None:
-        """Imports torch, which takes seconds, without blocking the event loop."""
-        await asyncio.to_thread(lambda: self.device)
+        """Imports torch and transformers, which takes seconds, without blocking the event loop."""
+        with no_collections():
+            await asyncio.to_thread(import_transformers)
+            gc.freeze()  # later collections then pass over what has been imported
 
     @property
     def device(self) -> torch.device:

@@ -27,6 +27,7 @@ from baton.config.schema import Config
 from baton.controller import environment
 from baton.controller.launchers import Launch, detect
 from baton.errors import BatonError, ConfigError
+from baton.imports import import_transformers, no_collections
 from baton.processes import die_with_parent
 
 _SILENCE_SECONDS = 60
@@ -46,7 +47,9 @@ def run_command(name: str, config: Config, **options: Any) -> Any:
     head = _Head(config, launch) if launch.nodes > 1 and not joins_existing else None
     status = 1
     try:
-        from baton.controller import cluster, commands  # seconds of imports, which the other nodes never need
+        with no_collections():  # seconds of imports, which the other nodes never need
+            import_transformers()
+            from baton.controller import cluster, commands
 
         with environment.as_in_workers(config):
             result = getattr(commands, name)(config, head.connected if head else cluster.connected, **options)

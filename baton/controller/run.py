@@ -91,6 +91,8 @@ class Run:
             batch = await self.unless_stopped(fleet.dispatcher.submit(eval_block(self.config, data, step), step))
             rewards = weighted_rewards(batch.episodes, reward_weights(self.config.rewards))
             await self._recorder.evaluation(batch, eval_metrics(batch, rewards))
+            await fleet.usage()  # so that the next step counts only its own work
+            self._idle = fleet.dispatcher.idle_seconds()
 
     async def save_if_due(self, fleet: Fleet, feed: Feed, stopping: bool = False) -> None:
         step, every = fleet.version, self.config.checkpoint.every

@@ -28,11 +28,11 @@ class RolloutActor(Worker):
 
     async def start(self) -> tuple[int, bool]:
         """Loads the model. Returns how many ranks will receive weights, and whether a reward needs whole groups."""
+        await self.prepare()
         from baton.actors.rollout.episodes import EpisodeRunner
         from baton.rewards.pool import RewardPool
 
         config = self.setup.config
-        engine, self._prompter = await asyncio.to_thread(self._load)
         self._rewards = RewardPool(
             config.rewards,
             config.rollout.reward_workers,
@@ -40,7 +40,7 @@ class RolloutActor(Worker):
             config.train.steps,
             self._models.score,
         )
-        await self._rewards.start()
+        (engine, self._prompter), _ = await asyncio.gather(asyncio.to_thread(self._load), self._rewards.start())
         self._runner = EpisodeRunner(config, engine, self._prompter, self._rewards)
         self._engine = engine
         return engine.ranks, self._rewards.compares

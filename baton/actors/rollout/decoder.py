@@ -172,15 +172,17 @@ class _CachedAttention:
         self._count, self._slot, self._device = len(samples), 0, device
         if not samples:
             return
-        seats: dict[int, int] = {}  # the samples of a prefix sit side by side, to read it in one product
-        table = []
-        for sample in samples:
-            seat = seats[sample.prefix.row] = seats.get(sample.prefix.row, -1) + 1
-            table.append((sample.prefix.row, seat, len(sample.prefix.tokens), sample.cached))
-        self._shape = max(seats) + 1, max(seats.values()) + 1
-        self._widths = max(entry[2] for entry in table), max(entry[3] for entry in table) + 1
-        self._family, self._seat, self._prefix_length, self._cached = torch.tensor(table, device=device).T
-        self._rows = torch.arange(self._count, device=device)
+        families: dict[int, list[int]] = {}  # the samples of a prefix sit side by side, to read it in one product
+        for row, sample in enumerate(samples):
+            families.setdefault(sample.prefix.row, []).append(row)
+        self._shape = max(families) + 1, max(map(len, families.values()))
+        sitters, seats = np.zeros(self._shape, np.int64), np.zeros(self._count, np.int64)  # an empty seat gets row 0
+        for family, rows in families.items():
+            sitters[family, : len(rows)], seats[rows] = rows, family * self._shape[1] + np.arange(len(rows))
+        lengths = np.array([(len(sample.prefix.tokens), sample.cached) for sample in samples]).T
+        self._widths = [int(lengths[0].max()), int(lengths[1].max()) + 1]
+        self._prefix_length, self._cached = torch.as_tensor(lengths, device=device)
+        self._sitters, self._seats = (torch.as_tensor(t.flatten(), device=device) for t in (sitters, seats))
         self._hidden: dict[int | None, Tensor] = {}
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
@@ -206,20 +208,21 @@ class _CachedAttention:
     def _decode(self, slot: int, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
         prefix_keys, prefix_values = (self._prefixes[slot + i][: self._shape[0], :, : self._widths[0]] for i in (0, 1))
         tail_keys, tail_values = (self._tails[slot + i][: self._count, :, : self._widths[1]] for i in (0, 1))
-        tail_keys[self._rows, :, self._cached] = key.transpose(0, 1)
-        tail_values[self._rows, :, self._cached] = value.transpose(0, 1)
-        query = query.transpose(0, 1).unflatten(1, (len(key), -1))  # [samples, kv heads, heads in each, dim]
+        for cache, new in ((tail_keys, key), (tail_values, value)):
+            new = new.transpose(0, 1).unsqueeze(2)
+            cache.scatter_(2, self._cached.view(-1, 1, 1, 1).expand_as(new), new)
+        query = query.transpose(0, 1).unflatten(1, (key.shape[0], -1))  # [samples, kv heads, heads in each, dim]
         scores = torch.cat([self._by_prefix(query, prefix_keys.mT), query @ tail_keys.mT], dim=-1)
         scores = layer.cap(scores.float() * layer.scale).masked_fill_(self._hidden_keys(layer.window), -torch.inf)
-        on_prefix, on_tail = scores.softmax(-1).to(value.dtype).split(list(self._widths), dim=-1)
+        on_prefix, on_tail = scores.softmax(-1).to(value.dtype).split_with_sizes(self._widths, -1)
         return (self._by_prefix(on_prefix, prefix_values) + on_tail @ tail_values).flatten(1, 2)
 
     def _by_prefix(self, left: Tensor, right: Tensor) -> Tensor:
         """Each sample's left [kv heads, n, k] times its prefix's right [kv heads, k, m]."""
         (families, seats), (_, heads, n, k) = self._shape, left.shape
-        seated = left.new_zeros(families, heads, seats, n, k)
-        seated[self._family, :, self._seat] = left
-        return (seated.flatten(2, 3) @ right).unflatten(2, (seats, n))[self._family, :, self._seat]
+        seated = left.index_select(0, self._sitters).view(families, seats, heads, n, k).transpose(1, 2)
+        product = (seated.flatten(2, 3) @ right).view(families, heads, seats, n, -1)
+        return product.transpose(1, 2).flatten(0, 1).index_select(0, self._seats)
 
     def _hidden_keys(self, window: int | None) -> Tensor:
         if window not in self._hidden:

@@ -117,7 +117,7 @@ class TorchEngine:
                         self._waiting.popleft().output.put_nowait(error)
                 self._busy += time.perf_counter() - started
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def _step(self) -> list[tuple[_Job, Token]]:
         for job in [job for job in self._running if job.cancelled]:
             self._finish(job)

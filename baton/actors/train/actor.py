@@ -77,10 +77,12 @@ class TrainActor(Worker):
             chunks = {chunk: future.result() for chunk, future in futures.items()}
             return [chunks[chunk][place - starts[chunk]] for place, chunk in zip(places, owners)]
 
+        started = time.perf_counter()
         try:
             result = await self._work(lambda: self._learner.step(batch.step, batch.episodes, fetch))
         except _Abandoned:
             return None
+        result.metrics["time/learner"] = time.perf_counter() - started
         await self._work(self._release_memory)
         return result if self._rank == 0 else None
 

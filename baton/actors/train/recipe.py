@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 from baton import user_code
@@ -11,7 +10,7 @@ from baton.actors.train import losses, normalizers
 from baton.config.schema import Config
 from baton.errors import BatonError, ConfigError, nearest
 
-_BUILT_IN: dict[str, list[Callable[..., Any]]] = {
+_BUILT_IN: dict[str, list[Any]] = {
     "advantage": [
         *(estimators.group_normalized, estimators.group_centered, estimators.leave_one_out),
         *(estimators.returns, estimators.gae),

@@ -1,0 +1,79 @@
+"""Actors that only sleep, and return or read payloads of a realistic size."""
+
+import asyncio
+import random
+from collections.abc import AsyncGenerator
+from typing import Any
+
+import numpy as np
+
+from baton.actors.rollout.actor import RolloutActor
+from baton.actors.train.advantages import group_normalized, weighted_rewards
+from baton.actors.worker import Worker
+from baton.types import Batch, Episode, GroupRequest, Receipt, StepResult, TokenSequence, Transcript
+
+TOKENS, PROMPT = 4096, 512
+EPISODE_SECONDS, TRAIN_SECONDS = 3.0, 1.0  # episodes take from a tenth of that to all of it
+
+
+class SleepingRollout(RolloutActor):
+    """The real actor's `generate`, over a runner whose episodes end one by one."""
+
+    async def start(self) -> tuple[int, bool]:
+        self._runner, self._version = self, -1
+        return 1, False
+
+    async def run_group(self, request: GroupRequest) -> AsyncGenerator[list[tuple[Episode, Transcript]], None]:
+        now, version = 0.0, self._version
+        for index, end in zip(request.indices, sorted(random.uniform(0.1, 1) for _ in request.indices)):
+            await asyncio.sleep((end - now) * EPISODE_SECONDS)
+            now = end
+            episode = Episode(request.step, request.row, request.group, index, scores={"reward": random.random()})
+            episode.prompt_tokens, episode.sampled_tokens, episode.total_tokens = PROMPT, TOKENS - PROMPT, TOKENS
+            episode.turns, episode.oldest_version = 1, version
+            ids, mask = np.arange(TOKENS, dtype=np.int32), (np.arange(TOKENS) >= PROMPT).astype(np.int8)
+            sequence = TokenSequence(ids, mask, np.full(TOKENS, -1.5, np.float32), ids * 0 + version)
+            text = f"{index}" + "word" * (TOKENS - PROMPT)
+            yield [(episode, Transcript(text, [{"role": "assistant", "content": text}], [sequence]))]
+
+    async def connect(self, address: Any) -> None:
+        pass
+
+    async def load_weights(self) -> list[Receipt]:
+        self._version += 1
+        return [Receipt(self._version, "")]
+
+    def usage(self) -> dict[str, float]:
+        return Worker.usage(self)
+
+
+class SleepingTrainer(Worker):
+    async def prepare(self) -> None:
+        pass
+
+    async def listen(self, replica: int | None) -> None:
+        pass
+
+    async def start(self, rank: int, address: None) -> None:
+        self._rank = rank
+
+    async def connect(self, replica: int, ranks: int) -> bool:
+        return True
+
+    def stalled_for(self) -> float:
+        return 0.0
+
+    async def train(self, batch: Batch) -> StepResult | None:
+        rewards = weighted_rewards(batch.episodes, {})
+        advantages = group_normalized(rewards, np.array([episode.group for episode in batch.episodes]))
+        share = await asyncio.gather(*batch.chunks[self._rank :: self.setup.config.train.replicas])
+        assert all(len(transcript.sequences[0].token_ids) == TOKENS for chunk in share for transcript in chunk)
+        await asyncio.sleep(TRAIN_SECONDS)
+        metrics = dict.fromkeys(("logprob_error/mean", "update/skipped", "groups/flat"), 0.0)
+        return None if self._rank else StepResult(metrics, rewards.tolist(), advantages.tolist())
+
+    async def send_weights(self, version: int, replicas: list[int]) -> tuple[Receipt, list[int]]:
+        return Receipt(version, ""), []
+
+    async def export(self, *_: Any) -> None:
+        pass
