@@ -6,9 +6,10 @@ tokens, and goes by reference from the rollout replica to whoever reads it.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     import numpy as np
@@ -108,14 +109,29 @@ class Transcript:
     sequences: list[TokenSequence]
 
 
+class Stored(NamedTuple):
+    """Where a transcript is."""
+
+    bundle: Any  # a Ray reference to a list of them
+    place: int
+
+    async def read(self) -> Transcript:
+        return (await self.bundle)[self.place]
+
+
+def fetch(stored: Sequence[Stored]) -> list[Transcript]:
+    """Asks for all their bundles at once, and blocks."""
+    futures = {bundle: bundle.future() for bundle in {bundle for bundle, _ in stored}}
+    return [futures[bundle].result()[place] for bundle, place in stored]
+
+
 @dataclass
 class Batch:
-    """A step's episodes in group order. Chunk i is a reference to the transcripts of the next `sizes[i]` of them."""
+    """A step's episodes in group order, and where the transcript of each is."""
 
     step: int
     episodes: list[Episode]
-    chunks: list[Any]
-    sizes: list[int]
+    transcripts: list[Stored]
 
 
 @dataclass

@@ -8,6 +8,7 @@ import statistics
 import sys
 import tempfile
 import time
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -44,7 +45,7 @@ with tempfile.TemporaryDirectory() as scratch:
     with mock.patch.multiple(fleet, **actors), mock.patch.object(run.Run, "record", marked):
         baton.train(config, sys.argv[1:])
 
-busy, wall = ([later[i] - earlier[i] for earlier, later in zip(marks[1:], marks[2:])] for i in (0, 1))
+busy, wall = ([later[i] - earlier[i] for earlier, later in pairwise(marks[1:])] for i in (0, 1))
 print(f"Controller's time per step: median {statistics.median(busy):.2f} s, from {min(busy):.2f} to {max(busy):.2f}")
 print(f"Step: median {statistics.median(wall):.1f} s")
 print("Controller's private memory by step, MiB:", *(f"{mark[2]:.0f}" for mark in marks))

@@ -8,19 +8,20 @@ from typing import Any
 import numpy as np
 
 from baton.actors.rollout.actor import RolloutActor
+from baton.actors.rollout.outbox import Outbox
 from baton.actors.train.advantages import group_normalized, weighted_rewards
 from baton.actors.worker import Worker
-from baton.types import Batch, Episode, GroupRequest, Receipt, StepResult, TokenSequence, Transcript
+from baton.types import Batch, Episode, GroupRequest, Receipt, StepResult, TokenSequence, Transcript, fetch
 
 TOKENS, PROMPT = 4096, 512
 EPISODE_SECONDS, TRAIN_SECONDS = 3.0, 1.0  # episodes take from a tenth of that to all of it
 
 
 class SleepingRollout(RolloutActor):
-    """The real actor's `generate`, over a runner whose episodes end one by one."""
+    """The real actor's messages, about episodes that end one by one."""
 
     async def start(self) -> tuple[int, bool]:
-        self._runner, self._version = self, -1
+        self._outbox, self._version = Outbox(self.run_group, self.setup.config.rollout.max_concurrent_episodes), -1
         return 1, False
 
     async def run_group(self, request: GroupRequest) -> AsyncGenerator[list[tuple[Episode, Transcript]], None]:
@@ -66,8 +67,9 @@ class SleepingTrainer(Worker):
     async def train(self, batch: Batch) -> StepResult | None:
         rewards = weighted_rewards(batch.episodes, {})
         advantages = group_normalized(rewards, np.array([episode.group for episode in batch.episodes]))
-        share = await asyncio.gather(*batch.chunks[self._rank :: self.setup.config.train.replicas])
-        assert all(len(transcript.sequences[0].token_ids) == TOKENS for chunk in share for transcript in chunk)
+        size = len(batch.episodes) // self.setup.config.train.replicas
+        share = await asyncio.to_thread(fetch, batch.transcripts[self._rank * size :][:size])
+        assert all(len(transcript.sequences[0].token_ids) == TOKENS for transcript in share)
         await asyncio.sleep(TRAIN_SECONDS)
         metrics = dict.fromkeys(("logprob_error/mean", "update/skipped", "groups/flat"), 0.0)
         return None if self._rank else StepResult(metrics, rewards.tolist(), advantages.tolist())

@@ -13,9 +13,9 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from typing import Protocol
 
-from baton.types import Batch, Episode, GroupRequest
+from baton.types import Batch, Episode, GroupRequest, Stored
 
 
 class WorkerLost(Exception):
@@ -31,8 +31,8 @@ class Replica(Protocol):
     def version(self) -> int | None:
         """None while it cannot serve."""
 
-    async def generate(self, request: GroupRequest, finished: Callable[[list[Episode]], None]) -> Any:
-        """Reports episodes as they finish, and returns a reference to their transcripts. May raise WorkerLost."""
+    async def generate(self, request: GroupRequest, finished: Callable[[list[Episode]], None]) -> list[Stored]:
+        """Reports episodes as they finish, and returns where their transcripts are, in order. May raise WorkerLost."""
 
 
 @dataclass
@@ -41,7 +41,7 @@ class _Block:
     min_version: int
     missing: int  # episodes
     done: asyncio.Future[Batch]
-    parts: dict[tuple[int, int], tuple[list[Episode], Any]] = field(default_factory=dict)
+    parts: dict[tuple[int, int], tuple[list[Episode], list[Stored]]] = field(default_factory=dict)
 
 
 @dataclass(order=True)
@@ -127,9 +127,11 @@ class Dispatcher:
         block.parts[request.group, request.indices[0]] = episodes, transcripts
         block.missing -= len(episodes)
         if not block.missing and not block.done.done():
-            parts, chunks = zip(*(block.parts[place] for place in sorted(block.parts)))
-            ordered = [episode for part in parts for episode in part]
-            block.done.set_result(Batch(block.step, ordered, list(chunks), [len(part) for part in parts]))
+            batch = Batch(block.step, [], [])
+            for place in sorted(block.parts):
+                batch.episodes += block.parts[place][0]
+                batch.transcripts += block.parts[place][1]
+            block.done.set_result(batch)
 
     def _ended(self, task: asyncio.Task[None]) -> None:
         self._tasks.discard(task)

@@ -31,7 +31,7 @@ class Feed:
 
     async def collect(self, step: int) -> Batch:
         """The next block. With dynamic sampling, further ones too, until enough groups have something to teach."""
-        batch, wanted = Batch(step, [], [], []), self._config.train.prompts_per_step
+        batch, wanted = Batch(step, [], []), self._config.train.prompts_per_step
         refills = self._config.algorithm.resolved().refills
         for left in reversed(range(refills + 1)):
             block, position = self._blocks.popleft()
@@ -55,8 +55,7 @@ def _extend(batch: Batch, block: Batch) -> None:
     for episode in block.episodes:
         episode.step, episode.group = batch.step, first + episode.group
     batch.episodes += block.episodes
-    batch.chunks += block.chunks
-    batch.sizes += block.sizes
+    batch.transcripts += block.transcripts
 
 
 def _drop_groups(batch: Batch, config: Config) -> int:

@@ -15,6 +15,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
+import ray
+
 from baton.actors.rollout.actor import RolloutActor
 from baton.actors.rollout.reward_actor import RewardActor
 from baton.actors.train.actor import TrainActor
@@ -81,7 +83,8 @@ class Fleet:
                 await _despite_losses(
                     replica.call("sleep", limit=self._limits.stuck_timeout) for replica in self._linked
                 )
-            result = (await asyncio.gather(*(trainer.call("train", batch) for trainer in self._trainers)))[0]
+            shared = ray.put(batch)  # or it would be serialised once for each trainer
+            result = (await asyncio.gather(*(trainer.call("train", shared) for trainer in self._trainers)))[0]
             self.version += result is not None
         return result
 

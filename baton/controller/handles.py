@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable
+import itertools
+from collections.abc import Awaitable, Callable
 from typing import Any, NoReturn
 
 import ray
@@ -12,7 +13,7 @@ from ray.exceptions import RayError, RayTaskError
 from baton.controller.dispatch import WorkerLost
 from baton.controller.placement import Seat
 from baton.errors import BatonError
-from baton.types import Episode, GroupRequest
+from baton.types import Episode, GroupRequest, Stored
 
 
 class Handle:
@@ -22,6 +23,9 @@ class Handle:
         self.serving = False
         self.url: str | None = None
         self._lost: asyncio.Future[WorkerLost] = asyncio.get_running_loop().create_future()
+        self._tickets, self._unsent, self._collecting = itertools.count(), dict[int, GroupRequest](), False
+        self._pending: dict[int, tuple[int, Callable[[list[Episode]], None], asyncio.Future[list[Stored]]]] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
 
     @property
     def loss(self) -> WorkerLost | None:
@@ -40,19 +44,50 @@ class Handle:
         except RayError as error:
             raise self._explain(error) from None
 
-    async def generate(self, request: GroupRequest, finished: Callable[[list[Episode]], None]) -> Any:
-        left, stream = len(request.indices), self.actor.generate.remote(request)
+    async def generate(self, request: GroupRequest, finished: Callable[[list[Episode]], None]) -> list[Stored]:
+        """Requests that are made together travel together, and their results come back many at a time."""
+        loop, ticket = asyncio.get_running_loop(), next(self._tickets)
+        done: asyncio.Future[list[Stored]] = loop.create_future()
+        if not self._unsent:
+            loop.call_soon(self._send)
+        self._unsent[ticket], self._pending[ticket] = request, (len(request.indices), finished, done)
+        return await done
+
+    def _send(self) -> None:
+        requests, self._unsent = self._unsent, {}
+        self._in_background(self.actor.submit.remote(requests))
+        if not self._collecting:
+            self._collecting = True
+            self._in_background(self._collect())
+
+    async def _collect(self) -> None:
         try:
-            async for reference in stream:
-                if not left:
-                    await stream.completed()  # had the actor died just now, the reference would hold that error
-                    return reference
-                episodes = await reference
-                left -= len(episodes)
-                finished(episodes)
-        except RayError as error:
-            raise self._explain(error) from None
-        raise self.lose("ended a group early.")
+            while self._pending:
+                reference, bundle = self.actor.collect.options(num_returns=2).remote()
+                news = await reference
+                for ticket, episodes in news.episodes.items():
+                    self._pending[ticket][1](episodes)
+                for ticket, first in news.complete.items():
+                    count, _, done = self._pending.pop(ticket)
+                    if not done.cancelled():
+                        done.set_result([Stored(bundle, place) for place in range(first, first + count)])
+        finally:
+            self._collecting = False
+
+    def _in_background(self, work: Awaitable[Any]) -> None:
+        """Its failure is that of every request in flight."""
+
+        async def watched() -> None:
+            try:
+                await work
+            except Exception as error:
+                failure = self._explain(error) if isinstance(error, RayError) else error
+                while self._pending:
+                    if not (done := self._pending.popitem()[1][2]).cancelled():
+                        done.set_exception(failure)
+
+        self._tasks.add(task := asyncio.create_task(watched()))
+        task.add_done_callback(self._tasks.discard)
 
     async def watch(self, limit: float) -> NoReturn:
         """Raises once the actor is dead, or has made no progress for `limit` seconds."""

@@ -6,6 +6,7 @@ tells the others where Ray is, and in the end the run's exit status. Silence mea
 
 from __future__ import annotations
 
+import gc
 import json
 import os
 import socket
@@ -51,6 +52,8 @@ def run_command(name: str, config: Config, **options: Any) -> Any:
             import_transformers()
             from baton.controller import cluster, commands
 
+            gc.freeze()  # or each large batch would set off a pass over all that has been imported
+
         with environment.as_in_workers(config):
             result = getattr(commands, name)(config, head.connected if head else cluster.connected, **options)
         status = 0
@@ -59,6 +62,7 @@ def run_command(name: str, config: Config, **options: Any) -> Any:
         status = 2
         raise
     finally:
+        gc.unfreeze()
         if head:
             head.finish(status)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections import deque
 from contextlib import suppress
 from pathlib import Path
@@ -64,8 +65,9 @@ class Recorder:
         await self.folder.write_episodes(batch, result)
         self.console.step(metrics, last)
         if step in (1, last) or step % -(-last // _SAMPLED_STEPS) == 0:
-            transcripts = await batch.chunks[0]
-            self.tracker.log_samples(_table(batch, result, transcripts[:8]))
+            first = [stored for e, stored in zip(batch.episodes[:8], batch.transcripts) if e.group == 0]
+            transcripts = await asyncio.gather(*(stored.read() for stored in first))
+            self.tracker.log_samples(_table(batch, result, transcripts))
             self._send_traces(batch, result)
             if step in (1, last) and self._config.data.eval is None:
                 self._show_sample(step == last, transcripts[0])
@@ -81,7 +83,7 @@ class Recorder:
         self.folder.append("eval.jsonl", metrics)
         self.tracker.log_metrics(metrics)
         if batch.step in (0, self._config.train.steps):
-            self._show_sample(batch.step > 0, (await batch.chunks[0])[0])
+            self._show_sample(batch.step > 0, await batch.transcripts[0].read())
         if failed := [episode for episode in batch.episodes if episode.error]:
             message = f"{len(failed)} held-out episodes failed, and are not in the score. Row {failed[0].row}:"
             self.event("episode_error", f"{message}\n{failed[0].error}")

@@ -13,8 +13,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import ray
-
 from baton.actors.worker import on_node
 from baton.config.save import public_tree
 from baton.config.schema import Config
@@ -22,7 +20,7 @@ from baton.config.tree import dump_yaml
 from baton.controller.cluster import this_node
 from baton.errors import ConfigError
 from baton.storage import append_file, replace_file
-from baton.types import Batch, StepResult
+from baton.types import Batch, StepResult, fetch
 
 FORMAT = 1
 _OUR_NAMES = ("config.yaml", "metrics.jsonl", "eval.jsonl", "episodes", "checkpoints", "model")
@@ -122,8 +120,9 @@ def finite(record: dict[str, Any]) -> dict[str, Any]:
 
 
 def episode_lines(batch: Batch, rewards: Sequence[float | None], advantages: Sequence[float | None]) -> Iterator[bytes]:
-    """Fetches the transcripts a chunk at a time."""
-    transcripts = (transcript for chunk in batch.chunks for transcript in ray.get(chunk))
+    """Fetches the transcripts a few hundred at a time."""
+    parts = (batch.transcripts[start : start + 256] for start in range(0, len(batch.episodes), 256))
+    transcripts = (transcript for part in parts for transcript in fetch(part))
     for episode, transcript, reward, advantage in zip(batch.episodes, transcripts, rewards, advantages):
         yield json.dumps(episode.as_json(transcript, reward=reward, advantage=advantage), default=str).encode() + b"\n"
 

@@ -20,7 +20,7 @@ from baton.controller.placement import Placement
 from baton.controller.preflight import Checked
 from baton.controller.signals import first_of, unless_stopped
 from baton.errors import BatonError
-from baton.types import Batch, Episode, TokenSequence, Transcript
+from baton.types import Batch, Episode, Stored, TokenSequence, Transcript
 
 
 async def smoke_test(
@@ -73,4 +73,5 @@ def _longest_batch(config: Config, checked: Checked, step: int) -> Batch:
         sizes = {"sampled_tokens": int(mask.sum()), "total_tokens": length}
         episodes.append(Episode(step, 0, 0, index, scores={"smoke": index**2}, **sizes))  # type: ignore[arg-type]
         transcripts.append(Transcript("", [], [TokenSequence(ids, mask, np.zeros(length, np.float32), ids * 0)]))
-    return Batch(step, episodes, [ray.put(transcripts)], [count])
+    bundle = ray.put(transcripts)
+    return Batch(step, episodes, [Stored(bundle, place) for place in range(count)])

@@ -38,13 +38,12 @@ class _Part:
 
 def sampled_traces(batch: Batch, result: StepResult, count: int, decode: Decode) -> Iterator[EpisodeTrace]:
     """Multi-turn episodes, evenly from the best to the worst. Their transcripts are fetched in the background."""
-    places = [(chunk, place) for chunk, size in zip(batch.chunks, batch.sizes) for place in range(size)]
     ranked = [i for i, episode in enumerate(batch.episodes) if episode.turns > 1]
     ranked.sort(key=lambda i: math.inf if (reward := result.rewards[i]) is None else -reward)
     count = min(count, len(ranked))
     for i in (ranked[n * (len(ranked) - 1) // max(count - 1, 1)] for n in range(count)):
-        chunk, place = places[i]
-        yield EpisodeTrace(batch.episodes[i], result.rewards[i], result.advantages[i], chunk.future(), place, decode)
+        bundle, place = batch.transcripts[i]
+        yield EpisodeTrace(batch.episodes[i], result.rewards[i], result.advantages[i], bundle.future(), place, decode)
 
 
 class EpisodeTrace:
@@ -53,13 +52,13 @@ class EpisodeTrace:
         episode: Episode,
         reward: float | None,
         advantage: float,
-        chunk: Future[list[Transcript]],
+        bundle: Future[list[Transcript]],
         place: int,
         decode: Decode,
     ) -> None:
         """The id is fixed here, so that a second attempt does not make a second trace."""
         self._episode, self._reward, self._advantage = episode, reward, advantage
-        self._chunk, self._place, self._decode = chunk, place, decode
+        self._bundle, self._place, self._decode = bundle, place, decode
         self._id, self._start = secrets.randbits(128), time.time_ns()
         self._trace_id = f"tr-{self._id:032x}"
 
@@ -67,7 +66,7 @@ class EpisodeTrace:
         from mlflow.entities import AssessmentSource, Feedback, TraceInfo, TraceLocation, TraceState
 
         try:
-            transcript = self._chunk.result(_FETCH_SECONDS)[self._place]
+            transcript = self._bundle.result(_FETCH_SECONDS)[self._place]
         except Exception:  # it was lost with its node, which the run reports
             return
         episode, parts = self._episode, _parts(self._episode, transcript, self._decode)[:_MAX_SPANS]

@@ -19,7 +19,7 @@ from baton.controller.recorder import Recorder
 from baton.controller.run_folder import RunFolder
 from baton.controller.run_lock import exclusive
 from baton.controller.traces import sampled_traces
-from baton.types import Batch, Episode, StepResult, TokenSequence, Transcript
+from baton.types import Batch, Episode, StepResult, Stored, TokenSequence, Transcript
 
 GAME = """
 class Game:
@@ -174,7 +174,8 @@ def test_tool_calls_and_rewritten_histories_become_spans_whatever_is_slow_or_los
     episodes[1].error = "It broke."
     slow, lost = Future(), Future()
     lost.set_exception(OSError("the node is gone"))
-    batch = Batch(1, episodes, [SimpleNamespace(future=lambda: slow), SimpleNamespace(future=lambda: lost)], [3, 1])
+    places = [(slow, 0), (slow, 1), (slow, 2), (lost, 0)]
+    batch = Batch(1, episodes, [Stored(SimpleNamespace(future=lambda at=at: at), place) for at, place in places])
     for trace in sampled_traces(batch, StepResult({}, [1, None, 0, 2], [0] * 4), 8, lambda ids: bytes(ids).decode()):
         recorder.tracker.log_trace(trace.send)
     slow.set_result([tools, Transcript("c", [ask, answer], sequences), None])  # only now, so nothing waited for it

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from baton.actors.rollout.outbox import Outbox
 from baton.config.schema import AlgorithmConfig, Config
 from baton.controller.dispatch import Dispatcher, WorkerLost
 from baton.controller.feed import Feed
@@ -69,7 +70,7 @@ def test_groups_stay_whole_and_ordered_the_bound_holds_and_each_is_trained_once(
 
     expected = [(row, index) for row in range(steps * groups) for index in range(size)]
     assert [(episode.row, episode.index) for batch in trained for episode in batch.episodes] == expected
-    assert [place for batch in trained for chunk in batch.chunks for place in chunk] == expected
+    assert [place for batch in trained for place in batch.transcripts] == expected
     assert all(0 <= batch.step - 1 - e.oldest_version <= bound for batch in trained for e in batch.episodes)
 
 
@@ -99,3 +100,33 @@ def test_a_group_that_a_reward_compares_is_never_split():
 
     asyncio.run(main())
     assert [request.indices for replica in replicas for request in replica.requests] == [range(8)]
+
+
+@pytest.mark.parametrize(("capacity", "most_messages"), [(1, 600), (256, 18)])
+def test_an_outbox_reports_each_episode_once_in_few_messages_and_does_not_wait_for_a_later_step(
+    capacity, most_messages
+):
+    rng, never = random.Random(0), asyncio.Event()
+
+    async def play(request):
+        if request.step == 2:
+            await never.wait()
+        for index in rng.sample(request.indices, len(request.indices)):
+            for _ in range(rng.randrange(200)):
+                await asyncio.sleep(0)
+            yield [(Episode(1, request.row, request.group, index), (request.group, index))]
+
+    async def main():
+        outbox, seen, stored, messages = Outbox(play, capacity), [], {}, 0
+        outbox.start(dict(enumerate(block(1, 64, 8) + block(2, 1, 8))))
+        while len(stored) < 64:
+            news, bundle = await asyncio.wait_for(outbox.take(), 10)
+            seen += [(ticket, e.index) for ticket, episodes in news.episodes.items() for e in episodes]
+            stored |= {ticket: bundle[first : first + 8] for ticket, first in news.complete.items()}
+            messages += 1
+            assert all((ticket, index) in seen for ticket in news.complete for index in range(8))
+        return seen, stored, messages
+
+    seen, stored, messages = asyncio.run(main())
+    assert sorted(seen) == [place for ticket in range(64) for place in stored[ticket]]
+    assert messages <= most_messages

@@ -14,7 +14,7 @@ from baton.types import Batch, Episode
 
 def evaluate(rows, **settings):
     episodes = [Episode(0, row, row, i) for row, rewards in enumerate(rows) for i in range(len(rewards))]
-    batch, rewards = Batch(0, episodes, [], []), np.array(rows, float).ravel()
+    batch, rewards = Batch(0, episodes, []), np.array(rows, float).ravel()
     return eval_metrics(batch, rewards) | pass_metrics(batch, rewards, EvalConfig(generations=len(rows[0]), **settings))
 
 

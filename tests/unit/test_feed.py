@@ -27,7 +27,7 @@ class Instant:
             for i in r.indices
         ]
         done = asyncio.get_running_loop().create_future()
-        done.set_result(Batch(requests[0].step, episodes, [r.row for r in requests], [2] * len(requests)))
+        done.set_result(Batch(requests[0].step, episodes, [e.row for e in episodes]))
         return done
 
 
@@ -58,7 +58,7 @@ def test_every_draw_is_trained_once_or_dropped_with_its_reason(share, staleness,
         groups = batch.episodes[::2]
         drawn += [e.row for e in groups]
         assert drawn == list(range(position))
-        assert batch.chunks == [e.row for e in groups]
+        assert batch.transcripts == [e.row for e in batch.episodes]
         assert [(e.step, e.group, e.index) for e in batch.episodes] == [
             (step, group, i) for group in range(len(groups)) for i in range(2)
         ]

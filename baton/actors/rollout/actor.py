@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
-from contextlib import aclosing
 from typing import TYPE_CHECKING, Any
 
+from baton.actors.rollout.outbox import News, Outbox
 from baton.actors.rollout.reward_actor import RewardActors
 from baton.actors.worker import Setup, Worker
-from baton.types import Episode, GroupRequest, Metrics, Receipt, Transcript
+from baton.types import GroupRequest, Metrics, Receipt, Transcript
 
 if TYPE_CHECKING:
     from baton.actors.rollout.engine import Engine
@@ -42,6 +41,7 @@ class RolloutActor(Worker):
         )
         (engine, self._prompter), _ = await asyncio.gather(asyncio.to_thread(self._load), self._rewards.start())
         self._runner = EpisodeRunner(config, engine, self._prompter, self._rewards)
+        self._outbox = Outbox(self._runner.run_group, config.rollout.max_concurrent_episodes)
         self._engine = engine
         return engine.ranks, self._rewards.compares
 
@@ -54,14 +54,11 @@ class RolloutActor(Worker):
         self._runner.endpoint = Endpoint(self.setup.config, self.engine, self._prompter)
         return await self._runner.endpoint.start(self.setup.host)
 
-    async def generate(self, request: GroupRequest) -> AsyncIterator[list[Episode] | list[Transcript]]:
-        """Yields scored episodes as they finish, in any order. Last come all of their transcripts, in index order."""
-        transcripts = {}
-        async with aclosing(self._runner.run_group(request)) as group:
-            async for finished in group:
-                transcripts.update({episode.index: transcript for episode, transcript in finished})
-                yield [episode for episode, _ in finished]
-        yield [transcripts[index] for index in request.indices]
+    def submit(self, requests: dict[int, GroupRequest]) -> None:
+        self._outbox.start(requests)
+
+    async def collect(self) -> tuple[News, list[Transcript]]:
+        return await self._outbox.take()
 
     async def connect(self, address: Address) -> None:
         await self.engine.connect(address, self.setup.host, self.patience)

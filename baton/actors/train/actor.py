@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import time
-from bisect import bisect_right
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from itertools import accumulate
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -15,7 +13,7 @@ import ray
 
 from baton.actors.worker import Setup, Worker, on_node
 from baton.storage import replace_file
-from baton.types import Batch, Receipt, StepResult, Transcript
+from baton.types import Batch, Receipt, StepResult, Transcript, fetch
 
 if TYPE_CHECKING:
     from baton.actors.weights import Address, Link
@@ -69,17 +67,13 @@ class TrainActor(Worker):
 
     async def train(self, batch: Batch) -> StepResult | None:
         """Rank 0 returns the result, unless the step was abandoned."""
-        starts = [0, *accumulate(batch.sizes)]
 
-        def fetch(places: list[int]) -> list[Transcript]:
-            owners = [bisect_right(starts, place) - 1 for place in places]
-            futures = {chunk: batch.chunks[chunk].future() for chunk in set(owners)}
-            chunks = {chunk: future.result() for chunk, future in futures.items()}
-            return [chunks[chunk][place - starts[chunk]] for place, chunk in zip(places, owners)]
+        def transcripts(places: list[int]) -> list[Transcript]:
+            return fetch([batch.transcripts[place] for place in places])
 
         started = time.perf_counter()
         try:
-            result = await self._work(lambda: self._learner.step(batch.step, batch.episodes, fetch))
+            result = await self._work(lambda: self._learner.step(batch.step, batch.episodes, transcripts))
         except _Abandoned:
             return None
         result.metrics["time/learner"] = time.perf_counter() - started

@@ -1,0 +1,65 @@
+"""What a replica has finished, held until it is worth a message.
+
+A message costs the controller about a millisecond whatever its size, and a step may have thousands of episodes.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections import Counter
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
+from dataclasses import dataclass, field
+
+from baton.types import Episode, GroupRequest, Transcript
+
+Play = Callable[[GroupRequest], AsyncGenerator[list[tuple[Episode, Transcript]], None]]
+
+
+@dataclass
+class News:
+    episodes: dict[int, list[Episode]] = field(default_factory=dict)  # newly finished, by their request's ticket
+    complete: dict[int, int] = field(default_factory=dict)  # by ticket: where its transcripts start in the bundle
+
+
+class Outbox:
+    """News is due when it frees an eighth of the replica's `capacity`, or when a step's last group here is done."""
+
+    def __init__(self, play: Play, capacity: int) -> None:
+        self._play, self._enough = play, max(1, capacity // 8)
+        self._news, self._bundle = News(), list[Transcript]()
+        self._running: Counter[int] = Counter()  # requests, by step
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._due, self._failure = asyncio.Event(), list[Exception]()
+
+    def start(self, requests: dict[int, GroupRequest]) -> None:
+        for ticket, request in requests.items():
+            self._running[request.step] += 1
+            self._tasks.add(task := asyncio.create_task(self._run(ticket, request)))
+            task.add_done_callback(self._tasks.discard)
+
+    async def take(self) -> tuple[News, list[Transcript]]:
+        """Waits for news. With it come the transcripts of the requests that it completes, each in index order."""
+        await self._due.wait()
+        if self._failure:
+            raise self._failure[0]
+        self._due.clear()
+        taken, self._news, self._bundle = (self._news, self._bundle), News(), []
+        return taken
+
+    async def _run(self, ticket: int, request: GroupRequest) -> None:
+        transcripts: dict[int, Transcript] = {}
+        try:
+            async with aclosing(self._play(request)) as group:
+                async for finished in group:
+                    transcripts |= {episode.index: transcript for episode, transcript in finished}
+                    self._news.episodes.setdefault(ticket, []).extend(episode for episode, _ in finished)
+                    if sum(map(len, self._news.episodes.values())) >= self._enough:
+                        self._due.set()
+            self._news.complete[ticket] = len(self._bundle)
+            self._bundle += [transcripts[index] for index in request.indices]
+        except Exception as error:
+            self._failure.append(error)
+        self._running -= Counter([request.step])
+        if self._failure or not self._running[request.step]:
+            self._due.set()
