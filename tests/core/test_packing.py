@@ -45,9 +45,10 @@ def test_block_sparse_attention_equals_the_dense_mask(device, layer):
         positions, ends = (torch.tensor(array, device=device) for array in (pack.positions, pack.ends))
         inputs = [torch.randn(heads, len(ends), 32, device=device, requires_grad=True) for heads in (4, 2, 2)]
         upstream = torch.randn(len(ends), 4, 32, device=device)
-        outputs = [TreeAttention(positions, ends, block)(*inputs, layer) for block in (10**6, 200)]
-        dense, sparse = ([output, *torch.autograd.grad(output, inputs, upstream)] for output in outputs)
-        torch.testing.assert_close(sparse, dense, atol=2e-5, rtol=1e-4)
+        blocks = 10**6, 200, len(ends) // 30  # the last are too many to keep, so they are computed again
+        outputs = [TreeAttention(positions, ends, block)(*inputs, layer) for block in blocks]
+        dense, *sparse = ([output, *torch.autograd.grad(output, inputs, upstream)] for output in outputs)
+        torch.testing.assert_close(sparse, [dense] * 2, atol=2e-5, rtol=1e-4)
 
 
 def test_shares_are_consecutive_and_within_one_item_of_equal():

@@ -65,11 +65,14 @@ class VllmEngine:
         self._open = asyncio.Event()  # cleared during an update, after a failed one, and while asleep
         self._open.set()
         self._asleep = False
+        self._prepared: asyncio.Future[Any] | None = None
         self._pumps: set[asyncio.Task[None]] = set()
         self._version, self._sampled, self._prefilled = 0, 0, 0
         self._busy, self._counted_to = 0.0, time.perf_counter()
 
     async def generate(self, request: Request) -> AsyncGenerator[Token, None]:
+        self._prepared = self._prepared or asyncio.ensure_future(self.llm.collective_rpc("baton_prepare"))
+        await asyncio.shield(self._prepared)
         sampled: list[int] = []
         queue: asyncio.Queue[Token | None] = asyncio.Queue()
         while True:
@@ -92,7 +95,6 @@ class VllmEngine:
     async def connect(self, address: Address, host: str, timeout: float) -> None:
         from vllm.distributed.weight_transfer.base import WeightTransferInitRequest
 
-        await self.llm.collective_rpc("baton_prepare")
         link = {"store_host": address.host, "store_port": address.port, "host": host, "timeout": timeout}
         await self.llm.init_weight_transfer_engine(WeightTransferInitRequest(link))
 
