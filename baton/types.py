@@ -75,7 +75,7 @@ class Episode:
     oldest_version: int | None = None  # of the weights that sampled any of its tokens
     error: str | None = None  # a traceback from user code; such an episode is unscored
     extras: dict[str, Any] = field(default_factory=dict)  # what rewards reported beside their scores, as JSON values
-    dropped: str | None = None  # why dynamic sampling left its group out of the update: `flat` or `surplus`
+    dropped: str | None = None  # why dynamic sampling left its group out of the update: flat, surplus or unscored
 
     @property
     def finish_reason(self) -> str:

@@ -15,9 +15,10 @@ from common import records, train
 
 from baton.config.algorithm import PRESETS
 
-COMMON = ["algorithm.minibatches=2", "train.steps=6", "model.dtype=auto", "checkpoint.every=null"]
+COMMON = ["algorithm.minibatches=2", "train.steps=6", "checkpoint.every=null"]
 CASES = {name: [f"algorithm.name={name}"] for name in PRESETS} | {"lora": ["lora.rank=16", "train.lr=3e-4"]}
-CASES["ppo"] += ["train.steps=8", "algorithm.value_lr=1e-4"]
+CASES["ppo"] += ["train.steps=8", "algorithm.value_lr=1e-4", "model.dtype=bfloat16"]
+CASES["lora"] += ["model.dtype=bfloat16"]
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("names", nargs="*", default=list(CASES))

@@ -42,13 +42,14 @@ class Values(torch.nn.Module):
         return self.head(torch.cat(states))[:, 0]
 
 
-def descend(model, loss, lr):
+def descend(model, loss, lr, clip=None):
     model.zero_grad()
     loss.backward()
     parameters = [parameter for parameter in model.parameters() if parameter.grad is not None]
+    norm = sum(parameter.grad.square().sum() for parameter in parameters).sqrt().item()
     for parameter in parameters:
-        parameter.data -= lr * parameter.grad
-    return sum(parameter.grad.square().sum() for parameter in parameters).sqrt().item()
+        parameter.data -= lr * parameter.grad * (clip / norm if clip and norm > clip else 1)
+    return norm
 
 
 class Paper:
@@ -80,9 +81,9 @@ class Paper:
         for places in np.array_split(range(len(batch)), self.minibatches) * self.epochs:
             part = [batch[place] for place in places]
             loss = self.loss(part)
-            found.append((loss.item(), descend(self.model, loss, self.lr)))
+            found.append((loss.item(), descend(self.model, loss, self.lr, self.more.get("clip"))))
             if self.values:
-                descend(self.values, self.value_loss(part), self.more["value_lr"])
+                descend(self.values, self.value_loss(part), self.more["value_lr"], self.more.get("clip"))
         if target := self.more.get("kl_target"):
             error = (torch.cat([e["kl"] for e in batch]).mean().item() - target) / target
             self.beta *= 1 + 0.1 * max(-0.2, min(error, 0.2))

@@ -14,25 +14,25 @@ REWARDS = [[1.0, 0.0, 0.25, None, 0.5], [1.0, 1.0, 1.0], [0.3], [0.0, 2.0, 0.5, 
 # By a case's name: the preset, the learning rate and what else it sets.
 CASES = {
     "grpo": ("grpo", 0.2, {}),
-    "dr_grpo": ("dr_grpo", 0.5, {}),
+    "dr_grpo": ("dr_grpo", 0.3, {}),
     "dapo": ("dapo", 0.2, {}),
     "gspo": ("gspo", 0.1, {}),
     "cispo": ("cispo", 0.2, {"clip_low": 0.1, "clip_high": 0.1}),
-    "rloo": ("rloo", 0.004, {"kl_coef": 0.05}),
-    "reinforce_pp": ("reinforce_pp", 0.1, {"kl_coef": 0.1, "gamma": 0.9}),
-    "ppo": ("ppo", 0.07, {"kl_coef": 0.1, "kl_target": 0.01, "gamma": 0.98, "value_lr": 0.01}),
-    "k2-and-entropy": ("grpo", 0.1, {"kl_coef": 0.3, "kl_estimator": "k2", "entropy_coef": 0.1}),
-    "k3-in-reward": ("grpo", 0.1, {"kl_coef": 0.1, "kl_in": "reward"}),
+    "rloo": ("rloo", 0.1, {"kl_coef": 0.05}),
+    "reinforce_pp": ("reinforce_pp", 0.2, {"kl_coef": 0.1, "gamma": 0.9}),
+    "ppo": ("ppo", 0.2, {"kl_coef": 0.1, "kl_target": 0.01, "gamma": 0.98, "value_lr": 0.03}),
+    "k2-and-entropy": ("grpo", 0.2, {"kl_coef": 0.3, "kl_estimator": "k2", "entropy_coef": 0.1}),
+    "k3-in-reward": ("grpo", 0.2, {"kl_coef": 0.1, "kl_in": "reward"}),
 }
 
 
 def check_case(case, folder, device, budget, scratch, **train):
     name, lr, more = CASES[case]
     more = more | {"minibatches": 2, "epochs": 2}
-    paper = Paper(name, reference.load(folder), lr, LIMIT, **more)
+    paper = Paper(name, reference.load(folder), lr, LIMIT, clip=1.0, **more)  # unclipped, SGD would diverge
     for step in (1, 2):
         options = {"rollout": {"max_new_tokens": LIMIT}, "algorithm": {"name": name} | more, "steps": 2} | train
-        backend, learner = start(folder, device, lr=lr, max_tokens_per_microbatch=budget, **options)
+        backend, learner = start(folder, device, lr=lr, max_grad_norm=1.0, max_tokens_per_microbatch=budget, **options)
         if step > 1:
             assert load_tensors(learner.tensors(), f"{scratch}/{case}-1", lambda: None) is None
         episodes = make_episodes(paper.model, REWARDS, lengths=(2, 12, 7, 3), seed=step, version=step - 1)

@@ -7,7 +7,7 @@ from typing import Any
 
 from baton.config.schema import Config
 
-_SECRET_NAME = re.compile(r"(key|token|secret|password|passwd|credentials?|auth|authorization|cookie)$", re.I)
+_SECRET_NAME = re.compile(r"(key|token|secret|password|passwd|credentials?|auth|authorization|cookie|headers)$", re.I)
 _NOT_SECRET = re.compile(r"(answer|column|score|sort)_key$")
 _URL_PASSWORD = re.compile(r"(?<=://)(?:(?P<user>[^/:@\s]*:)[^@\s]*|[^/:@\s]{16,})@")  # or a token as the user
 

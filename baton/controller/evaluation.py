@@ -18,7 +18,7 @@ from baton.config.tree import dump_yaml
 from baton.controller.console import Console
 from baton.controller.draws import CheckedRows, eval_block
 from baton.controller.fleet import Fleet
-from baton.controller.metrics import eval_metrics, pass_metrics
+from baton.controller.metrics import eval_metrics
 from baton.controller.run_folder import RunFolder, episode_lines, finite
 from baton.errors import BatonError, ConfigError
 from baton.rewards.calling import reward_weights
@@ -63,7 +63,7 @@ async def score(config: Config, data: CheckedRows, fleet: Fleet, console: Consol
     await fleet.open(0)
     batch = await fleet.dispatcher.submit(eval_block(config, data, 0), 0)
     rewards = weighted_rewards(batch.episodes, reward_weights(config.rewards))
-    metrics = eval_metrics(batch, rewards) | pass_metrics(batch, rewards, config.eval)
+    metrics = eval_metrics(batch, rewards, config.eval)
     del metrics["step"]
 
     folder, scored = Path(config.output_dir), [None if math.isnan(reward) else reward for reward in rewards.tolist()]

@@ -64,8 +64,10 @@ def _drop_groups(batch: Batch, config: Config) -> int:
         [e.group for e in batch.episodes],
         weighted_rewards(batch.episodes, reward_weights(config.rewards)),
     )
-    varied = [groups[members[0]] for members in scored_groups(rewards, groups) if np.ptp(rewards[members])]
-    kept, surplus = set(varied[: config.train.prompts_per_step]), set(varied[config.train.prompts_per_step :])
+    compared = {groups[members[0]]: rewards[members] for members in scored_groups(rewards, groups) if len(members) > 1}
+    varied = [group for group, scores in compared.items() if np.ptp(scores)]
+    kept = varied[: config.train.prompts_per_step]
+    reasons = dict.fromkeys(compared, "flat") | dict.fromkeys(varied, "surplus") | dict.fromkeys(kept)
     for episode in batch.episodes:
-        episode.dropped = None if episode.group in kept else "surplus" if episode.group in surplus else "flat"
+        episode.dropped = reasons.get(episode.group, "unscored")
     return len(kept)

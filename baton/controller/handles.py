@@ -49,16 +49,17 @@ class Handle:
         loop, ticket = asyncio.get_running_loop(), next(self._tickets)
         done: asyncio.Future[list[Stored]] = loop.create_future()
         if not self._unsent:
-            loop.call_soon(self._send)
+            self._in_background(self._send())
         self._unsent[ticket], self._pending[ticket] = request, (len(request.indices), finished, done)
         return await done
 
-    def _send(self) -> None:
+    async def _send(self) -> None:
         requests, self._unsent = self._unsent, {}
-        self._in_background(self.actor.submit.remote(requests))
+        sending = self.actor.submit.remote(requests)
         if not self._collecting:
             self._collecting = True
             self._in_background(self._collect())
+        await sending
 
     async def _collect(self) -> None:
         try:

@@ -46,14 +46,18 @@ def step_metrics(batch: Batch, result: StepResult, times: Metrics, rollout_idle:
     }
 
 
-def eval_metrics(batch: Batch, rewards: np.ndarray) -> Metrics:
+def eval_metrics(batch: Batch, rewards: np.ndarray, config: EvalConfig) -> Metrics:
     """The standard error is over rows, since the samples of one row are not independent."""
     rows = [rewards[members].mean() for members in scored_groups(rewards, [e.group for e in batch.episodes])]
     found = _episode_metrics(batch.episodes, rewards) | {"reward/stderr": _standard_error(rows)}
-    return {"step": batch.step} | {f"eval/{name}": value for name, value in found.items()}
+    return (
+        {"step": batch.step}
+        | {f"eval/{name}": value for name, value in found.items()}
+        | _passes(batch, rewards, config)
+    )
 
 
-def pass_metrics(batch: Batch, rewards: np.ndarray, config: EvalConfig) -> Metrics:
+def _passes(batch: Batch, rewards: np.ndarray, config: EvalConfig) -> Metrics:
     """pass@k for the powers of two below `generations`, and for that. A row counts if it has k scored episodes."""
     passed = rewards >= config.pass_reward - _ROUNDING
     groups = scored_groups(rewards, [episode.group for episode in batch.episodes])

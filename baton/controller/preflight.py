@@ -167,7 +167,7 @@ class _RowChecker:
             for reward in self._rewards:
                 reward.mapped_columns(row)
         except KeyError as error:
-            raise BadRow(f"there is no {error}, which a reward's `columns` names.") from None
+            raise BadRow(f"there is no {error}, which a reward needs. Its `columns` can name another.") from None
         if self._task and self._task.chooses and row.get(CHOICE) not in list(self._task.environments):
             raise BadRow(f"the column '{CHOICE}' must be one of: {', '.join(self._task.environments)}.")
         if isinstance(prompt, TokenPrompt):

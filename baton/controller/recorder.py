@@ -8,17 +8,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from baton.actors.train.advantages import weighted_rewards
 from baton.config.save import without_passwords
 from baton.config.schema import Config
 from baton.controller.console import Console
 from baton.controller.health import Health
-from baton.controller.metrics import pass_metrics
 from baton.controller.placement import Placement
 from baton.controller.run_folder import RunFolder
 from baton.controller.tracking import Tracker
 from baton.errors import one_line
-from baton.rewards.calling import reward_weights
 from baton.types import Batch, Metrics, StepResult, Transcript
 
 if TYPE_CHECKING:
@@ -78,8 +75,6 @@ class Recorder:
         return any(record["step"] == step for record in self.folder.records("eval.jsonl"))
 
     async def evaluation(self, batch: Batch, metrics: Metrics) -> None:
-        rewards = weighted_rewards(batch.episodes, reward_weights(self._config.rewards))
-        metrics = metrics | pass_metrics(batch, rewards, self._config.eval)
         self.folder.append("eval.jsonl", metrics)
         self.tracker.log_metrics(metrics)
         if batch.step in (0, self._config.train.steps):

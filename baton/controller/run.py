@@ -90,7 +90,7 @@ class Run:
         if data and due and not self._recorder.has_evaluated(step):
             batch = await self.unless_stopped(fleet.dispatcher.submit(eval_block(self.config, data, step), step))
             rewards = weighted_rewards(batch.episodes, reward_weights(self.config.rewards))
-            await self._recorder.evaluation(batch, eval_metrics(batch, rewards))
+            await self._recorder.evaluation(batch, eval_metrics(batch, rewards, self.config.eval))
             await fleet.usage()  # so that the next step counts only its own work
             self._idle = fleet.dispatcher.idle_seconds()
 

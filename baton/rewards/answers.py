@@ -11,11 +11,14 @@ from baton.rewards.shape import compiled
 _DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+"
 _NUMBER = re.compile(rf"(?P<minus>(?<![\w)%])-[$€£]?)?(?P<digits>{_DIGITS})(?:/(?P<divisor>[1-9]\d*))?", re.ASCII)
 _LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}")
+_BOX = re.compile(r"\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}")
+_POWER = re.compile(r"(?<=[a-z}])\^\{?\d\}?")  # of a unit
 _MAX_DIGITS = 200
 
 
 def last_number(text: str) -> Fraction | None:
-    """The last number in `text`, exactly: 1,000, $1000.00 and 2000/2 are all 1000."""
+    """The last number in `text`, or in its last box, exactly: 1,000, $1000.00 and 2000/2 are all 1000."""
+    text = _POWER.sub("", [text, *_BOX.findall(text)][-1])
     for written, plain in (("\N{MINUS SIGN}", "-"), ("{,}", ","), (",\\!", ","), ("\\,", ","), ("\\$", "$")):
         text = text.replace(written, plain)
     matches = list(_NUMBER.finditer(_LATEX_FRACTION.sub(r"\1/\2", text)))
@@ -54,12 +57,14 @@ class MultipleChoice:
         if not self.letters.isalnum() or len(set(self.letters)) < max(2, len(self.letters)):
             raise ValueError("letters: expected two or more different letters or digits, such as ABCD.")
         one, wrap = f"[{self.letters}]", r"(?:[\s*_$(\[{\"']|\\text\w*|(?i:option|choice))*"
-        lead = r"(?:\\boxed|<answer>|####|(?i:\b(?:answer|option|choice)[*\s]*(?:is[*\s]*:?|:)))"
-        hedge = rf"[)*]*\s*(?:or|and|/|,)\s*[(*]*(?!I ){one}\b"
+        lead = r"(?:\\boxed|<answer>|####|(?i:\b(?:answer|(?P<weak>option|choice))[*\s]*(?:is[*\s]*:?|:)))"
+        hedge = rf"[)*]*\s*(?:or|and|/|,(?!\s*{one} (?:is|was)\b))\s*[(*]*(?!I[ ']){one}\b"
         # A small letter, like the word `I`, counts only where no word follows it.
-        letter = rf"((?!I(?: [a-z]|')){one}|(?i:{one})(?! *\w))\b(?P<hedge>{hedge})?"
+        letter = rf"(?P<letter>(?!I(?: [a-z]|')){one}|(?i:{one})(?! *\w))\b(?P<hedge>{hedge})?"
         self._stated = re.compile(lead + wrap + letter)
-        self._opening = re.compile(rf"[\s*(\[]*((?i:{one}))(?:(?P<hedge>{hedge})|[*\]]*(?:[):]|\.(?!\w)|\n|\s*\Z))")
+        self._opening = re.compile(
+            rf"[\s*(\[]*(?P<letter>(?i:{one}))(?:(?P<hedge>{hedge})|[*\]]*(?:[):]|\.(?!\w)|\n|\s*\Z))"
+        )
         self._bracketed = re.compile(rf"\(({one})\)")
 
     def __call__(self, completion: str, answer: Any) -> float | None:
@@ -72,8 +77,11 @@ class MultipleChoice:
         reply = completion.rpartition("</think>")[2]
         named = set(re.findall(rf"(?m)^[ *(]*([{self.letters}])[.):]", reply))
         opening = self._opening.match(reply) if len(named) < 2 else None  # a list of the options chooses none
-        if found := [opening, *self._stated.finditer(reply)][-1]:
-            return None if found["hedge"] else found[1].upper()
+        stated = sorted(
+            self._stated.finditer(reply), key=lambda match: not match["weak"]
+        )  # an `answer` outranks the rest
+        if found := [opening, *stated][-1]:
+            return None if found["hedge"] else found["letter"].upper()
         mentioned = set(self._bracketed.findall(reply))
         return mentioned.pop() if len(mentioned) == 1 else None
 

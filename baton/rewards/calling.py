@@ -78,7 +78,10 @@ class Reward:
 
     def mapped_columns(self, row: dict[str, Any]) -> dict[str, Any]:
         """Raises KeyError, with the path, for one that the row lacks."""
-        return {name: _lookup(row, path) for name, path in self._config.columns.items()}
+        paths = {}
+        if "ground_truth" in self._offer and "ground_truth" in set(self._parameters.required) - set(self._args):
+            paths["ground_truth"] = "ground_truth" if "ground_truth" in row else "reward_model.ground_truth"
+        return {name: _lookup(row, path) for name, path in (paths | self._config.columns).items()}
 
     def arguments(self, request: GroupRequest, played: Played, steps: int) -> dict[str, Any]:
         def spread(columns: dict[str, Any]) -> dict[str, Any]:

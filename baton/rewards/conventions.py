@@ -25,6 +25,11 @@ def _sampled_ids(transcript: Transcript) -> list[int]:
     return [token for sequence in transcript.sequences for token in sequence.token_ids[sequence.loss_mask > 0].tolist()]
 
 
+def _ground_truth(row: dict[str, Any]) -> Any:
+    holder = row.get("reward_model")
+    return (holder if isinstance(holder, dict) and "ground_truth" not in row else row).get("ground_truth")
+
+
 @dataclass(frozen=True)
 class Convention:
     offer: Offer  # these names win over a column's
@@ -53,7 +58,7 @@ VERL = Convention(
     {
         "solution_str": OWN.offer["completion"],
         "data_source": lambda request, _: request.data.get("data_source"),
-        "ground_truth": lambda request, _: (request.data.get("reward_model") or request.data).get("ground_truth"),
+        "ground_truth": lambda request, _: _ground_truth(request.data),
         "extra_info": lambda request, played: (
             (request.data.get("extra_info") or {}) | {"num_turns": played[0][0].turns}
         ),

@@ -19,6 +19,7 @@ def test_outputs_and_gradients_are_those_of_float64(shape, bias):
         given = inputs.to(each.weight.dtype).detach().requires_grad_()
         ((outputs := each(given)) * weights).sum().backward()
         with torch.inference_mode():
-            assert (sampled := each(given)).is_contiguous()
+            sampled = each(given)
+        assert sampled.is_contiguous()
         found.append([outputs, sampled, given.grad, *(parameter.grad for parameter in each.parameters())])
     torch.testing.assert_close(*found, check_dtype=False, atol=1e-4, rtol=1e-4)

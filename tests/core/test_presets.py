@@ -6,8 +6,11 @@ import tiny
 from backend_suite import make_episodes, on_ranks, start, train_on, weights_of
 from preset_suite import CASES, REWARDS, check_case, check_lora
 
+from baton.actors.models import load_model
 from baton.actors.train.export import model_files
+from baton.actors.train.lora import add_adapters
 from baton.actors.train.recipe import Recipe
+from baton.actors.train.sharding import layers
 from baton.config.algorithm import PRESETS
 from baton.errors import BatonError, ConfigError
 
@@ -71,6 +74,15 @@ def test_lora_trains_as_peft_does_and_exports_the_adapter_and_the_merged_model(m
         assert reference.largest_difference(model.state_dict(), weights_of(backend)) < 1e-6
 
 
+@needs_peft
+def test_adapters_start_the_same_whatever_dtype_the_model_is_loaded_in(model_folder):
+    config, drawn = tiny.config(model_folder(), lora={"rank": 4}), []
+    for dtype in ("float32", "bfloat16"):
+        add_adapters(model := load_model(config.model, dtype), layers(model), config)
+        drawn.append({name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad})
+    assert reference.largest_difference(*drawn) == 0
+
+
 def bfloat16_ppo_with_lora(folder, scratch):
     options = {"algorithm": {"name": "ppo", "kl_coef": 0.1, "epochs": 2, "value_lr": 0.01}, "lora": {"rank": 4}}
     _, learner = start(folder, "cpu", "bfloat16", optimizer="adamw", lr=1e-3, **options)
@@ -103,9 +115,9 @@ def test_no_other_model_is_loaded_unless_it_is_needed(model_folder, monkeypatch)
 
 def test_a_step_makes_no_more_updates_once_it_has_moved_far_enough(model_folder):
     episodes, found = make_episodes(reference.load(model_folder()), REWARDS), []
-    for algorithm in ({"epochs": 5, "max_step_kl": 1e-4}, {"epochs": 2}):
+    for algorithm in ({"epochs": 5, "max_step_kl": 1e-4}, {"epochs": 1}):
         backend, learner = start(model_folder(), algorithm=algorithm)
-        assert train_on(learner, episodes).metrics["updates"] == 2
+        assert train_on(learner, episodes).metrics["updates"] == 1
         found.append(weights_of(backend))
     assert reference.largest_difference(*found) == 0
 

@@ -139,6 +139,7 @@ def test_the_config_reference_is_up_to_date():
         "{authToken: s3cret}",
         "{password: 5353535}",
         "{credentials: {pass: s3cret}}",
+        "{headers: {X-Signature: s3cret}}",
         "{url: 'https://s3cret0123456789abc@host'}",
         "{url: 'db://me:s3cret/x@host'}",
     ],

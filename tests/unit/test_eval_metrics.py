@@ -8,14 +8,14 @@ import numpy as np
 import pytest
 
 from baton.config.schema import EvalConfig
-from baton.controller.metrics import eval_metrics, pass_metrics
+from baton.controller.metrics import eval_metrics
 from baton.types import Batch, Episode
 
 
 def evaluate(rows, **settings):
     episodes = [Episode(0, row, row, i) for row, rewards in enumerate(rows) for i in range(len(rewards))]
     batch, rewards = Batch(0, episodes, []), np.array(rows, float).ravel()
-    return eval_metrics(batch, rewards) | pass_metrics(batch, rewards, EvalConfig(generations=len(rows[0]), **settings))
+    return eval_metrics(batch, rewards, EvalConfig(generations=len(rows[0]), **settings))
 
 
 @pytest.mark.parametrize(("size", "ks"), [(1, [1]), (2, [1, 2]), (7, [1, 2, 4, 7]), (8, [1, 2, 4, 8])])

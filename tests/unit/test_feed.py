@@ -14,7 +14,7 @@ ROWS = 1000
 
 
 class Instant:
-    """A dispatcher whose groups are flat on the given rows."""
+    """A dispatcher whose groups are flat on the given rows, or unscored on every fifth of those."""
 
     def __init__(self, flat):
         self.flat, self.version = flat, 0
@@ -22,7 +22,14 @@ class Instant:
     def submit(self, requests, min_version):
         assert min_version <= self.version  # or the step would wait for weights that only it can make
         episodes = [
-            Episode(r.step, r.row, r.group, i, scores={"r": 0 if r.row in self.flat else i}, oldest_version=min_version)
+            Episode(
+                r.step,
+                r.row,
+                r.group,
+                i,
+                scores={"r": (0 if r.row % 5 else None) if r.row in self.flat else i},
+                oldest_version=min_version,
+            )
             for r in requests
             for i in r.indices
         ]
@@ -64,7 +71,8 @@ def test_every_draw_is_trained_once_or_dropped_with_its_reason(share, staleness,
         ]
         assert all(step - 1 - e.oldest_version <= staleness for e in groups)
         varied = [e.row for e in groups if e.row not in flat]
-        reasons = ["flat" if e.row in flat else "surplus" if e.row in varied[4:] else None for e in groups]
+        why = {row: "flat" if row % 5 else "unscored" for row in flat} | dict.fromkeys(varied[4:], "surplus")
+        reasons = [why.get(e.row) for e in groups]
         assert [e.dropped for e in groups] == (reasons if refills else [None] * 4)
         assert len(groups) <= 4 * (refills + 1)
         assert len(varied) >= 4 or len(groups) >= 4 + refills

@@ -43,6 +43,9 @@ def test_gsm8k_agrees_with_the_authors_labels():
         (r"\frac{1}{2}", 0.5, 1),
         ("72, or perhaps 73", "72", 0),
         ("7", "007", 1),
+        (r"So \boxed{72} \text{ cm}^2, in 3 steps", 72, 1),
+        (r"\boxed{\frac{1}{2}} of 3", 0.5, 1),
+        ("It is 72 m^2", 72, 1),
         ("no idea", 0, 0),
         pytest.param("9" * 10_000, 9, 0, id="huge"),
         ("3", "unknown", None),
@@ -221,6 +224,16 @@ def test_a_verl_reward_reads_verls_columns():
     ]
 
 
+def test_a_verl_reward_is_refused_a_row_with_no_ground_truth():
+    def reward(**settings):
+        return Reward(RewardConfig(fn=lambda solution_str, ground_truth: 0, **settings), "rewards.0")
+
+    for row in ({"answer": 1}, {"reward_model": '{"ground_truth": 1}'}):
+        with pytest.raises(KeyError, match=r"reward_model\.ground_truth"):
+            reward().mapped_columns(row)
+    assert reward(columns={"ground_truth": "answer"}).mapped_columns({"answer": 1}) == {"ground_truth": 1}
+
+
 def built_in(name, **args):
     return Reward(RewardConfig(fn=name, args=args), "rewards.0").function
 
@@ -258,6 +271,9 @@ def test_math_compares_values_not_spellings(completion, answer, score):
         "I would pick (C) here.": "C",
         "Answer: I": "I",
         "Answer: I think it is (B)": "B",
+        "The answer is B and I'm sure.": "B",
+        "The answer is B, A is wrong.": "B",
+        "The answer is B. Another tempting option is C, but no.": "B",
         "The answer is a city.": None,
         "A cat sat.": None,
         "The answer is A or B.": None,

@@ -75,7 +75,7 @@ class RewardActor(Worker):
 
 
 class RewardActors:
-    """A call to an actor that is lost waits for its successor. The controller's time limits bound that wait."""
+    """A call that fails is made again until the actor or its successor answers. The controller limits that wait."""
 
     def __init__(self) -> None:
         self._actors: dict[int, Any] = {}
@@ -85,12 +85,10 @@ class RewardActors:
 
     async def score(self, index: int, messages: list[Message]) -> float:
         while True:
-            actor = self._actors[index]
             try:
-                result = await actor.score.remote(messages)
+                result = await self._actors[index].score.remote(messages)
             except RayActorError:
-                while self._actors[index] is actor:
-                    await asyncio.sleep(0.1)
+                await asyncio.sleep(1)
                 continue
             if isinstance(result, str):
                 raise BatonError(result)

@@ -5,7 +5,9 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from itertools import groupby
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -40,11 +42,16 @@ class Backend(ABC):
         self.before_pass: Callable[[], None] = lambda: None  # may raise, on all ranks at once, to give up the update
 
     @abstractmethod
-    def update(self, microbatches: Sequence[Microbatch], step: int, number: int = 0) -> Metrics:
-        """One optimizer step, skipped if the gradient is not finite. Every rank has the same number of micro-batches.
+    def update(self, microbatches: Sequence[Microbatch], step: int, number: int, accept: Callable[[], bool]) -> Metrics:
+        """One optimizer step, the `number`-th of its batch. Every rank has the same number of micro-batches.
 
-        `number` counts the updates of one step. Returns at least `lr` and `grad_norm`, which is from before clipping.
+        It is skipped if `accept`, called after the passes, says no, or if the gradient is not finite. Returns at least
+        `lr` and `grad_norm`, which is from before clipping.
         """
+
+    def precision(self) -> AbstractContextManager[Any]:
+        """Makes a pass outside `update` compute as one inside it does."""
+        return nullcontext()
 
     def weights(self, dtype: torch.dtype, file_layout: bool = False) -> Iterator[NamedWeight]:
         """Whole tensors, a few at a time, with any adapters merged in.

@@ -11,7 +11,8 @@ import math
 import os
 import queue
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -37,6 +38,7 @@ class ComposerBackend(Backend):
         self.optimizer = self.make_optimizer()
         self.microbatches: Sequence[Microbatch] = []
         self.metrics: Metrics = {}
+        self.accept: Callable[[], bool] = lambda: True
         self._batches: queue.SimpleQueue[list[dict[str, Any]]] = queue.SimpleQueue()
         self._idle: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
         self._fit: threading.Thread | None = None
@@ -66,8 +68,8 @@ class ComposerBackend(Backend):
             progress_bar=False,
         )
 
-    def update(self, microbatches: Sequence[Microbatch], step: int, number: int = 0) -> Metrics:
-        state = self.trainer.state
+    def update(self, microbatches: Sequence[Microbatch], step: int, number: int, accept: Callable[[], bool]) -> Metrics:
+        state, self.accept = self.trainer.state, accept
         done = (step - 1) * self._per_step + number
         state.timestamp = state.timestamp.copy(batch=done, batch_in_epoch=done)
         if self._fit is None:
@@ -83,6 +85,9 @@ class ComposerBackend(Backend):
         self._wait()
         self.optimizer.zero_grad()
         return self.metrics
+
+    def precision(self) -> AbstractContextManager[Any]:
+        return composer.core.get_precision_context(self.trainer.state.precision)
 
     def _run_fit(self) -> None:
         try:
@@ -141,7 +146,7 @@ class _Clip(composer.Algorithm):  # type: ignore[name-defined]
 
     def apply(self, event: Any, state: Any, logger: Any) -> None:
         norm = self._backend.metrics["grad_norm"] = self._backend.clip_gradients()
-        if not math.isfinite(norm):
+        if not (self._backend.accept() and math.isfinite(norm)):
             self._backend.optimizer.zero_grad()  # the optimizer passes over parameters that have no gradient
 
 

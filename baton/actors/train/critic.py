@@ -42,7 +42,9 @@ class Critic(TorchBackend):
 
         counts = [int(all_reduce(old.new_tensor(sum(len(p.at) for p in of)).long())) for of in share.minibatches]
         norms = [
-            self.update([(piece.pack, partial(loss, piece, count)) for piece in pieces], step)["grad_norm"]
+            self.update([(piece.pack, partial(loss, piece, count)) for piece in pieces], step, 0, lambda: True)[
+                "grad_norm"
+            ]
             for pieces, count in list(zip(share.minibatches, counts)) * settings.epochs
         ]
         spread, left = share.moments(returns)[1], share.moments(returns - values)[1]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from contextlib import nullcontext
 from functools import partial
 
 import numpy as np
@@ -34,9 +33,7 @@ class Learner:
         self._kl_factor = torch.ones((), dtype=torch.float64)  # by which kl_target has changed kl_coef
         self.updating = False  # the weights are partway between two steps
         self._reference: Policy | None = None
-        if self._settings.needs_reference and config.lora.rank:
-            self._reference = backend.policy
-        elif self._settings.needs_reference:
+        if self._settings.needs_reference and not config.lora.rank:
             self._reference = place(load_policy(config).requires_grad_(False), backend.device, backend.dtype)
         self._critic = Critic(config, backend.device) if self._recipe.needs_values else None
         if self._critic:
@@ -70,7 +67,7 @@ class Learner:
 
         # The first update finds its own old log-probs, unless they are needed before it.
         old = share.evaluate(self._logprobs, first=int(any(trained) and not recipe.kl_in_reward))
-        reference = None if self._reference is None else share.evaluate(self._reference_logprobs)
+        reference = share.evaluate(self._reference_logprobs) if settings.needs_reference else None
         values = _array(share.evaluate(self._critic.values) if self._critic else torch.zeros_like(old))
         costs = np.zeros(len(old))
         if recipe.kl_in_reward:
@@ -78,7 +75,9 @@ class Learner:
         if recipe.per_token:
             by_token = self._token_advantages(share, np.nan_to_num(shaped), costs, values)
         elif recipe.kl_in_reward:
-            by_token = share.spread(self._episode_advantages(episodes, shaped - share.sums(costs, len(episodes))))
+            known = np.isin(np.arange(len(episodes)), counted)  # a masked episode's KL is not, so it is no baseline
+            penalised = np.where(known, shaped - share.sums(costs, len(episodes)), np.nan)
+            by_token = share.spread(self._episode_advantages(episodes, penalised))
         else:
             by_token = share.spread(advantages)
         returns = by_token + values
@@ -123,14 +122,21 @@ class Learner:
     def _update(self, objective: Objective, share: Share, trained: list[list[int]], step: int) -> Metrics:
         """The mean over the step's updates of what each reports."""
         updates: list[Metrics] = []
-        for number, pieces in enumerate(
-            (share.minibatches if any(trained) else [[]] * len(trained)) * self._settings.epochs
-        ):
+        tally: Metrics = {}
+        limit = self._settings.max_step_kl or math.inf
+
+        def near_enough() -> bool:
+            tally.update(objective.take_tally())
+            return not tally["step_kl"] > limit
+
+        minibatches = share.minibatches if any(trained) else [[]] * len(trained)
+        for number, pieces in enumerate(minibatches * self._settings.epochs):
             microbatches = [(piece.pack, partial(objective.loss, piece, number > 0)) for piece in pieces]
-            updates.append(self._backend.update(microbatches, step, number) | objective.take_tally())
-            self.updating = True
-            if updates[-1]["step_kl"] > (self._settings.max_step_kl or math.inf):
+            reported = self._backend.update(microbatches, step, number, near_enough)
+            if tally["step_kl"] > limit:
                 break
+            updates.append(reported | tally)
+            self.updating = True
         metrics = {"loss": 0.0, "grad_norm": 0.0, "lr": 0.0, "step_kl": 0.0, "clipped": 0.0}
         for name in dict.fromkeys(name for update in updates for name in update):
             metrics[name] = float(np.mean([update[name] for update in updates if name in update]))
@@ -139,13 +145,15 @@ class Learner:
 
     def _logprobs(self, pack: Pack) -> Tensor:
         self._backend.before_pass()
-        return self._backend.policy(pack).logprobs
+        with self._backend.precision():
+            return self._backend.policy(pack).logprobs
 
     def _reference_logprobs(self, pack: Pack) -> Tensor:
-        assert self._reference is not None
+        if self._reference is None:  # with LoRA, it is the policy without its adapters
+            with lora.switched_off(self._backend.policy):
+                return self._logprobs(pack)
         self._backend.before_pass()
-        with lora.switched_off(self._reference.model) if self._reference is self._backend.policy else nullcontext():
-            return self._reference(pack).logprobs
+        return self._reference(pack).logprobs
 
     def _sizes(self, share: Share, episodes: Sequence[Episode], rewards: np.ndarray) -> Metrics:
         flat = [np.ptp(rewards[members]) == 0 for members in scored_groups(rewards, [e.group for e in episodes])]

@@ -29,8 +29,11 @@ def add_adapters(model: Any, blocks: Sequence[torch.nn.Module], config: Config) 
     )
     with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft sets it for each layer
-        torch.default_generator.manual_seed(config.seed)
         peft.inject_adapter_in_model(settings, model, _NAME)
+        torch.default_generator.manual_seed(config.seed)
+        for layer in adapted_layers(model):  # again, since peft rounds them to whatever dtype the model was loaded in
+            layer.lora_A.float()
+            layer.reset_lora_parameters(_NAME, True)
 
 
 def target_names(model: Any, blocks: Sequence[torch.nn.Module], wanted: Sequence[str]) -> list[str]:

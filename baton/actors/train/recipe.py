@@ -70,7 +70,6 @@ class Recipe:
         self.per_token = "token_rewards" in self.advantage.asks_for
         self.needs_values = self.per_token and "values" in self.advantage.asks_for
         self.kl_in_reward = bool(self.settings.kl_coef) and self.settings.kl_in == "reward"
-        self.updates = self.settings.minibatches * self.settings.epochs
         others = self.settings.needs_reference, self.settings.entropy_coef, self.settings.whiten, self.per_token
         # Whether an episode is known to have no gradient when its group gives it no advantage.
         self.may_skip = self.loss.is_built_in and not any(others)

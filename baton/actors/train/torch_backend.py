@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -20,12 +20,12 @@ class TorchBackend(Backend):
         self.policy = place(policy, device, self.dtype)
         self.optimizer = self.make_optimizer()
 
-    def update(self, microbatches: Sequence[Microbatch], step: int, number: int = 0) -> Metrics:
+    def update(self, microbatches: Sequence[Microbatch], step: int, number: int, accept: Callable[[], bool]) -> Metrics:
         for pack, loss in microbatches:
             self.before_pass()
             (loss(self.policy(pack)) * world_size()).backward()  # FSDP averages over ranks, and the loss is a sum
         norm, rate = self.clip_gradients(), learning_rate(self.config.train, step)
-        if math.isfinite(norm):
+        if accept() and math.isfinite(norm):
             self.set_learning_rate(rate)
             self.optimizer.step()
         self.optimizer.zero_grad()
