@@ -17,7 +17,7 @@ CASES = {
     "dr_grpo": ("dr_grpo", 0.3, {}),
     "dapo": ("dapo", 0.2, {}),
     "gspo": ("gspo", 0.1, {}),
-    "cispo": ("cispo", 0.2, {"clip_low": 0.1, "clip_high": 0.1}),
+    "cispo": ("cispo", 0.2, {"clip_low": 0.03, "clip_high": 0.05}),
     "rloo": ("rloo", 0.1, {"kl_coef": 0.05}),
     "reinforce_pp": ("reinforce_pp", 0.2, {"kl_coef": 0.1, "gamma": 0.9}),
     "ppo": ("ppo", 0.2, {"kl_coef": 0.1, "kl_target": 0.01, "gamma": 0.98, "value_lr": 0.03}),

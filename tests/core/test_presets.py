@@ -84,7 +84,10 @@ def test_adapters_start_the_same_whatever_dtype_the_model_is_loaded_in(model_fol
 
 
 def bfloat16_ppo_with_lora(folder, scratch):
-    options = {"algorithm": {"name": "ppo", "kl_coef": 0.1, "epochs": 2, "value_lr": 0.01}, "lora": {"rank": 4}}
+    options = {
+        "algorithm": {"name": "ppo", "kl_coef": 1e-3, "lam": 1, "epochs": 2, "value_lr": 0.003},
+        "lora": {"rank": 4},
+    }
     _, learner = start(folder, "cpu", "bfloat16", optimizer="adamw", lr=1e-3, **options)
     episodes = make_episodes(reference.load(folder), REWARDS)
     return [train_on(learner, episodes, step).metrics for step in range(1, 21)]
