@@ -28,7 +28,7 @@ FAULTY_LOADER = """
 import sys
 def reward(completion):
     return len(completion)
-if "baton.actors.rollout.torch_engine" in sys.modules:
+if sys.argv[0].endswith("default_worker.py"):  # in the rollout actor
     import torch
     calls = []
     def copy_(self, source):

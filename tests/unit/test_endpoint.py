@@ -14,8 +14,8 @@ from scripted import parts
 
 from baton.actors.rollout.torch_engine import TorchEngine
 from baton.config.schema import ModelConfig
-from baton.controller.commands import _with_api_key
 from baton.controller.console import Console
+from baton.controller.http_access import with_api_key
 
 TOOLS = [{"type": "function", "function": {"name": "f", "parameters": {}}}]
 
@@ -186,7 +186,7 @@ def test_stop_strings_and_tool_calls_never_leak_into_streamed_content(
 def test_a_host_other_than_loopback_gets_a_key_and_the_key_is_enforced(with_client, model_folder, tmp_path, capsys):
     config = parts(model_folder(), [], http_host="0.0.0.0")[0]
     config.output_dir = str(tmp_path)
-    key = _with_api_key(config, Console()).rollout.api_key
+    key = with_api_key(config, Console()).rollout.api_key
     assert key == (tmp_path / "api_key").read_text() not in capsys.readouterr().out
     assert (tmp_path / "api_key").stat().st_mode & 0o077 == 0
 
