@@ -46,6 +46,7 @@ def learn(name: str, seed: str) -> list[str]:
         print("  explained variance", *(f"{value:.2f}" for value in explained), flush=True)
     reached = next((str(step["step"]) for step in steps if step["reward/mean"] >= 0.8), "-")
     clipped = statistics.fmean(step["clipped"] for step in steps)
+    print(f"  held out {held_out[0]:.2f} to {held_out[-1]:.2f}, {clipped:.1%} clipped", flush=True)
     return [f"{held_out[0]:.2f}", f"{held_out[-1]:.2f}", reached, f"{clipped:.1%}"]
 
 
