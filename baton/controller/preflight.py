@@ -240,7 +240,7 @@ async def try_rewards(config: Config, checked: Checked, stop: asyncio.Event) -> 
                 return
     finally:
         pool.close()
-        await asyncio.sleep(0.05)  # for the processes to be reaped
+        await pool.reaped()
     raise ConfigError(
         *(f"rewards: on a sample reply to row {request.row}: {error}" for error in (failing or {}).values())
     )

@@ -112,11 +112,15 @@ class _Process:
     def kill(self) -> None:
         self.usable = False
         if self._process is not None and self._process.returncode is None:
-            with suppress(psutil.Error, ProcessLookupError):
-                children = psutil.Process(self._process.pid).children(recursive=True)
-                self._process.kill()
-                for child in children:
-                    child.kill()
+            with suppress(psutil.Error):  # asyncio's own kill may reap the process, and then warn that it is missing
+                process = psutil.Process(self._process.pid)
+                for member in [process, *process.children(recursive=True)]:
+                    with suppress(psutil.Error):
+                        member.kill()
+
+    async def reaped(self) -> None:
+        if self._process is not None:
+            await self._process.wait()
 
 
 class RewardPool:
@@ -174,6 +178,11 @@ class RewardPool:
     def close(self) -> None:
         for process in self._all:
             process.kill()
+
+    async def reaped(self) -> None:
+        """After `close`, for a caller whose event loop is about to end."""
+        with suppress(TimeoutError):
+            await asyncio.wait_for(asyncio.gather(*(process.reaped() for process in self._all)), 5)
 
     async def _score(
         self, index: int, request: GroupRequest, played: Played, beside: WithEnvironments | None
