@@ -28,12 +28,13 @@ FAULTY_LOADER = """
 import sys
 def reward(completion):
     return len(completion)
-if sys.argv[0].endswith("default_worker.py"):  # in the rollout actor
+if "baton.actors.rollout.actor" in sys.modules:
     import torch
     calls = []
     def copy_(self, source):
-        calls.append(1)
-        return self if len(calls) == 30 else torch.Tensor.copy_(self, source)
+        in_transfer = sys._getframe(1).f_globals["__name__"] == "baton.actors.weights"
+        calls.extend([1] * in_transfer)
+        return self if in_transfer and len(calls) == 30 else torch.Tensor.copy_(self, source)
     torch.nn.Parameter.copy_ = copy_
 """
 
