@@ -12,9 +12,9 @@ SIZES = {
     "cpu": {"short": (4, 8, 16), "gsm8k": (2, 8, 128), "4-shot": (2, 8, 32), "demo": (4, 8, 16)},
     "cuda": {"short": (32, 8, 16), "gsm8k": (16, 8, 512), "4-shot": (16, 8, 128), "demo": (32, 8, 16)},
 }
-# What was fastest for each side on CPUs: Baton's tokens in a micro-batch, and TRL's micro-batches in a step.
+# Baton's tokens in a micro-batch, and TRL's micro-batches in a step.
 MICROBATCHES = {
-    "cpu": {"short": (4096, 2), "gsm8k": (640, 4), "4-shot": (4096, 16), "demo": (4096, 2)},
+    "cpu": {"short": (4096, 1), "gsm8k": (768, 4), "4-shot": (4096, 8), "demo": (4096, 1)},
     "cuda": {"short": (8192, 2), "gsm8k": (8192, 8), "4-shot": (8192, 16), "demo": (8192, 2)},
 }
 
