@@ -60,10 +60,8 @@ def _extend(batch: Batch, block: Batch) -> None:
 
 def _drop_groups(batch: Batch, config: Config) -> int:
     """DAPO's dynamic sampling: only the first groups whose rewards differ are trained. Returns how many they are."""
-    groups, rewards = (
-        [e.group for e in batch.episodes],
-        weighted_rewards(batch.episodes, reward_weights(config.rewards)),
-    )
+    groups = [episode.group for episode in batch.episodes]
+    rewards = weighted_rewards(batch.episodes, reward_weights(config.rewards))
     compared = {groups[members[0]]: rewards[members] for members in scored_groups(rewards, groups) if len(members) > 1}
     varied = [group for group, scores in compared.items() if np.ptp(scores)]
     kept = varied[: config.train.prompts_per_step]

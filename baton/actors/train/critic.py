@@ -41,12 +41,10 @@ class Critic(TorchBackend):
             return term
 
         counts = [int(all_reduce(old.new_tensor(sum(len(p.at) for p in of)).long())) for of in share.minibatches]
-        norms = [
-            self.update([(piece.pack, partial(loss, piece, count)) for piece in pieces], step, 0, lambda: True)[
-                "grad_norm"
-            ]
-            for pieces, count in list(zip(share.minibatches, counts)) * settings.epochs
-        ]
+        norms = []
+        for pieces, count in list(zip(share.minibatches, counts)) * settings.epochs:
+            microbatches = [(piece.pack, partial(loss, piece, count)) for piece in pieces]
+            norms.append(self.update(microbatches, step, number=0, accept=lambda: True)["grad_norm"])
         spread, left = share.moments(returns)[1], share.moments(returns - values)[1]
         return {
             "value/loss": all_reduce(total).item() / len(norms),
