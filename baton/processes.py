@@ -1,10 +1,17 @@
-"""Ties a child process's life to its parent's."""
+"""How child processes are set up: their allocator, and the tie to their parent's life."""
 
 import ctypes
 import signal
 import sys
 
 _PR_SET_PDEATHSIG = 1
+_MALLOC = (
+    *("arena_max=1", "mmap_max=0", f"trim_threshold={1 << 40}"),  # keep freed memory, or each step faults it in again
+    *("tcache_count=0", "mxfast=0"),  # cached crumbs stop freed tensors from joining, which wastes a third of the heap
+    "hugetlb=1",
+)
+# For a process that keeps its tensors in main memory. glibc reads it as the process starts.
+TENSOR_ALLOCATOR = {"GLIBC_TUNABLES": ":".join(f"glibc.malloc.{setting}" for setting in _MALLOC)}
 
 
 def die_with_parent() -> None:

@@ -34,7 +34,7 @@ def measure(
     with tempfile.NamedTemporaryFile("r") as log, open(log.name, "w") as output:
         started = time.perf_counter()
         process = psutil.Popen(command, cwd=ROOT, stdout=output, stderr=subprocess.STDOUT, env=os.environ | (env or {}))
-        lines, peak, polls, enough = [], 0, 0, False
+        lines, peak, resident, polls, enough = [], 0, 0, 0, False
         while True:
             ended, new = process.poll() is not None, log.readlines()
             lines += [(time.perf_counter() - started, line) for line in new]
@@ -42,8 +42,8 @@ def measure(
                 break
             if not enough and (enough := any(map(until, new))):
                 process.terminate()
-            if (polls := polls + 1) % 20 == 0:
-                peak = max(peak, _tree_memory(process))
+            if (polls := polls + 1) % 20 == 0 and (now := _tree_memory(process, exact=False)) > 1.01 * resident:
+                peak, resident = max(peak, _tree_memory(process, exact=True)), now
             time.sleep(0.1)
     if process.returncode and not enough:
         raise RuntimeError("".join(line for _, line in lines[-40:]))
@@ -60,11 +60,12 @@ def records(path: Path) -> list[dict[str, Any]]:
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
-def _tree_memory(root: psutil.Process) -> int:
+def _tree_memory(root: psutil.Process, exact: bool) -> int:
+    """The resident size is cheap to read. The proportional one takes a tenth of a core, so it is read only at peaks."""
     total = 0
     with suppress(psutil.Error):
         for process in [root, *root.children(recursive=True)]:
             with suppress(psutil.Error):
-                memory = process.memory_full_info()
+                memory = process.memory_full_info() if exact else process.memory_info()
                 total += getattr(memory, "pss", memory.rss)
     return total

@@ -17,12 +17,7 @@ from common import ROOT, Measured, measure, records
 from limits import Limits
 from workloads import MICROBATCHES, SIZES, write_config
 
-# Baton's workers tune their allocator like this, and TRL gains from it too.
-ALLOCATOR = {
-    "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1),
-    "MALLOC_MMAP_THRESHOLD_": str(2**30),
-    "THP_MEM_ALLOC_ENABLE": "1",
-}
+from baton.processes import TENSOR_ALLOCATOR
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("workloads", nargs="*", default=list(SIZES["cpu"]), help="short, gsm8k, 4-shot or demo")
@@ -50,7 +45,8 @@ def run(side: str, workload: str, seed: int, folder: Path) -> tuple[Measured, li
     if side == "TRL":
         parts = arguments.trl_microbatches or MICROBATCHES[arguments.device][workload][1]
         mode = arguments.trl_mode or ("vllm" if on_gpu else "generate")
-        command, env = [sys.executable, "-u", f"{ROOT}/benchmarks/trl_side.py", config, mode, str(parts)], ALLOCATOR
+        command = [sys.executable, "-u", f"{ROOT}/benchmarks/trl_side.py", config, mode, str(parts)]
+        env = {} if on_gpu else TENSOR_ALLOCATOR  # Baton's workers have it, and TRL gains from it too
     measured = measure(command, env, until=lambda line: workload == "demo" and has_learnt(line))
     return measured, records(folder / "run/metrics.jsonl")
 

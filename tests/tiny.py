@@ -64,7 +64,7 @@ def save_model(folder, family="llama", seed=0, template=TEMPLATE, eos="<|im_end|
     """`stops` more ids end a reply, so that a random model's replies vary in length."""
     words = tokenizer(template, eos)
     ids = {"eos_token_id": words.eos_token_id, "pad_token_id": None, "bos_token_id": words.bos_token_id}
-    settings = FAMILIES[family] | ids | {"vocab_size": len(words), "initializer_range": 0.1} | changes
+    settings = FAMILIES.get(family, _BASE) | ids | {"vocab_size": len(words), "initializer_range": 0.1} | changes
     torch.manual_seed(seed)
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **settings))
     # Sampling defaults that Baton must ignore.

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -44,6 +44,24 @@ def run_packed(model: Any, ids: Tensor, positions: Tensor, attend: Attend, keep:
         logits_to_keep=keep,
         baton_attend=attend,
     ).logits[0]
+
+
+class Call(NamedTuple):
+    layer: Layer
+    shapes: list[tuple[int, int]]  # the heads and dim of its keys, and of its values
+
+
+def describe_attention(model: Any) -> list[Call]:
+    """The calls that one pass makes to its `Attend`, in order."""
+    calls = []
+
+    def record(query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
+        calls.append(Call(layer, [(tensor.shape[0], tensor.shape[2]) for tensor in (key, value)]))
+        return query.new_zeros(1, len(query), value.shape[2])
+
+    zero = torch.zeros(1, dtype=torch.int64, device=model.device)
+    run_packed(model, zero, zero, record, zero)
+    return calls
 
 
 def use_packed_attention(model: Any, probe: Callable[[], bool]) -> bool:

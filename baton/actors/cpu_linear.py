@@ -1,4 +1,4 @@
-"""float32 linear layers through oneDNN, which on AMD's AVX-512 processors is much faster than torch's default."""
+"""Linear layers through oneDNN, which on AMD's AVX-512 processors is much faster than torch's default."""
 
 from __future__ import annotations
 
@@ -9,33 +9,49 @@ import torch
 from torch import Tensor
 
 _FEW_ROWS = 64
+_USABLE = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+_DTYPES = {torch.float32, torch.bfloat16} if _USABLE else set()
 
 
 def use_fast_linear(model: torch.nn.Module) -> None:
-    """Does nothing on other processors. A layer that later moves to a GPU or another dtype uses torch's own kernel."""
-    if torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512":
-        for layer in model.modules():
-            if type(layer) is torch.nn.Linear:
-                layer.forward = partial(_forward, layer)  # type: ignore[method-assign]
+    """Does nothing on other processors. A layer that later moves to a GPU uses torch's own kernel."""
+    for layer in model.modules():
+        if _USABLE and type(layer) is torch.nn.Linear:
+            layer.forward = partial(_forward, layer)  # type: ignore[method-assign]
+
+
+def inference_linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """On any device, and with no gradient."""
+    if not (rows.is_cpu and rows.dtype in _DTYPES):
+        return torch.nn.functional.linear(rows, weight, bias)
+    # oneDNN repacks its second argument on each call, so that should be the small one.
+    outputs = _transposed(_product(weight, rows)) if rows.shape[0] <= _FEW_ROWS else _product(rows, weight)
+    return outputs if bias is None else outputs.add_(bias)
 
 
 def _forward(layer: torch.nn.Linear, inputs: Tensor) -> Tensor:
     weight = layer.weight
-    if not (inputs.is_cpu and inputs.dtype == weight.dtype == torch.float32 and inputs.numel()):
+    if not (inputs.is_cpu and inputs.dtype == weight.dtype and weight.dtype in _DTYPES and inputs.numel()):
         return torch.nn.functional.linear(inputs, weight, layer.bias)
     rows, shape = inputs.reshape(-1, inputs.shape[-1]), (*inputs.shape[:-1], -1)
-    if not torch.is_inference_mode_enabled():  # the trainer must get the same bits with and without a gradient
-        outputs = _Product.apply(rows, weight).view(shape)
-    elif rows.shape[0] <= _FEW_ROWS:  # oneDNN repacks its second argument on each call, so that should be the small one
-        outputs = _product(weight, rows).T.view(shape).contiguous()
-    else:
-        outputs = _product(rows, weight).view(shape)
+    if torch.is_inference_mode_enabled():  # not no_grad: the trainer must get the same bits with and without one
+        return inference_linear(rows, weight, layer.bias).view(shape)
+    if weight.dtype != torch.float32:
+        return torch.nn.functional.linear(inputs, weight, layer.bias)
+    outputs = _Product.apply(rows, weight).view(shape)
     return outputs if layer.bias is None else outputs + layer.bias
 
 
 def _product(left: Tensor, right: Tensor) -> Tensor:
     """left @ right.T"""
     return torch.ops.mkldnn._linear_pointwise.default(left, right, None, "none", [], "")
+
+
+def _transposed(matrix: Tensor) -> Tensor:
+    """matrix.T.contiguous(), several times faster: shuffling the channels of one channels-last pixel does just that."""
+    size = matrix.numel()
+    pixel = matrix.contiguous().as_strided((1, size, 1, 1), (size, 1, size, size))
+    return torch.channel_shuffle(pixel, matrix.shape[0]).view(matrix.shape[::-1])
 
 
 class _Product(torch.autograd.Function):
@@ -49,5 +65,5 @@ class _Product(torch.autograd.Function):
         (inputs, weight), (for_inputs, for_weight) = context.saved_tensors, context.needs_input_grad
         return (
             _product(gradient, weight.T) if for_inputs else None,
-            _product(gradient.T, inputs.T) if for_weight else None,
+            _product(_transposed(gradient), inputs.T) if for_weight else None,
         )

@@ -6,7 +6,6 @@ Actors import torch only after this, which is why their modules import it late.
 from __future__ import annotations
 
 import asyncio
-import ctypes
 import gc
 import os
 import sys
@@ -23,6 +22,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from baton.config.schema import Config
 from baton.imports import import_transformers, no_collections
+from baton.processes import TENSOR_ALLOCATOR
 from baton.types import Metrics
 from baton.user_code import map_code
 
@@ -72,8 +72,8 @@ class Worker:
         else:
             setup.config = _unpack(setup.files, setup.config)
         sys.path += [entry for entry in setup.python_path if entry not in sys.path]
-        if not setup.gpus:
-            keep_freed_memory()
+        if os.environ.get("GLIBC_TUNABLES") == TENSOR_ALLOCATOR["GLIBC_TUNABLES"]:  # not for the user's subprocesses
+            del os.environ["GLIBC_TUNABLES"]
 
     async def prepare(self) -> None:
         """Imports torch and transformers, which takes seconds, without blocking the event loop."""
@@ -113,15 +113,6 @@ class Worker:
 def on_node(function: Callable[..., Any], node: str) -> Any:
     """`function` as a Ray task that runs on the node with this id."""
     return ray.remote(num_cpus=0, scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False))(function)
-
-
-def keep_freed_memory() -> None:
-    """glibc returns each large block to the kernel, and the next step then pays to fault its pages in again."""
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch then asks for huge pages, which fault far less often
-    with suppress(OSError, AttributeError):
-        mallopt = ctypes.CDLL("libc.so.6").mallopt
-        for option, value in ((-1, 2**31 - 1), (-3, 2**30), (-8, 1)):  # M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_ARENA_MAX
-            mallopt(option, value)
 
 
 def _interface_of(host: str) -> str | None:

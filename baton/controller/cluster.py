@@ -24,6 +24,7 @@ from baton.config.schema import Config
 from baton.controller import environment
 from baton.controller.placement import Bundle, Node, Placement, Seat
 from baton.errors import BatonError, one_line
+from baton.processes import TENSOR_ALLOCATOR
 from baton.rewards.model import declared_models
 
 _QUIET: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.CRITICAL}
@@ -139,7 +140,7 @@ class Reservation:
             files=None if node.id == this_node() else self._files,
             python_path=sys.path if node.id == this_node() else [],
         )
-        variables = environment.start_variables(config)
+        variables = ({} if seat.gpus else TENSOR_ALLOCATOR) | environment.start_variables(config)
         options = {"runtime_env": {"env_vars": variables}} if variables else {}
         return ray.remote(kind).options(max_concurrency=100_000, **self._inside(seat.bundle), **options).remote(setup)
 

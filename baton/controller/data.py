@@ -47,14 +47,19 @@ class Rows:
         return len(self._dataset)
 
     def __getitem__(self, index: int) -> Row:
-        return self._decode(self._dataset[index])
+        return self.take([index])[0]
 
     def __iter__(self) -> Iterator[Row]:
         for batch in self._dataset.iter(batch_size=256):
-            yield from (self._decode(dict(zip(batch, values))) for values in zip(*batch.values()))
+            yield from self._decode(batch)
 
-    def _decode(self, stored: Row) -> Row:
-        return json.loads(stored["json"]) if self._as_text else stored
+    def take(self, numbers: list[int]) -> list[Row]:
+        return self._decode(self._dataset[numbers])
+
+    def _decode(self, columns: dict[str, list[Any]]) -> list[Row]:
+        if self._as_text:
+            return list(map(json.loads, columns["json"]))
+        return [dict(zip(columns, values)) for values in zip(*columns.values())]
 
     def _load(self, source: str, split: str, subset: str | None, needed: Sequence[str]) -> Any:
         path = Path(source).expanduser()

@@ -60,7 +60,7 @@ def _requests(
     config: Config, data: CheckedRows, step: int, rows: Sequence[tuple[int, tuple[int, int]]], size: int, heat: float
 ) -> list[GroupRequest]:
     requests = []
-    for group, (number, identity) in enumerate(rows):
-        row, seed = data.rows[number], (*divmod(config.seed, 2**32), *identity)
+    for group, ((number, identity), row) in enumerate(zip(rows, data.rows.take([number for number, _ in rows]))):
+        seed = *divmod(config.seed, 2**32), *identity
         requests.append(GroupRequest(step, group, number, row, make_prompt(row, config.data), range(size), seed, heat))
     return requests

@@ -11,6 +11,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
+from transformers import AutoModelForCausalLM
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.utils import cached_file
+
+from baton.actors.train import lora
+from baton.actors.train.recipe import Recipe
+from baton.actors.train.sharding import layers
 from baton.chat import ChatFormat
 from baton.config.schema import Config
 from baton.controller.placement import Placement
@@ -48,8 +56,6 @@ def open_model(config: Config) -> ChatFormat:
 
 
 def misfits(config: Config, chat: ChatFormat) -> Iterator[str]:
-    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-
     model, rollout, folder = chat.model_config, config.rollout, Path(config.model.name)
     if model.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not config.model.trust_remote_code:
         yield f"model.name: a '{model.model_type}' model is not a causal language model."
@@ -69,8 +75,8 @@ def misfits(config: Config, chat: ChatFormat) -> Iterator[str]:
             f"rollout.tensor_parallel: {heads} heads ({kv_heads} for keys) cannot be split {split} ways. "
             f"Use one of {fits}."
         )
-    if rollout.pipeline_parallel > (layers := getattr(model, "num_hidden_layers", 1)):
-        yield f"rollout.pipeline_parallel: the model has only {layers} layers. Use at most that many stages."
+    if rollout.pipeline_parallel > (depth := getattr(model, "num_hidden_layers", 1)):
+        yield f"rollout.pipeline_parallel: the model has only {depth} layers. Use at most that many stages."
 
 
 def check_vllm(config: Config) -> None:
@@ -97,8 +103,6 @@ def check_vllm(config: Config) -> None:
 
 def fingerprint(config: Config) -> str:
     """A hub model's name and config; a folder's config and samples of its weights, wherever it has been moved."""
-    from transformers.utils import cached_file
-
     folder = Path(config.model.name)
     settings = json.loads(Path(cached_file(config.model.name, "config.json")).read_bytes())
     settings.pop("transformers_version", None)
@@ -117,32 +121,33 @@ def _weight_files(folder: Path) -> list[Path]:
     return sorted(folder.glob("*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
 
 
-def _adapter_parameters(model: Any, config: Config) -> int:
-    targets, head = tuple(f".{target}" for target in config.lora.targets), model.get_output_embeddings()
-    return sum(
-        (config.lora.rank or 0) * sum(module.weight.shape)
-        for name, module in model.named_modules()
-        if type(module).__name__ in ("Linear", "Conv1D")
-        if (f".{name}".endswith(targets) if targets else module is not head)
-    )
+def _skeleton(config: Config, chat: ChatFormat) -> Any:
+    """The model without its weights."""
+    with torch.device("meta"):
+        return AutoModelForCausalLM.from_config(chat.model_config, trust_remote_code=config.model.trust_remote_code)
+
+
+def adapter_parameters(config: Config, chat: ChatFormat) -> int:
+    """How many LoRA trains. Refuses a target that the model lacks."""
+    if not config.lora.rank:
+        return 0
+    model = _skeleton(config, chat)
+    adapted = lora.target_names(model, layers(model), config.lora.targets)
+    return config.lora.rank * sum(sum(model.get_submodule(name).weight.shape) for name in adapted)
 
 
 def memory_estimate(config: Config, chat: ChatFormat, placement: Placement) -> list[str]:
-    """A line for each side, from a model built on the meta device."""
-    import torch
-    from transformers import AutoModelForCausalLM
-
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(chat.model_config, trust_remote_code=config.model.trust_remote_code)
+    """A line for each side."""
+    model = _skeleton(config, chat)
     count, sizes, on_gpu = model.num_parameters(), Counter(chat.model_config.to_dict()), bool(placement.rollout[0].gpus)
     width = 2 if config.model.dtype == "bfloat16" or (config.model.dtype == "auto" and on_gpu) else 4
     trained = 8 + 8 * (config.train.optimizer == "adamw")  # bytes for each parameter that learns
-    state = 4 * count + trained * _adapter_parameters(model, config) if config.lora.rank else trained * count
-    state *= 2 if config.algorithm.resolved().advantage == "gae" else 1  # the value model
+    state = 4 * count + trained * adapter_parameters(config, chat) if config.lora.rank else trained * count
+    state *= 2 if Recipe(config).needs_values else 1
     state += 4 * count * (config.algorithm.needs_reference and not config.lora.rank)
-    hidden, layers = getattr(chat.model_config, "hidden_size", 0), getattr(chat.model_config, "num_hidden_layers", 0)
+    hidden, depth = getattr(chat.model_config, "hidden_size", 0), getattr(chat.model_config, "num_hidden_layers", 0)
     per_layer = (14 * hidden + 4 * (sizes["intermediate_size"] or 4 * hidden)) * width
-    per_token = layers * hidden * width + per_layer if config.train.activation_checkpointing else layers * per_layer
+    per_token = depth * hidden * width + per_layer if config.train.activation_checkpointing else depth * per_layer
     ranks = config.rollout.tensor_parallel * config.rollout.pipeline_parallel
     return [
         f"Each train rank: {state / config.train.replicas / 2**30:.1f} GiB of weights, gradients and optimizer state "

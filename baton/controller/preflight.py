@@ -65,6 +65,8 @@ def check_inputs(config: Config, problems: Problems) -> Checked | None:
     with problems.collect():
         prompter = Prompter(model_checks.open_model(config))
         problems.extend(model_checks.misfits(config, prompter.chat))
+        if not problems:
+            model_checks.adapter_parameters(config, prompter.chat)
     with problems.collect():
         task = Task(config.rollout)
         if not config.rewards and not task.scores:

@@ -145,7 +145,8 @@ class Run:
         prompts = PromptSource(self.config, self._checked.train, start.position)
         feed = Feed(self.config, prompts, fleet.dispatcher, start.step)
         await self._recorder.rewind(start.step)
-        self._finish_if_far(start.step, self._recorder.final_metrics())
+        if self.config.algorithm.kl_stop:
+            self._finish_if_far(start.step, self._recorder.final_metrics())
         await self.unless_stopped(fleet.open(start.step))
         try:
             await self.evaluate_if_due(fleet)

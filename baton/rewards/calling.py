@@ -8,7 +8,7 @@ from baton.config.schema import RewardConfig
 from baton.errors import ConfigError, nearest
 from baton.rewards import factories
 from baton.rewards.builtin import BUILT_IN
-from baton.rewards.conventions import Played, convention_for
+from baton.rewards.conventions import Played, convention_for, ground_truth_path, lookup
 from baton.rewards.model import RewardModel
 from baton.rewards.remote import Remote
 from baton.rewards.results import Report
@@ -80,8 +80,8 @@ class Reward:
         """Raises KeyError, with the path, for one that the row lacks."""
         paths = {}
         if "ground_truth" in self._offer and "ground_truth" in set(self._parameters.required) - set(self._args):
-            paths["ground_truth"] = "ground_truth" if "ground_truth" in row else "reward_model.ground_truth"
-        return {name: _lookup(row, path) for name, path in (paths | self._config.columns).items()}
+            paths["ground_truth"] = ground_truth_path(row)
+        return {name: lookup(row, path) for name, path in (paths | self._config.columns).items()}
 
     def arguments(self, request: GroupRequest, played: Played, steps: int) -> dict[str, Any]:
         def spread(columns: dict[str, Any]) -> dict[str, Any]:
@@ -113,12 +113,3 @@ class Reward:
 
 def load_rewards(configs: Sequence[RewardConfig]) -> list[Reward]:
     return [Reward(config, f"rewards.{i}") for i, config in enumerate(configs)]
-
-
-def _lookup(row: dict[str, Any], path: str) -> Any:
-    value: Any = row
-    for name in [path] if path in row else path.split("."):
-        if not isinstance(value, dict) or name not in value:
-            raise KeyError(path)
-        value = value[name]
-    return value

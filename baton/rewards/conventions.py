@@ -1,6 +1,7 @@
 """What a reward can ask for, under Baton's own calling convention and under TRL's and verl's."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -25,9 +26,23 @@ def _sampled_ids(transcript: Transcript) -> list[int]:
     return [token for sequence in transcript.sequences for token in sequence.token_ids[sequence.loss_mask > 0].tolist()]
 
 
+def ground_truth_path(row: dict[str, Any]) -> str:
+    return "ground_truth" if "ground_truth" in row else "reward_model.ground_truth"
+
+
+def lookup(row: dict[str, Any], path: str) -> Any:
+    """A column, or with dots a field inside one. Raises KeyError, with the path, if the row lacks it."""
+    value: Any = row
+    for name in [path] if path in row else path.split("."):
+        if not isinstance(value, dict) or name not in value:
+            raise KeyError(path)
+        value = value[name]
+    return value
+
+
 def _ground_truth(row: dict[str, Any]) -> Any:
-    holder = row.get("reward_model")
-    return (holder if isinstance(holder, dict) and "ground_truth" not in row else row).get("ground_truth")
+    with suppress(KeyError):  # a reward that cannot do without it has been refused such a row
+        return lookup(row, ground_truth_path(row))
 
 
 @dataclass(frozen=True)

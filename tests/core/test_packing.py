@@ -36,19 +36,41 @@ def test_each_sampled_token_sees_exactly_its_own_context(seed):
             assert pack.positions[seen].tolist() == list(range(len(seen)))
 
 
+def test_packs_are_cut_between_groups_rather_than_through_one():
+    replies = [[group] * 50 + [reply] * 11 for group in (1, 2, 3) for reply in range(4, 8)]
+    sequences = [TokenSequence(np.array(ids), *[np.arange(61) >= 50] * 3) for ids in replies]
+    assert [len(pack.ids) for pack in pack_sequences(sequences, 160)] == [50 + 4 * 10] * 3
+
+
 @pytest.mark.parametrize("device", tiny.DEVICES)
 @pytest.mark.parametrize("layer", [Layer(0.2, None, None), Layer(0.2, 150, 1.5)], ids=["plain", "window and cap"])
-def test_block_sparse_attention_equals_the_dense_mask(device, layer):
+@pytest.mark.parametrize(
+    ("count", "longest"), [(6, 500), (60, 20), (30, 120)]
+)  # a compiled kernel must take any length
+def test_block_sparse_attention_equals_the_dense_mask(device, layer, count, longest):
     torch.manual_seed(0)
-    for seed in (0, 1):  # two lengths, since a compiled kernel must take any
-        (pack,) = pack_sequences(random_sequences(np.random.default_rng(seed), 6, 500), 10**6)
-        positions, ends = (torch.tensor(array, device=device) for array in (pack.positions, pack.ends))
-        inputs = [torch.randn(heads, len(ends), 32, device=device, requires_grad=True) for heads in (4, 2, 2)]
-        upstream = torch.randn(len(ends), 4, 32, device=device)
-        blocks = 10**6, 200, len(ends) // 30  # the last are too many to keep, so they are computed again
-        outputs = [TreeAttention(positions, ends, block)(*inputs, layer) for block in blocks]
-        dense, *sparse = ([output, *torch.autograd.grad(output, inputs, upstream)] for output in outputs)
-        torch.testing.assert_close(sparse, [dense] * 2, atol=2e-5, rtol=1e-4)
+    (pack,) = pack_sequences(random_sequences(np.random.default_rng(0), count, longest), 10**6)
+    positions, ends = (torch.tensor(array, device=device) for array in (pack.positions, pack.ends))
+    inputs = [torch.randn(heads, len(ends), 32, device=device, requires_grad=True) for heads in (4, 2, 2)]
+    upstream = torch.randn(len(ends), 4, 32, device=device)
+    outputs = [TreeAttention(positions, ends, block)(*inputs, layer) for block in (10**6, 200)]
+    dense, sparse = ([output, *torch.autograd.grad(output, inputs, upstream)] for output in outputs)
+    torch.testing.assert_close(sparse, dense, atol=2e-5, rtol=1e-4)
+
+
+def test_attention_by_branch_in_bfloat16_is_as_near_float64_as_the_dense_mask_is():
+    torch.manual_seed(0)
+    (pack,) = pack_sequences(random_sequences(np.random.default_rng(1), 30, 120), 10**6)
+    positions, ends = torch.tensor(pack.positions), torch.tensor(pack.ends)
+    *given, upstream = (torch.randn(heads, len(ends), 32).bfloat16() for heads in (4, 2, 2, 4))
+
+    def results(dtype, block):
+        inputs = [tensor.to(dtype).requires_grad_() for tensor in given]
+        output = TreeAttention(positions, ends, block)(*inputs, Layer(0.2, None, None)).transpose(0, 1)
+        return torch.cat([output, *torch.autograd.grad(output, inputs, upstream.to(dtype))]).double()
+
+    exact = results(torch.float64, 10**6)
+    assert (results(torch.bfloat16, 200) - exact).norm() < 1.5 * (results(torch.bfloat16, 10**6) - exact).norm()
 
 
 def test_shares_are_consecutive_and_within_one_item_of_equal():

@@ -8,6 +8,7 @@ from engine_suite import PROMPT, EngineSuite, Rig
 
 from baton.actors.rollout.decoder import BatchDecoder
 from baton.actors.rollout.engine import EngineError, Request
+from baton.actors.rollout.fused_llama import FusedLlama
 from baton.actors.rollout.sampler import sample
 from baton.actors.rollout.torch_engine import TorchEngine
 
@@ -33,6 +34,29 @@ def rig(request, device, model_folder):
 
 class TestConformance(EngineSuite):
     pass
+
+
+LLAMA3_ROPE = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("llama", {"attention_bias": True, "mlp_bias": True, "hidden_act": "gelu"}),
+        ("llama", {"rope_parameters": LLAMA3_ROPE | {"rope_theta": 100.0, "original_max_position_embeddings": 32}}),
+        ("mistral", {"sliding_window": 20}),
+        ("qwen2", {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1}),
+        ("qwen3", {}),
+    ],
+)
+def test_the_fused_pass_is_the_models_own_after_an_update(tmp_path, family, changes, device):
+    rig = make_rig(tiny.save_model(tmp_path, family, **changes), device)
+    assert isinstance(rig.engine.decoder.run, FusedLlama)
+    rig.change_weights()  # which also takes the biases from 0 and the norms from 1
+    rig.run(rig.send(rig.weights()))
+    requests = [Request(PROMPT * (1 + i % 2), 25 - i, 1.0, (i,)) for i in range(5)]
+    assert max(rig.gap(request, tokens).max() for request, tokens in zip(requests, rig.sample(*requests))) < 1e-4
+    rig.close()
 
 
 def test_a_groups_prompt_is_prefilled_once_and_a_shared_start_once_for_all_groups(model_folder):
@@ -75,7 +99,7 @@ def test_random_arrivals_cancellations_and_a_small_cache_leave_every_logprob_rig
 
 def test_bfloat16_keeps_the_fast_path(model_folder, device):
     rig, request = make_rig(model_folder(), device, "bfloat16"), Request(PROMPT, 8, 1.0, (0,))
-    assert isinstance(rig.engine.decoder, BatchDecoder)
+    assert isinstance(rig.engine.decoder.run, FusedLlama)
     assert rig.gap(request, rig.sample(request)[0]).max() < 0.1
 
 

@@ -37,6 +37,9 @@ def test_ppo_with_lora_finishes_early_at_its_kl_limit_and_exports_both_forms(mod
     algorithm = {"name": "ppo", "kl_estimator": "k3", "kl_stop": 0.01, "value_lr": 0.01}
     config = settings(tmp_path, model_folder(), algorithm=algorithm, lora={"rank": 4}, train={"steps": 50, "lr": 0.02})
     config["data"]["eval"] = config["data"]["train"]
+    with pytest.raises(baton.ConfigError, match=r"lora\.targets: .* 'q_prj'\. Did you mean 'q_proj'"):
+        baton.train(config, ["lora.targets=[q_prj]"])
+    assert not (tmp_path / "run").exists()  # so no worker had started
     result = baton.train(config, ["rollout.generations_per_prompt=1"])
     lines = reference.records(tmp_path / "run/metrics.jsonl")
     assert [line["kl"] >= 0.01 for line in lines] == [False] * (len(lines) - 1) + [True]

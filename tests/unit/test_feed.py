@@ -1,6 +1,7 @@
 """Which draws each step gets, with and without dynamic sampling."""
 
 import asyncio
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -42,7 +43,9 @@ def steps(flat, staleness, refills, first=1, position=0, last=12):
     algorithm = {"refills": refills, "max_staleness": staleness}
     config = tiny.config("m", rollout={"generations_per_prompt": 2}, train={"prompts_per_step": 4}, algorithm=algorithm)
     config.data.shuffle = False
-    rows = CheckedRows([{"prompt": "Hello"}] * ROWS, np.arange(ROWS), "", 1)
+    rows = CheckedRows(
+        SimpleNamespace(take=lambda numbers: [{"prompt": "Hello"}] * len(numbers)), np.arange(ROWS), "", 1
+    )
 
     async def main():
         dispatcher, found = Instant(flat), []

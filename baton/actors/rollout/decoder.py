@@ -8,14 +8,16 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from baton.actors.attention import Layer, masked_attention, run_packed
-from baton.actors.rollout.kv_cache import Rows, Shapes, Shelf
+from baton.actors.attention import Layer, describe_attention, masked_attention, run_packed
+from baton.actors.rollout.fused_llama import FusedLlama
+from baton.actors.rollout.kv_cache import Rows, Shelf
 from baton.actors.tokens import shared_length
 
 
@@ -50,9 +52,12 @@ class _Prefill:
 class BatchDecoder:
     """Holds `cache_bytes` of live keys and values, and up to as much again of finished ones."""
 
-    def __init__(self, model: Any, cache_bytes: int, prefill_tokens: int = 2048) -> None:
+    def __init__(
+        self, model: Any, cache_bytes: int, fused: FusedLlama | None = None, prefill_tokens: int = 2048
+    ) -> None:
+        self.run = fused or partial(run_packed, model)
         self._model, self._prefill_tokens = model, prefill_tokens
-        self._shapes = _cache_shapes(model)
+        self._shapes = [shape for call in describe_attention(model) for shape in call.shapes]
         token_bytes = sum(heads * dim for heads, dim in self._shapes) * model.dtype.itemsize
         self._max_tokens = cache_bytes // token_bytes
         self.prefilled = 0
@@ -145,7 +150,7 @@ class BatchDecoder:
         device = self._model.device
         attend = _CachedAttention(self._prefix_rows, self._tail_rows, self._tails, prefills, device)
         inputs = torch.tensor([ids, positions], device=device)
-        logits = run_packed(self._model, inputs[0], inputs[1], attend, torch.tensor(keep, device=device))
+        logits = self.run(inputs[0], inputs[1], attend, torch.tensor(keep, device=device))
         for sample in self._tails:
             sample.cached += 1
         for prefill, row in zip(prefills, logits[len(self._tails) :]):
@@ -169,25 +174,12 @@ class _CachedAttention:
         self, prefixes: Rows, tails: Rows, samples: list[_Sample], prefills: list[_Prefill], device: torch.device
     ) -> None:
         self._prefixes, self._tails, self._prefills = prefixes.tensors, tails.tensors, prefills
-        self._count, self._slot, self._device = len(samples), 0, device
-        if not samples:
-            return
-        families: dict[int, list[int]] = {}  # the samples of a prefix sit side by side, to read it in one product
-        for row, sample in enumerate(samples):
-            families.setdefault(sample.prefix.row, []).append(row)
-        self._shape = max(families) + 1, max(map(len, families.values()))
-        sitters, seats = np.zeros(self._shape, np.int64), np.zeros(self._count, np.int64)  # an empty seat gets row 0
-        for family, rows in families.items():
-            sitters[family, : len(rows)], seats[rows] = rows, family * self._shape[1] + np.arange(len(rows))
-        lengths = np.array([(len(sample.prefix.tokens), sample.cached) for sample in samples]).T
-        self._widths = [int(lengths[0].max()), int(lengths[1].max()) + 1]
-        self._prefix_length, self._cached = torch.as_tensor(lengths, device=device)
-        self._sitters, self._seats = (torch.as_tensor(t.flatten(), device=device) for t in (sitters, seats))
-        self._hidden: dict[int | None, Tensor] = {}
+        self._samples, self._slot, self._device = samples, 0, device
+        self._seatings: dict[tuple[int, int | None], _Seating] = {}  # by key heads and window
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
         slot, self._slot = self._slot, self._slot + 2
-        outputs, start = [], self._count
+        outputs, start = [], len(self._samples)
         if start:
             outputs.append(self._decode(slot, query[:, :start], key[:, :start], value[:, :start], layer))
         for prefill in self._prefills:
@@ -206,42 +198,55 @@ class _CachedAttention:
         return masked_attention(query, keys, values, (behind >= 0) & (behind < (layer.window or prefill.stop)), layer)
 
     def _decode(self, slot: int, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
-        prefix_keys, prefix_values = (self._prefixes[slot + i][: self._shape[0], :, : self._widths[0]] for i in (0, 1))
-        tail_keys, tail_values = (self._tails[slot + i][: self._count, :, : self._widths[1]] for i in (0, 1))
+        heads, count, dim = key.shape
+        if (seating := self._seatings.get((heads, layer.window))) is None:
+            seating = self._seatings[heads, layer.window] = _Seating(self._samples, heads, layer.window, self._device)
+        families, widths = seating.families, seating.widths
+        prefix_keys, prefix_values = (
+            t[:families, :, : widths[0]].flatten(0, 1) for t in self._prefixes[slot : slot + 2]
+        )
+        tail_keys, tail_values = (t[:count, :, : widths[1]].flatten(0, 1) for t in self._tails[slot : slot + 2])
         for cache, new in ((tail_keys, key), (tail_values, value)):
-            new = new.transpose(0, 1).unsqueeze(2)
-            cache.scatter_(2, self._cached.view(-1, 1, 1, 1).expand_as(new), new)
-        query = query.transpose(0, 1).unflatten(1, (key.shape[0], -1))  # [samples, kv heads, heads in each, dim]
-        scores = torch.cat([self._by_prefix(query, prefix_keys.mT), query @ tail_keys.mT], dim=-1)
-        scores = layer.cap(scores.float() * layer.scale).masked_fill_(self._hidden_keys(layer.window), -torch.inf)
-        on_prefix, on_tail = scores.softmax(-1).to(value.dtype).split_with_sizes(self._widths, -1)
-        return (self._by_prefix(on_prefix, prefix_values) + on_tail @ tail_values).flatten(1, 2)
-
-    def _by_prefix(self, left: Tensor, right: Tensor) -> Tensor:
-        """Each sample's left [kv heads, n, k] times its prefix's right [kv heads, k, m]."""
-        (families, seats), (_, heads, n, k) = self._shape, left.shape
-        seated = left.index_select(0, self._sitters).view(families, seats, heads, n, k).transpose(1, 2)
-        product = (seated.flatten(2, 3) @ right).view(families, heads, seats, n, -1)
-        return product.transpose(1, 2).flatten(0, 1).index_select(0, self._seats)
-
-    def _hidden_keys(self, window: int | None) -> Tensor:
-        if window not in self._hidden:
-            in_prefix, in_tail = (torch.arange(width, device=self._device) for width in self._widths)
-            length, cached = self._prefix_length[:, None], self._cached[:, None]
-            hidden = torch.cat([in_prefix >= length, in_tail > cached], dim=1)
-            if window is not None:
-                hidden |= torch.cat([length + cached - in_prefix, cached - in_tail], dim=1) >= window
-            self._hidden[window] = hidden[:, None, None]
-        return self._hidden[window]
+            new = new.transpose(0, 1).reshape(count * heads, 1, -1)
+            cache.scatter_(1, seating.cached.expand_as(new), new)
+        query = query.transpose(0, 1).reshape(count * heads, -1, dim)  # the heads that share keys are rows of a product
+        scores = torch.cat([seating.by_prefix(query, prefix_keys.mT), query.bmm(tail_keys.mT)], dim=-1)
+        if layer.softcap:
+            scores = layer.cap(scores.float() * layer.scale) + seating.mask
+        else:
+            scores = seating.mask.add(scores, alpha=layer.scale)
+        on_prefix, on_tail = scores.softmax(-1).to(value.dtype).split_with_sizes(widths, -1)
+        return (
+            seating.by_prefix(on_prefix, prefix_values).baddbmm_(on_tail, tail_values).view(count, -1, value.shape[2])
+        )
 
 
-def _cache_shapes(model: Any) -> Shapes:
-    shapes: Shapes = []
+class _Seating:
+    """Puts the samples of each prefix side by side, to read it in one product. Rows are samples times key heads."""
 
-    def record(query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
-        shapes.extend((tensor.shape[0], tensor.shape[2]) for tensor in (key, value))
-        return query.new_zeros(1, len(query), value.shape[2])
+    def __init__(self, samples: list[_Sample], heads: int, window: int | None, device: torch.device) -> None:
+        members: dict[int, list[int]] = {}
+        for row, sample in enumerate(samples):
+            members.setdefault(sample.prefix.row, []).append(row)
+        self.families = max(members) + 1
+        rows = np.arange(len(samples) * heads).reshape(-1, heads)
+        sitters = np.zeros((self.families, heads, max(map(len, members.values()))), np.int64)  # an empty seat gets 0
+        seats, numbers = np.zeros_like(rows), np.arange(sitters.size).reshape(sitters.shape)
+        for family, own in members.items():
+            sitters[family, :, : len(own)], seats[own] = rows[own].T, numbers[family, :, : len(own)].T
+        self._sitters, self._seats = (torch.as_tensor(array.flatten(), device=device) for array in (sitters, seats))
 
-    zero = torch.zeros(1, dtype=torch.int64, device=model.device)
-    run_packed(model, zero, zero, record, zero)
-    return shapes
+        lengths = np.array([(len(sample.prefix.tokens), sample.cached) for sample in samples]).repeat(heads, 0).T
+        self.widths = [int(lengths[0].max()), int(lengths[1].max()) + 1]
+        length, self.cached = torch.as_tensor(lengths, device=device)[:, :, None, None]
+        in_prefix, in_tail = (torch.arange(width, device=device) for width in self.widths)
+        hidden = torch.cat([in_prefix >= length, in_tail > self.cached], dim=-1)
+        if window is not None:
+            hidden |= torch.cat([length + self.cached - in_prefix, self.cached - in_tail], dim=-1) >= window
+        self.mask = torch.where(hidden, -torch.inf, 0.0).float()
+
+    def by_prefix(self, left: Tensor, right: Tensor) -> Tensor:
+        """Each row of `left` [rows, n, k] times its prefix's `right` [families x heads, k, m]."""
+        (_, n, k), (count, _, m) = left.shape, right.shape
+        product = left.index_select(0, self._sitters).view(count, -1, k).bmm(right)
+        return product.view(-1, n, m).index_select(0, self._seats)

@@ -23,9 +23,9 @@ def sample(logits: Tensor, temperatures: Sequence[float], rngs: Sequence[np.rand
     logprobs = logits.log_softmax(-1)
     rows, vocabulary = logprobs.shape
     side = math.isqrt(vocabulary - 1) + 1
-    blocks = logprobs.new_zeros(rows, side * side)
-    blocks[:, :vocabulary] = logprobs.exp()
-    blocks = blocks.view(rows, side, side)
+    blocks = (
+        torch.nn.functional.pad(logprobs, (0, side * side - vocabulary), value=-torch.inf).exp_().view(-1, side, side)
+    )
     noise = torch.from_numpy(np.stack([rng.standard_exponential((2, side)) for rng in rngs])).to(blocks.device)
     block = (blocks.sum(-1) / noise[:, 0]).argmax(-1)
     ids = block * side + (blocks[torch.arange(rows, device=blocks.device), block] / noise[:, 1]).argmax(-1)

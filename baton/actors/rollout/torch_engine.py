@@ -21,6 +21,7 @@ from baton.actors.attention import eager_attention, use_packed_attention
 from baton.actors.models import agrees, compute_dtype, load_model, probe_tokens
 from baton.actors.rollout.decoder import BatchDecoder
 from baton.actors.rollout.engine import EngineError, Request, Token
+from baton.actors.rollout.fused_llama import FusedLlama
 from baton.actors.rollout.plain_decoder import PlainDecoder
 from baton.actors.rollout.sampler import sample
 from baton.actors.weights import Address, Link, join_store, receive_into
@@ -174,7 +175,9 @@ class TorchEngine:
             return agrees(torch.stack(rows).float().log_softmax(-1), expected.float().log_softmax(-1), model.dtype)
 
         if use_packed_attention(model, lambda: matches(BatchDecoder(model, cache_bytes))):
-            return model, BatchDecoder(model, cache_bytes)
+            fused = FusedLlama(model) if FusedLlama.suits(model) else None
+            trusted = fused and matches(BatchDecoder(model, cache_bytes, fused))
+            return model, BatchDecoder(model, cache_bytes, fused if trusted else None)
         try:
             return model, PlainDecoder(model, cached=matches(PlainDecoder(model, cached=True)))
         except (TypeError, ValueError, AttributeError, RuntimeError):  # its cache takes arguments of its own

@@ -55,12 +55,7 @@ class Learner:
         advantages = self._episode_advantages(episodes, shaped)
 
         counted = np.array([i for i, episode in enumerate(episodes) if self._counts(episode, shaped[i])], np.int64)
-        minibatches = [part for part in np.array_split(counted, settings.minibatches) if len(part)]
-        weights = np.zeros(len(episodes))
-        for part in minibatches:
-            weights[part] = recipe.normalizer(lengths=lengths[part])
-        # An episode with no gradient counts for the normaliser, and skips the model.
-        trained = [[i for i in part.tolist() if advantages[i] or not recipe.may_skip] for part in minibatches]
+        weights, trained = self._plan_updates(counted, lengths, advantages)
         # With none left, one still goes through, so that sampler and trainer are compared on every step.
         shown = trained if any(trained) else [np.flatnonzero(lengths)[:1].tolist()]
         share = Share(episodes, shown, fetch, self._budget, self._backend.device)
@@ -94,11 +89,25 @@ class Learner:
             metrics |= self._critic.fit(share, values, returns, step)
         if settings.kl_target:
             metrics["kl_coef"] = kl_coef
-            if math.isfinite(metrics["kl"]):  # Ziegler et al. 2019, section 2.2
-                self._kl_factor *= 1 + 0.1 * np.clip(metrics["kl"] / settings.kl_target - 1, -0.2, 0.2)
+            self._adapt_kl_coef(metrics["kl"] / settings.kl_target)
         self.updating = False
         metrics |= self._sizes(share, episodes, rewards) | {"tokens/in_loss": int(lengths[counted].sum())}
         return StepResult(metrics, [None if math.isnan(r) else r for r in rewards.tolist()], advantages.tolist())
+
+    def _plan_updates(
+        self, counted: np.ndarray, lengths: np.ndarray, advantages: np.ndarray
+    ) -> tuple[np.ndarray, list[list[int]]]:
+        """Each episode's weight in the loss, and each update's episodes. One with no gradient skips the model."""
+        weights, trained = np.zeros(len(lengths)), []
+        for part in filter(len, np.array_split(counted, self._settings.minibatches)):
+            weights[part] = self._recipe.normalizer(lengths=lengths[part])
+            trained.append([i for i in part.tolist() if advantages[i] or not self._recipe.may_skip])
+        return weights, trained
+
+    def _adapt_kl_coef(self, kl_over_target: float) -> None:
+        """Ziegler et al. 2019, section 2.2."""
+        if math.isfinite(kl_over_target):
+            self._kl_factor *= 1 + 0.1 * np.clip(kl_over_target - 1, -0.2, 0.2)
 
     def _counts(self, episode: Episode, reward: float) -> bool:
         masked = self._settings.mask_truncated and episode.finish_reason == "length"

@@ -6,6 +6,7 @@ token i attends to j exactly when j <= i < ends[j].
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
@@ -27,15 +28,10 @@ def pack_sequences(sequences: Sequence[TokenSequence], budget: int) -> list[Pack
     """Packs of at most `budget` distinct tokens. A longer sequence has one to itself, and so has every one at 0."""
     sampled = {i: at for i, sequence in enumerate(sequences) if len(at := np.flatnonzero(sequence.loss_mask))}
     inputs = {i: sequences[i].token_ids[: at[-1]].astype(np.int64) for i, at in sampled.items()}
-    plans: list[list[tuple[int, int]]] = []
-    size, previous = 0, np.zeros(0, np.int64)
-    for i in sorted(inputs, key=lambda i: inputs[i].tobytes()):  # neighbours in this order share the most
-        shared = shared_length(previous, inputs[i])
-        if not plans or size + len(inputs[i]) - shared > budget:
-            plans.append([])
-            size = shared = 0
-        plans[-1].append((i, shared))
-        size, previous = size + len(inputs[i]) - shared, inputs[i]
+    order = sorted(inputs, key=lambda i: inputs[i].tobytes())  # neighbours in this order share the most
+    shares = [0, *(shared_length(inputs[previous], inputs[i]) for previous, i in pairwise(order))]
+    cuts = _cuts([len(inputs[i]) for i in order], shares, budget)
+    plans = [list(zip(order[start:stop], [0, *shares[start + 1 : stop]])) for start, stop in pairwise(cuts)]
 
     def build(plan: list[tuple[int, int]]) -> Pack:
         total = sum(len(inputs[i]) - shared for i, shared in plan)
@@ -51,6 +47,28 @@ def pack_sequences(sequences: Sequence[TokenSequence], budget: int) -> list[Pack
         return Pack(ids, positions, ends, np.concatenate(sources), targets, [i for i, _ in plan])
 
     return [build(plan) for plan in plans]
+
+
+def _cuts(lengths: list[int], shares: list[int], budget: int) -> list[int]:
+    """Where packs start, and the end. A cut repeats the prefix shared across it, so this minimises the tokens.
+
+    A pass costs something whatever its size, so each pack also counts for a quarter of the budget.
+    """
+    costs, starts = [0.0], [0]  # of the best way to pack the first n sequences, and where its last pack starts
+    for stop in range(1, len(lengths) + 1):
+        options, size = list[tuple[float, int]](), 0
+        for start in reversed(range(stop)):
+            size += lengths[start] - (shares[start + 1] if options else 0)
+            if options and size > budget:
+                break
+            options.append((costs[start] + size + budget / 4, start))
+        cost, start = min(options)
+        costs.append(cost)
+        starts.append(start)
+    cuts = [len(lengths)]
+    while cuts[-1]:
+        cuts.append(starts[cuts[-1]])
+    return cuts[::-1]
 
 
 def filler_pack() -> Pack:

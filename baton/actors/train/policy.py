@@ -16,7 +16,7 @@ from baton.actors.train.packing import Pack, pack_sequences
 from baton.actors.train.tree_attention import TreeAttention
 from baton.types import TokenSequence
 
-LOGITS_PER_CHUNK = 1 << 25  # on a GPU, eight times as many
+LOGITS_PER_CHUNK = 1 << 26  # on a GPU, four times as many
 
 
 class Scores(NamedTuple):
@@ -74,7 +74,7 @@ class Policy(torch.nn.Module):
         rows, row_of_token = np.unique(pack.sources, return_inverse=True)
         states = self._states(pack)[torch.as_tensor(rows, device=device)]
         vocabulary = self.model.config.get_text_config().vocab_size
-        size = max(1, LOGITS_PER_CHUNK * (8 if states.is_cuda else 1) // vocabulary)
+        size = max(1, LOGITS_PER_CHUNK * (4 if states.is_cuda else 1) // vocabulary)
         parts, order = [], []
         for i, chunk in enumerate(states.split(size)):
             order.append(tokens := np.flatnonzero(row_of_token // size == i))
@@ -111,9 +111,26 @@ class Policy(torch.nn.Module):
     def _pick(self, states: Tensor, picks: Tensor) -> Tensor:
         logits = self._after_head(self.model.get_output_embeddings()(states)) if self._after_head else states
         logits = logits.float() if self._temperature == 1 else logits.float() / self._temperature
+        if not self.with_entropy:
+            return _Logprobs.apply(logits, *picks)[None]
         logprobs = logits.log_softmax(-1)
-        entropy = [-(logprobs.exp() * logprobs).sum(-1)[picks[0]]] if self.with_entropy else []
-        return torch.stack([logprobs[picks[0], picks[1]], *entropy])
+        return torch.stack([logprobs[picks[0], picks[1]], -(logprobs.exp() * logprobs).sum(-1)[picks[0]]])
+
+
+class _Logprobs(torch.autograd.Function):
+    """`logits.log_softmax(-1)[rows, ids]`. Its gradient overwrites the one tensor it keeps; torch's would make two."""
+
+    @staticmethod
+    def forward(context: Any, logits: Tensor, rows: Tensor, ids: Tensor) -> Tensor:
+        logprobs = logits.log_softmax(-1)
+        context.save_for_backward(logprobs, rows, ids)
+        return logprobs[rows, ids]
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        logprobs, rows, ids = context.saved_tensors
+        by_row = gradient.new_zeros(len(logprobs)).index_put_((rows,), gradient, accumulate=True)
+        return logprobs.exp_().mul_(-by_row[:, None]).index_put_((rows, ids), gradient, accumulate=True), None, None
 
 
 def _measure_after_head(model: Any) -> Callable[[Tensor], Tensor] | None:

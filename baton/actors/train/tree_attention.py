@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from baton.actors.attention import Layer, masked_attention
+from baton.actors.train.branch_attention import Branch, attend_by_branch, find_branches
 
 _BLOCK = 192
-_BLOCKS_KEPT = 24  # in a longer pack, each block is computed again in the backward pass and nothing of it is kept
 _FLEX_FROM = 2048  # below this, the dense mask is about as fast on a GPU and needs no compiling
 _FLEX_TILE = 128
 
@@ -25,8 +25,7 @@ class TreeAttention:
         self._block = block or (_FLEX_FROM if ends.is_cuda else _BLOCK)
         self._index = torch.arange(len(ends), device=ends.device)
         self._masks: dict[int | None, Any] = {}
-        self._blocks: dict[tuple[int, int | None], tuple[Tensor, Tensor]] = {}
-        self._keeps = not ends.is_cuda and len(ends) <= _BLOCKS_KEPT * self._block
+        self._branches: list[Branch] = []
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
         length = len(self._index)
@@ -36,7 +35,10 @@ class TreeAttention:
             return masked_attention(query, key, value, self._masks[layer.window], layer)
         if query.is_cuda and 16 <= min(query.shape[-1], value.shape[-1]) <= query.shape[-1] <= 256:
             return self._flex(query, key, value, layer)
-        attend = self._attend_block if self._keeps else partial(checkpoint, self._attend_block, use_reentrant=False)
+        if query.is_cpu and not (layer.window or layer.softcap) and key.shape == value.shape:
+            self._branches = self._branches or find_branches(self._ends, query.dtype)
+            return attend_by_branch(query, key, value, self._branches, layer.scale)
+        attend = partial(checkpoint, self._attend_block, use_reentrant=False)  # or it would keep each block's keys
         blocks = enumerate(query.split(self._block, dim=1))
         return torch.cat([attend(block, key, value, i * self._block, layer) for i, block in blocks])
 
@@ -46,14 +48,9 @@ class TreeAttention:
 
     def _attend_block(self, query: Tensor, key: Tensor, value: Tensor, start: int, layer: Layer) -> Tensor:
         """A block of queries needs only its own keys and the ancestors of its first token."""
-        if (found := self._blocks.get((start, layer.window))) is None:
-            stop = start + query.shape[1]
-            keys = torch.nonzero(self._ends[:stop] > start)[:, 0]
-            visible = self._visible(self._index[start:stop, None], keys, layer.window)
-            found = keys, query.new_zeros(visible.shape).masked_fill_(~visible, -torch.inf)  # one for all layers
-            if self._keeps:
-                self._blocks[start, layer.window] = found
-        keys, visible = found
+        stop = start + query.shape[1]
+        keys = torch.nonzero(self._ends[:stop] > start)[:, 0]
+        visible = self._visible(self._index[start:stop, None], keys, layer.window)
         return masked_attention(query, key.index_select(1, keys), value.index_select(1, keys), visible, layer)
 
     def _flex(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:

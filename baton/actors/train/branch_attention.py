@@ -1,0 +1,80 @@
+"""Tree attention on CPUs, one branch at a time: it copies no keys, and computes next to no hidden pair.
+
+A pack lists its tree depth first, so the queries that see a branch's keys are one slice: the branch and all below it.
+Each branch is therefore one causal call to torch's kernel, and the calls are merged by their log-sum-exps.
+"""
+
+from __future__ import annotations
+
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+_SHORT = 96  # neighbouring branches that fit in this many tokens share a call, under a mask
+_FORWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+
+
+class Branch(NamedTuple):
+    keys: slice
+    queries: slice
+    mask: Tensor | None  # None: causal
+
+
+def find_branches(ends: Tensor, dtype: torch.dtype) -> list[Branch]:
+    forks = [0, *(ends.diff().nonzero()[:, 0] + 1).tolist(), len(ends)]
+    starts = [0]
+    for start, stop in pairwise(forks[1:]):
+        if stop - starts[-1] > _SHORT:
+            starts.append(start)
+    branches = []
+    for start, stop in pairwise([*starts, len(ends)]):
+        own, mask = ends[start:stop], None
+        last = int(own.max())
+        if own.min() < last:
+            queries = torch.arange(start, last)[:, None]
+            mask = torch.where((torch.arange(start, stop) <= queries) & (queries < own), 0.0, -torch.inf).to(dtype)
+        branches.append(Branch(slice(start, stop), slice(start, last), mask))
+    return branches
+
+
+def attend_by_branch(query: Tensor, key: Tensor, value: Tensor, branches: list[Branch], scale: float) -> Tensor:
+    """As an `Attend`. Keys and values must have the same dim."""
+    query = query.unflatten(0, (len(key), -1))
+    key, value = (tensor[:, None].expand_as(query) for tensor in (key, value))  # so that the work splits by query head
+    return _Attention.apply(query, key, value, branches, scale).flatten(0, 1).transpose(0, 1)
+
+
+class _Attention(torch.autograd.Function):
+    """Tensors are [key heads, query heads of each, tokens, dim]."""
+
+    @staticmethod
+    def forward(context: Any, query: Tensor, key: Tensor, value: Tensor, branches: list[Branch], scale: float) -> Any:
+        groups, heads, length, dim = query.shape
+        output = torch.zeros(length, groups, heads, dim).permute(1, 2, 0, 3)  # as the next layer reads it
+        total = torch.full((groups, heads, length), -torch.inf)
+        for keys, queries, mask in branches:
+            inputs = query[:, :, queries], key[:, :, keys], value[:, :, keys]
+            part, own = _FORWARD(*inputs, is_causal=mask is None, attn_mask=mask, scale=scale)
+            before = total[:, :, queries]
+            output[:, :, queries].lerp_(part.float(), (own - before).sigmoid_()[..., None])
+            torch.logaddexp(before, own, out=before)
+        context.save_for_backward(query, key, value, output := output.to(query.dtype), total)
+        context.branches, context.scale = branches, scale
+        return output
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        query, key, value, output, total = context.saved_tensors
+        for_query, for_key, for_value = (torch.zeros_like(output, dtype=torch.float32) for _ in range(3))
+        for keys, queries, mask in context.branches:
+            inputs = query[:, :, queries], key[:, :, keys], value[:, :, keys]
+            results = output[:, :, queries], total[:, :, queries]
+            settings = {"dropout_p": 0.0, "is_causal": mask is None, "attn_mask": mask, "scale": context.scale}
+            part, for_key[:, :, keys], for_value[:, :, keys] = _BACKWARD(
+                gradient[:, :, queries], *inputs, *results, **settings
+            )
+            for_query[:, :, queries].add_(part)
+        return for_query, for_key, for_value, None, None
