@@ -133,6 +133,14 @@ class Batch:
     episodes: list[Episode]
     transcripts: list[Stored]
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """As plain values, because Ray's pickler makes a Python call for every other object."""
+        return _batch_of, (self.step, list(map(vars, self.episodes)), list(map(tuple, self.transcripts)))
+
+
+def _batch_of(step: int, episodes: list[dict[str, Any]], transcripts: list[tuple[Any, int]]) -> Batch:
+    return Batch(step, [Episode(**fields) for fields in episodes], list(map(Stored._make, transcripts)))
+
 
 @dataclass
 class StepResult:

@@ -12,7 +12,7 @@ import json
 import math
 import socket
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -21,6 +21,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from baton.actors.threads import half_the_threads
 from baton.errors import WeightUpdateError
 from baton.types import Receipt
 
@@ -51,17 +52,6 @@ def host_store(host: str, timeout: float) -> tuple[dist.TCPStore, Address]:
 
 def join_store(address: Address, timeout: float) -> dist.TCPStore:
     return dist.TCPStore(address.host, address.port, timeout=timedelta(seconds=timeout))
-
-
-@contextmanager
-def _one_thread() -> Iterator[None]:
-    """Both ends work at once in a transfer, and torch's idle threads would spin on the cores that the other needs."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
 
 
 class Checksum:
@@ -119,7 +109,7 @@ class Link:
             self._nccl.broadcast(data, 0).wait()
         self._wait(self._gloo.barrier())  # the receivers are done with the buffer
 
-    @_one_thread()
+    @half_the_threads()
     def receive(self, load: Callable[[list[NamedWeight]], None]) -> int:
         """Calls `load` on each bucket, whose tensors last only for that call. Returns the sender's version."""
         failure: Exception | None = None
@@ -178,7 +168,7 @@ class Link:
         return self._broadcast(self._buffer[:size])
 
 
-@_one_thread()
+@half_the_threads()
 def send_weights(
     weights: Iterable[NamedWeight], version: int, links: dict[int, Link], bucket_bytes: int | None = None
 ) -> tuple[Receipt, list[int]]:

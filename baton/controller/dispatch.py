@@ -57,7 +57,7 @@ class Dispatcher:
         self._queue: list[_Work] = []
         self._load: Counter[Replica] = Counter()  # unfinished episodes
         self._tasks: set[asyncio.Task[None]] = set()
-        self._blocks = itertools.count()
+        self._blocks, self._pump_due = itertools.count(), False
         self._idle, self._idle_since = 0.0, time.perf_counter()
 
     def submit(self, requests: Sequence[GroupRequest], min_version: int) -> asyncio.Future[Batch]:
@@ -72,14 +72,16 @@ class Dispatcher:
 
     def pump(self) -> None:
         """Sends what can be sent. To be called whenever a replica's version changes."""
+        self._pump_due = False
+        serving = {replica: version for replica in self._replicas() if (version := replica.version) is not None}
         while self._queue:
             needed = self._queue[0].block.min_version
-            ready = [r for r in self._replicas() if r.version is not None and r.version >= needed]
-            replica = min(ready, key=self._load.__getitem__, default=None)
-            if replica is None or self._load[replica] >= self._capacity:
+            ready = [replica for replica, version in serving.items() if version >= needed]
+            loads = [self._load.get(replica, 0) for replica in ready]
+            if min(loads, default=self._capacity) >= self._capacity:
                 return
-            work = heapq.heappop(self._queue)
-            work = self._split(work, ways=sum(not self._load[other] for other in ready) // (len(self._queue) + 1))
+            replica, work = ready[loads.index(min(loads))], heapq.heappop(self._queue)
+            work = self._split(work, ways=loads.count(0) // (len(self._queue) + 1))
             self._load[replica] += len(work.request.indices)
             self._idle = self.idle_seconds()
             self._tasks.add(task := asyncio.create_task(self._run(work, replica)))
@@ -111,7 +113,9 @@ class Dispatcher:
         def finished(new: list[Episode]) -> None:
             episodes.extend(new)
             self._load[replica] -= len(new)
-            self.pump()
+            if not self._pump_due:  # one message finishes episodes of many groups
+                self._pump_due = True
+                asyncio.get_running_loop().call_soon(self.pump)
 
         try:
             transcripts = await replica.generate(request, finished)

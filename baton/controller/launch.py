@@ -16,10 +16,12 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import psutil
@@ -48,14 +50,14 @@ def run_command(name: str, config: Config, **options: Any) -> Any:
     head = _Head(config, launch) if launch.nodes > 1 and not joins_existing else None
     status = 1
     try:
-        with no_collections():  # seconds of imports, which the other nodes never need
-            import_transformers()
-            from baton.controller import cluster, commands
+        from baton.controller import cluster
 
-            gc.freeze()  # or each large batch would set off a pass over all that has been imported
-
-        with environment.as_in_workers(config):
-            result = getattr(commands, name)(config, head.connected if head else cluster.connected, **options)
+        with environment.as_in_workers(config), ExitStack() as stack:
+            with ThreadPoolExecutor(1) as importer:
+                commands = importer.submit(_import_commands)
+                if launch.nodes == 1 and not joins_existing:  # Ray's services take as long to start as the imports
+                    stack.enter_context(cluster.connected())
+            result = getattr(commands.result(), name)(config, head.connected if head else cluster.connected, **options)
         status = 0
         return result
     except ConfigError:
@@ -65,6 +67,16 @@ def run_command(name: str, config: Config, **options: Any) -> Any:
         gc.unfreeze()
         if head:
             head.finish(status)
+
+
+def _import_commands() -> ModuleType:
+    """Takes seconds, which the other nodes never need to spend."""
+    with no_collections():
+        import_transformers()
+        from baton.controller import commands
+
+        gc.freeze()  # or each large batch would set off a pass over all that has been imported
+    return commands
 
 
 def _token() -> bytes:

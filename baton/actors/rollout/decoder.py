@@ -52,12 +52,10 @@ class _Prefill:
 class BatchDecoder:
     """Holds `cache_bytes` of live keys and values, and up to as much again of finished ones."""
 
-    def __init__(
-        self, model: Any, cache_bytes: int, fused: FusedLlama | None = None, prefill_tokens: int = 2048
-    ) -> None:
-        self.run = fused or partial(run_packed, model)
-        self._model, self._prefill_tokens = model, prefill_tokens
-        self._shapes = [shape for call in describe_attention(model) for shape in call.shapes]
+    def __init__(self, model: Any, cache_bytes: int, fuse: bool, prefill_tokens: int = 2048) -> None:
+        self._model, self._prefill_tokens, calls = model, prefill_tokens, describe_attention(model)
+        self.run = FusedLlama(model, [call.layer for call in calls]) if fuse else partial(run_packed, model)
+        self._shapes = [shape for call in calls for shape in call.shapes]
         token_bytes = sum(heads * dim for heads, dim in self._shapes) * model.dtype.itemsize
         self._max_tokens = cache_bytes // token_bytes
         self.prefilled = 0

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from baton.actors.attention import Attend, Layer, describe_attention
+from baton.actors.attention import Attend, Layer
 from baton.actors.cpu_linear import inference_linear
 
 # A probe is not enough here: look-alikes clip or rescale only at values and positions that it would not reach.
@@ -22,9 +22,9 @@ _CLASSES = {"LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3
 class FusedLlama:
     """Stands in for `partial(run_packed, model)`. It shares the model's parameters, so it sees every update."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, layers: list[Layer]) -> None:
         self._body, self._head, self._norm = model.model, _joined(model.lm_head), _norm(model.model.norm)
-        self._blocks = [_Block(block, call.layer) for block, call in zip(self._body.layers, describe_attention(model))]
+        self._blocks = [_Block(block, layer) for block, layer in zip(self._body.layers, layers, strict=True)]
 
     @staticmethod
     def suits(model: Any) -> bool:

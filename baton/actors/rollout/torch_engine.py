@@ -12,6 +12,7 @@ from collections import deque
 from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -24,6 +25,7 @@ from baton.actors.rollout.engine import EngineError, Request, Token
 from baton.actors.rollout.fused_llama import FusedLlama
 from baton.actors.rollout.plain_decoder import PlainDecoder
 from baton.actors.rollout.sampler import sample
+from baton.actors.threads import half_the_threads
 from baton.actors.weights import Address, Link, join_store, receive_into
 from baton.config.schema import ModelConfig
 from baton.types import Metrics, Receipt
@@ -155,6 +157,7 @@ class TorchEngine:
         self.decoder.remove(job, keep=job.request.keep_cache)
 
     @torch.no_grad()
+    @half_the_threads()
     def _load(self, config: ModelConfig, cache_gb: float | None) -> tuple[Any, Decoder]:
         model = load_model(config, compute_dtype(config.dtype, self._device)).to(self._device).requires_grad_(False)
         default = torch.cuda.mem_get_info(self._device)[0] // 5 if self._device.type == "cuda" else 2 << 30
@@ -172,12 +175,19 @@ class TorchEngine:
                 rows.append(logits[keys.index(1)])
                 for key in keys:
                     decoder.append(key, token)
+            decoder.clear()
+            decoder.prefilled = 0
             return agrees(torch.stack(rows).float().log_softmax(-1), expected.float().log_softmax(-1), model.dtype)
 
-        if use_packed_attention(model, lambda: matches(BatchDecoder(model, cache_bytes))):
-            fused = FusedLlama(model) if FusedLlama.suits(model) else None
-            trusted = fused and matches(BatchDecoder(model, cache_bytes, fused))
-            return model, BatchDecoder(model, cache_bytes, fused if trusted else None)
+        batched: list[BatchDecoder] = []
+
+        def batching_matches(fuse: bool) -> bool:
+            batched.append(BatchDecoder(model, cache_bytes, fuse))
+            return matches(batched[-1])
+
+        for fuse in (True, False) if FusedLlama.suits(model) else (False,):
+            if use_packed_attention(model, partial(batching_matches, fuse)):
+                return model, batched[-1]
         try:
             return model, PlainDecoder(model, cached=matches(PlainDecoder(model, cached=True)))
         except (TypeError, ValueError, AttributeError, RuntimeError):  # its cache takes arguments of its own

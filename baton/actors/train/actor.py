@@ -153,6 +153,7 @@ class TrainActor(Worker):
 
         import torch.distributed as dist
 
+        from baton.actors.threads import half_the_threads
         from baton.actors.train.backend import open_backend
         from baton.actors.train.learner import Learner
         from baton.actors.weights import join_store
@@ -165,9 +166,10 @@ class TrainActor(Worker):
             world_size=size,
             timeout=timedelta(seconds=self.patience),
         )
-        self._backend = open_backend(config, self.device)
-        self._backend.before_pass = self._before_pass
-        self._learner = Learner(config, self._backend)
+        with half_the_threads():
+            self._backend = open_backend(config, self.device)
+            self._backend.before_pass = self._before_pass
+            self._learner = Learner(config, self._backend)
         self._release_memory()
 
     def _release_memory(self) -> None:
