@@ -14,7 +14,7 @@ SIZES = {
 }
 # Baton's tokens in a micro-batch, and TRL's micro-batches in a step.
 MICROBATCHES = {
-    "cpu": {"short": (4096, 1), "gsm8k": (768, 4), "4-shot": (4096, 8), "demo": (4096, 1)},
+    "cpu": {"short": (4096, 1), "gsm8k": (1280, 16), "4-shot": (4096, 8), "demo": (4096, 1)},
     "cuda": {"short": (8192, 2), "gsm8k": (8192, 8), "4-shot": (8192, 16), "demo": (8192, 2)},
 }
 

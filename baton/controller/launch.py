@@ -48,8 +48,9 @@ def run_command(name: str, config: Config, **options: Any) -> Any:
     if launch.node:
         raise SystemExit(_lend_devices(config, launch))
     head = _Head(config, launch) if launch.nodes > 1 and not joins_existing else None
-    status = 1
+    status, thresholds = 1, gc.get_threshold()
     try:
+        gc.set_threshold(20_000)  # a large batch is tens of thousands of objects, and none of them is garbage
         from baton.controller import cluster
 
         with environment.as_in_workers(config), ExitStack() as stack:
@@ -65,6 +66,7 @@ def run_command(name: str, config: Config, **options: Any) -> Any:
         raise
     finally:
         gc.unfreeze()
+        gc.set_threshold(*thresholds)
         if head:
             head.finish(status)
 

@@ -54,17 +54,14 @@ def _cuts(lengths: list[int], shares: list[int], budget: int) -> list[int]:
 
     A pass costs something whatever its size, so each pack also counts for a quarter of the budget.
     """
-    costs, starts = [0.0], [0]  # of the best way to pack the first n sequences, and where its last pack starts
-    for stop in range(1, len(lengths) + 1):
-        options, size = list[tuple[float, int]](), 0
-        for start in reversed(range(stop)):
-            size += lengths[start] - (shares[start + 1] if options else 0)
-            if options and size > budget:
-                break
-            options.append((costs[start] + size + budget / 4, start))
-        cost, start = min(options)
-        costs.append(cost)
-        starts.append(start)
+    distinct = np.cumsum([0, *(length - shared for length, shared in zip(lengths, shares))])
+    before = distinct[:-1] - shares[: len(lengths)]  # sequences i up to j have distinct[j] - before[i] tokens
+    costs, starts = np.zeros(len(distinct)), [0]  # of the best packing of the first n, and where its last pack starts
+    for stop in range(1, len(distinct)):
+        first = min(int(np.searchsorted(before, distinct[stop] - budget)), stop - 1)
+        options = costs[first:stop] + distinct[stop] - before[first:stop] + budget / 4
+        costs[stop] = options.min()
+        starts.append(first + int(options.argmin()))
     cuts = [len(lengths)]
     while cuts[-1]:
         cuts.append(starts[cuts[-1]])
