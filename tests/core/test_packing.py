@@ -1,3 +1,5 @@
+from itertools import combinations, pairwise
+
 import numpy as np
 import pytest
 import tiny
@@ -36,6 +38,21 @@ def test_each_sampled_token_sees_exactly_its_own_context(seed):
             assert pack.positions[seen].tolist() == list(range(len(seen)))
 
 
+@pytest.mark.parametrize("seed", range(10))
+def test_no_other_cuts_cost_less(seed):
+    rng = np.random.default_rng(seed)
+    sequences, budget = random_sequences(rng, 8, 8), int(rng.integers(8, 30))
+    inputs = sorted(tuple(sequence.token_ids[:-1]) for sequence in sequences)
+
+    def cost(part):
+        size = len({ids[:n] for ids in part for n in range(1, len(ids) + 1)})
+        return size + budget / 4 if size <= budget or len(part) == 1 else np.inf
+
+    every = ([0, *cuts, 8] for count in range(8) for cuts in combinations(range(1, 8), count))
+    least = min(sum(cost(inputs[start:stop]) for start, stop in pairwise(cuts)) for cuts in every)
+    assert sum(len(pack.ids) + budget / 4 for pack in pack_sequences(sequences, budget)) == least
+
+
 def test_packs_are_cut_between_groups_rather_than_through_one():
     replies = [[group] * 50 + [reply] * 11 for group in (1, 2, 3) for reply in range(4, 8)]
     sequences = [TokenSequence(np.array(ids), *[np.arange(61) >= 50] * 3) for ids in replies]
@@ -44,9 +61,7 @@ def test_packs_are_cut_between_groups_rather_than_through_one():
 
 @pytest.mark.parametrize("device", tiny.DEVICES)
 @pytest.mark.parametrize("layer", [Layer(0.2, None, None), Layer(0.2, 150, 1.5)], ids=["plain", "window and cap"])
-@pytest.mark.parametrize(
-    ("count", "longest"), [(6, 500), (60, 20), (30, 120)]
-)  # a compiled kernel must take any length
+@pytest.mark.parametrize(("count", "longest"), [(6, 500), (60, 20), (30, 120)])  # one compiled kernel takes them all
 def test_block_sparse_attention_equals_the_dense_mask(device, layer, count, longest):
     torch.manual_seed(0)
     (pack,) = pack_sequences(random_sequences(np.random.default_rng(0), count, longest), 10**6)
