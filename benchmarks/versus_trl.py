@@ -1,7 +1,7 @@
 """Baton beside TRL's GRPOTrainer, alternating: python benchmarks/versus_trl.py [WORKLOAD ...] [--device cuda]
 
 Both get the same model, dtype, rows, batch and cores, and neither checkpoints its activations, evaluates or saves
-checkpoints. Each run's first step warms up, and counts only towards start-up.
+checkpoints. Each run's first two steps are not timed, except in the demo.
 """
 
 import argparse
@@ -19,17 +19,21 @@ from workloads import MICROBATCHES, SIZES, write_config
 
 from baton.processes import TENSOR_ALLOCATOR
 
+WARM_UP = 2  # the optimizer's state appears at the end of the first step, so memory still grows in the second
+
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("workloads", nargs="*", default=list(SIZES["cpu"]), help="short, gsm8k, 4-shot or demo")
 parser.add_argument("--device", choices=SIZES, default="cpu")
 parser.add_argument("--dtype", choices=["float32", "bfloat16"], help="float32 on CPUs and bfloat16 on GPUs by default")
 parser.add_argument("--gsm8k", default="openai/gsm8k", help="the hub data set, or a JSONL file of its rows")
 parser.add_argument("--rounds", type=int, default=2, help="runs of each side")
-parser.add_argument("--steps", type=int, default=4, help="in each run")
+parser.add_argument("--steps", type=int, default=5, help=f"in each run, of which {WARM_UP} warm up")
 parser.add_argument("--sides", default="Baton,TRL")
 parser.add_argument("--trl-mode", choices=["generate", "continuous", "vllm"], help="vllm on GPUs by default")
 parser.add_argument("--trl-microbatches", type=int)
 arguments = parser.parse_args()
+if arguments.steps <= WARM_UP:
+    parser.error(f"--steps must be more than the {WARM_UP} that warm up")
 on_gpu = arguments.device == "cuda"
 dtype = arguments.dtype or ("bfloat16" if on_gpu else "float32")
 
@@ -70,8 +74,8 @@ def compare(workload: str) -> None:
                 )
                 figures["steps"].append(len(steps))
                 continue
-            own_steps += steps[1:] if side == "Baton" else []
-            for step in steps[1:]:
+            own_steps += steps[WARM_UP:] if side == "Baton" else []
+            for step in steps[WARM_UP:]:
                 figures[headline].append(step["time/step"])
                 figures["of which generation"].append(step["time/wait_for_rollouts"])
                 figures["sampled tokens a second"].append(step["tokens/sampled"] / step["time/step"])
