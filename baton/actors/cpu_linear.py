@@ -1,4 +1,4 @@
-"""Linear layers through oneDNN, which on AMD's AVX-512 processors is much faster than torch's default."""
+"""Linear layers through oneDNN, which on AMD's processors beats torch's default, most of all on few rows."""
 
 from __future__ import annotations
 
@@ -9,23 +9,26 @@ import torch
 from torch import Tensor
 
 _FEW_ROWS = 64
-_USABLE = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
-_DTYPES = {torch.float32, torch.bfloat16} if _USABLE else set()
+_CPU = torch.backends.cpu.get_cpu_capability() if torch.backends.mkldnn.is_available() else None
+_DTYPES = {torch.float32, torch.bfloat16} if _CPU == "AVX512" else set()
+# With AVX2, oneDNN gains only on few rows. It would slow training by a tenth or more.
+_FEW_ROWS_DTYPES = {torch.float32} if _CPU == "AVX2" else _DTYPES
 
 
 def use_fast_linear(model: torch.nn.Module) -> None:
-    """Does nothing on other processors. A layer that later moves to a GPU uses torch's own kernel."""
+    """Does nothing without AVX-512. A layer that later moves to a GPU uses torch's own kernel."""
     for layer in model.modules():
-        if _USABLE and type(layer) is torch.nn.Linear:
+        if _DTYPES and type(layer) is torch.nn.Linear:
             layer.forward = partial(_forward, layer)  # type: ignore[method-assign]
 
 
 def inference_linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """On any device, and with no gradient."""
-    if not (rows.is_cpu and rows.dtype in _DTYPES):
+    few = rows.shape[0] <= _FEW_ROWS
+    if not (rows.is_cpu and rows.dtype in (_FEW_ROWS_DTYPES if few else _DTYPES)):
         return torch.nn.functional.linear(rows, weight, bias)
     # oneDNN repacks its second argument on each call, so that should be the small one.
-    outputs = _transposed(_product(weight, rows)) if rows.shape[0] <= _FEW_ROWS else _product(rows, weight)
+    outputs = _transposed(_product(weight, rows)) if few else _product(rows, weight)
     return outputs if bias is None else outputs.add_(bias)
 
 
