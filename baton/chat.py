@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import json
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -11,6 +13,7 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from baton.config.schema import ModelConfig
 from baton.text_files import open_text
+from baton.thinking import ThinkingMarks
 from baton.types import Message
 
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
@@ -19,9 +22,8 @@ _CONTEXT_IF_UNLIMITED = 32768
 
 class ChatFormat:
     def __init__(self, model: ModelConfig, template_kwargs: dict[str, Any] | None = None) -> None:
-        trust = {"trust_remote_code": model.trust_remote_code}
-        self.model_config = AutoConfig.from_pretrained(model.name, **trust).get_text_config()
-        self.tokenizer = AutoTokenizer.from_pretrained(model.name, **trust)
+        self.model_config = AutoConfig.from_pretrained(model.name, **model.hub_options).get_text_config()
+        self.tokenizer = AutoTokenizer.from_pretrained(model.name, **model.hub_options)
         if model.chat_template:
             with open_text(Path(model.chat_template)) as file:
                 self.tokenizer.chat_template = file.read()
@@ -30,7 +32,11 @@ class ChatFormat:
         limits = (getattr(self.model_config, key, None) for key in _CONTEXT_KEYS)
         self.model_limit: int | None = next((limit for limit in limits if limit), None)
         self.max_context: int = model.max_context or self.model_limit or _CONTEXT_IF_UNLIMITED
-        self.stop_ids = self._find_stop_ids(model.name)
+        self._generation = GenerationConfig()
+        with suppress(OSError):  # not every model has the file
+            self._generation = GenerationConfig.from_pretrained(model.name, revision=model.revision)
+        self.stop_ids = self._find_stop_ids()
+        self.thinking = ThinkingMarks(self, model.thinking_marks)
 
     def render(
         self, messages: list[Message], tools: list[dict[str, Any]] | None = None, *, reply: bool = True, **kwargs: Any
@@ -50,11 +56,37 @@ class ChatFormat:
     def decode(self, ids: Sequence[int], *, special: bool = True) -> str:
         return self.tokenizer.decode(ids, skip_special_tokens=not special, clean_up_tokenization_spaces=False)
 
-    def _find_stop_ids(self, name: str) -> frozenset[int]:
+    def tokens_without_embeddings(self) -> list[str]:
+        """Some published tokenizers have a few, which do no harm until a prompt holds one."""
+        added = self.tokenizer.added_tokens_decoder
+        return [token.content for number, token in added.items() if number >= self.model_config.vocab_size]
+
+    def save_for_inference(self, folder: Path, temperature: float) -> None:
+        """Saves the tokenizer and generation settings with which a model is prompted, samples and stops as it did here.
+
+        The model's own top-k, top-p and penalties are left out, because they played no part in training.
+        """
+        tokenizer = copy.copy(self.tokenizer)
+        if self._template_kwargs and isinstance(template := tokenizer.chat_template, str):
+            defaults = [
+                f"{{% if {name} is not defined %}}{{% set {name} = {json.loads(json.dumps(value))!r} %}}{{% endif +%}}"
+                for name, value in self._template_kwargs.items()
+                if name.isidentifier()
+            ]
+            tokenizer.chat_template = "".join(defaults) + template
+        tokenizer.save_pretrained(folder)
+        own = self._generation
+        sampling = {"do_sample": True, "temperature": temperature, "top_k": 0} if own.do_sample else {}
+        stop_ids = sorted(self.stop_ids, key=lambda token: (token != tokenizer.eos_token_id, token))
+        ids = {"bos_token_id": own.bos_token_id, "pad_token_id": own.pad_token_id, "eos_token_id": stop_ids or None}
+        GenerationConfig(max_new_tokens=own.max_new_tokens, **ids, **sampling).to_json_file(
+            folder / "generation_config.json"
+        )
+
+    def _find_stop_ids(self) -> frozenset[int]:
         """The end-of-sequence ids are all that is taken from generation_config.json."""
         declared = [self.tokenizer.eos_token_id, getattr(self.model_config, "eos_token_id", None)]
-        with suppress(OSError):
-            declared.append(GenerationConfig.from_pretrained(name).eos_token_id)
+        declared.append(self._generation.eos_token_id)
         if self.has_template:
             with suppress(Exception):  # a template may refuse this conversation; the declared ids then stand alone
                 declared.append(self._end_of_turn())

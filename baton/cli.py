@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from baton.errors import BatonError, ConfigError
+from baton.errors import BatonError, ConfigError, printable
 
 _COMMANDS = {
     "train": "train, or resume the run in output_dir",
@@ -74,7 +74,7 @@ def _report(arguments: argparse.Namespace) -> None:
 
     path, notes = write_report(arguments.run.expanduser(), arguments.output, arguments.tokenizer)
     for note in notes:
-        print(f"Warning: {note}", file=sys.stderr)
+        print(f"Warning: {printable(note)}", file=sys.stderr)
     print(f"Report: {path}")
 
 

@@ -1,28 +1,47 @@
 """Failures that are reported with a message rather than a traceback."""
 
 import difflib
+import re
 from collections.abc import Iterable
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class BatonError(Exception):
     """A run failed for a reason that the message explains."""
 
+    def __str__(self) -> str:
+        return printable(super().__str__())
+
 
 class ConfigError(BatonError):
     """The config or the data is wrong. Each problem names the key or row, the cause and the fix."""
 
-    def __init__(self, *problems: str) -> None:
-        super().__init__(*problems)
-        self.problems = problems
+    @property
+    def problems(self) -> tuple[str, ...]:
+        return self.args
 
     def __str__(self) -> str:
         if len(self.problems) == 1:
-            return self.problems[0]
-        return f"{len(self.problems)} problems:" + "".join(f"\n- {problem}" for problem in self.problems)
+            return printable(self.problems[0])
+        return f"{len(self.problems)} problems:" + "".join(f"\n- {printable(problem)}" for problem in self.problems)
 
 
 class WeightUpdateError(BatonError):
     """An engine does not hold the weights that it was sent. Restarting it would hide a fault, so the run stops."""
+
+
+class StorageError(BatonError):
+    """Reading or writing failed. That says nothing about whether the files are good."""
+
+
+class DamagedCheckpoint(BatonError):
+    """A checkpoint was read, and cannot be used."""
+
+
+def printable(text: str) -> str:
+    """Control characters are written as escapes, so that data and model output cannot steer a terminal."""
+    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 def nearest(name: str, choices: Iterable[str], cutoff: float = 0.6) -> str:

@@ -3,12 +3,39 @@
 import errno
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
 
+from baton.errors import BatonError
+
+T = TypeVar("T")
+_RETRY_PAUSES = (0.5, 2.0, 5.0)  # seconds
 UNSUPPORTED = {errno.ENOTSUP, errno.ENOSYS, errno.EINVAL, errno.EPERM, errno.ESPIPE, errno.EXDEV, errno.ENOLCK}
+
+
+def absolute_url(location: str) -> str:
+    return location.rstrip("/") if "://" in location else str(Path(location).absolute())
+
+
+def with_retries(action: Callable[..., T], /, *arguments: Any, **options: Any) -> T:
+    """Network storage fails for a moment now and then."""
+    for pause in _RETRY_PAUSES:
+        try:
+            return action(*arguments, **options)
+        except BatonError:
+            raise
+        except Exception:  # each file system has its own
+            time.sleep(pause)
+    return action(*arguments, **options)
+
+
+def make_folder(fs: Any, path: str) -> None:
+    """S3 needs no folders, and s3fs would create a bucket whose name was misspelt."""
+    if "s3" not in fs.protocol:
+        fs.makedirs(path, exist_ok=True)
 
 
 @contextmanager
@@ -32,17 +59,26 @@ def if_supported() -> Iterator[None]:
 
 
 def replace_file(path: Path, data: bytes | Iterable[bytes]) -> None:
-    """Atomically if the storage can rename, and in place if not."""
+    """Atomically if the storage can rename. If not, a copy that fails leaves the whole new file beside it."""
     partial = path.with_name(f".{path.name}.partial")
     try:
         with partial.open("wb") as file:
             file.writelines([data] if isinstance(data, bytes) else data)
-        with if_supported():
-            partial.replace(path)
-            return
-        shutil.copyfile(partial, path)
-    finally:
+            file.flush()
+            with if_supported():
+                os.fsync(file.fileno())
+    except BaseException:
         partial.unlink(missing_ok=True)
+        raise
+    move_file(partial, path)
+
+
+def move_file(source: Path, target: Path) -> None:
+    with if_supported():
+        source.replace(target)
+        return
+    shutil.copyfile(source, target)
+    source.unlink()
 
 
 def finish_interrupted_writes(folder: Path) -> None:

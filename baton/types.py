@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 Message = dict[str, Any]
 Prompt = str | list[Message]
+Row = dict[str, Any]
 Metrics = dict[str, float]
 
 
@@ -56,6 +57,8 @@ class GroupRequest:
     indices: range
     seed: tuple[int, ...]  # the run's seed and the draw's identity; a sample's seed adds its index
     temperature: float
+    tools: list[dict[str, Any]] = field(default_factory=list)  # the schemas in the row's own `tools` column
+    reference: list[Message] = field(default_factory=list)  # the assistant's messages that the row's prompt ended with
 
 
 @dataclass
@@ -73,7 +76,10 @@ class Episode:
     tool_calls: int = 0
     tool_errors: int = 0
     oldest_version: int | None = None  # of the weights that sampled any of its tokens
-    error: str | None = None  # a traceback from user code; such an episode is unscored
+    error: str | None = None  # a traceback from user code; such an episode's scores do not count
+    error_reward: float | None = None  # its reward instead, if the error may be the policy's doing
+    reward_crashed: bool = False  # the error is a reward function's, and not a server's or a reward model's
+    tool_failures: dict[str, str] = field(default_factory=dict)  # by tool: its first traceback or time-out
     extras: dict[str, Any] = field(default_factory=dict)  # what rewards reported beside their scores, as JSON values
     dropped: str | None = None  # why dynamic sampling left its group out of the update: flat, surplus or unscored
 

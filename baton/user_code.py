@@ -1,6 +1,5 @@
 """Finding the user's functions and classes, and giving them the arguments that they ask for by name."""
 
-import hashlib
 import importlib
 import inspect
 import sys
@@ -11,6 +10,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from baton import user_files
 from baton.config.algorithm import PARTS
 from baton.config.keys import Code
 from baton.config.schema import Config
@@ -27,7 +27,7 @@ def load(code: Code, key: str) -> Any:
     if source.endswith(".py") and not Path(source).is_file():
         raise ConfigError(f"{key}: there is no file {Path(source).absolute()}.")
     try:
-        module = _import_file(Path(source).resolve()) if source.endswith(".py") else _import_module(source)
+        module = user_files.import_file(Path(source).resolve()) if source.endswith(".py") else _import_module(source)
     except (Exception, SystemExit) as error:
         raise ConfigError(f"{key}: importing {source} failed.\n{user_traceback(error)}") from None
     found = getattr(module, name, None)
@@ -41,23 +41,6 @@ def _import_module(name: str) -> ModuleType:
     if (here := str(Path.cwd())) not in sys.path:
         sys.path.append(here)
     return importlib.import_module(name)
-
-
-def _import_file(path: Path) -> ModuleType:
-    # The name keeps a file called random.py from shadowing a library, and an edited file from being served stale.
-    source = path.read_bytes()
-    name = f"_baton_user_{hashlib.sha256(bytes(path) + source).hexdigest()[:12]}"
-    if name not in sys.modules:
-        if str(path.parent) not in sys.path:
-            sys.path.append(str(path.parent))  # so that it can import its neighbours
-        module = sys.modules[name] = ModuleType(name)
-        module.__file__ = str(path)
-        try:
-            exec(compile(source, path, "exec", dont_inherit=True), vars(module))
-        except BaseException:
-            del sys.modules[name]
-            raise
-    return sys.modules[name]
 
 
 def map_code(config: Config, change: Callable[[Any], Any]) -> Config:
@@ -93,7 +76,8 @@ def is_async(function: Callable[..., Any]) -> bool:
 def user_traceback(error: BaseException) -> str:
     """The traceback from the first frame that is not Baton's own."""
     frames = error.__traceback__
-    while frames and frames.tb_frame.f_code.co_filename.startswith((str(Path(__file__).parent) + "/", "<frozen")):
+    ours = f"{Path(__file__).parent}/", "<frozen", importlib.__file__
+    while frames and frames.tb_frame.f_code.co_filename.startswith(ours):
         frames = frames.tb_next
     return "".join(traceback.format_exception(type(error), error, frames)).strip()[-4000:]
 
@@ -106,6 +90,7 @@ class Parameters:
         named = [p for p in found if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
         self.names = [p.name for p in named]
         self.required = [p.name for p in named if p.default is p.empty]
+        self.switches = [p.name for p in named if isinstance(p.default, bool) or p.annotation in (bool, "bool")]
         self.takes_any = any(p.kind is p.VAR_KEYWORD for p in found)
 
     def pick(self, offered: Mapping[str, Any]) -> dict[str, Any]:

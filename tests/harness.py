@@ -16,6 +16,7 @@ from baton.config.tree import merge
 ROOT = Path(__file__).resolve().parent.parent
 TASKS = ROOT / "tests/tasks.py"
 LR = 0.3
+BASE = "model: {name: m}\ndata: {train: rows.jsonl}\nrewards: [gsm8k]\n"  # the least that a config needs
 
 
 def settings(folder, model, /, **changes):

@@ -25,6 +25,7 @@ def hidden_answer(answer):
 
 
 def from_variables():
+    assert os.environ["RANKER_URL"]
     return float(os.environ["FROM_CONFIG"]) + float(os.environ["BATON_FROM_DRIVER"]) + ("NOT_FORWARDED" in os.environ)
 
 

@@ -69,7 +69,7 @@ def use_packed_attention(model: Any, probe: Callable[[], bool]) -> bool:
     original = model.config._attn_implementation
     try:
         model.set_attn_implementation(NAME)
-        passed = model.config._attn_implementation == NAME and probe()
+        passed = model.config._attn_implementation == NAME and _only_attention_mixes_tokens(model) and probe()
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # an unsuited model can fail anywhere in its own code
@@ -78,6 +78,26 @@ def use_packed_attention(model: Any, probe: Callable[[], bool]) -> bool:
     if not passed:
         model.set_attn_implementation(original)
     return passed
+
+
+@torch.no_grad()
+def _only_attention_mixes_tokens(model: Any) -> bool:
+    """False for a model with recurrent or convolutional layers, whose state would cross from one sequence to the next.
+
+    The first token's embedding is made NaN, and each token attends to itself alone. Any other route carries the NaN to
+    the next token, however small its weight and whatever the dtype, so no tolerance is involved.
+    """
+
+    def attend_to_itself(query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
+        return value.repeat_interleave(len(query) // len(value), 0).transpose(0, 1)
+
+    def poison(module: Any, inputs: Any, embeddings: Tensor) -> Tensor:
+        return embeddings.index_fill(-2, positions[:1], torch.nan)
+
+    positions = torch.arange(4, device=model.device)
+    with model.get_input_embeddings().register_forward_hook(poison):
+        reached = run_packed(model, positions, positions, attend_to_itself).isnan().any(-1)
+    return reached.tolist() == [True, False, False, False]
 
 
 @contextmanager

@@ -9,6 +9,7 @@ import transformers
 
 from baton.actors.cpu_linear import use_fast_linear
 from baton.config.schema import ModelConfig
+from baton.pretrained import load_whole
 
 
 def compute_dtype(name: str, device: torch.device) -> torch.dtype:
@@ -24,8 +25,8 @@ def compute_dtype(name: str, device: torch.device) -> torch.dtype:
 def load_model(config: ModelConfig, dtype: torch.dtype | str) -> Any:
     """On the CPU, with dropout off. Tensors that are stored in `dtype` stay mapped from their file."""
     transformers.logging.disable_progress_bar()
-    model = transformers.AutoModelForCausalLM.from_pretrained(
-        config.name, dtype=dtype, trust_remote_code=config.trust_remote_code
+    model, _ = load_whole(
+        transformers.AutoModelForCausalLM, config.name, "model.name", dtype=dtype, **config.hub_options
     )
     use_fast_linear(model)
     return model.eval()

@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 # An outer launcher's variables describe its processes, not ours, and would mislead torch and transformers.
 _LAUNCHER_VARIABLES = (
     *("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "NODE_RANK", "GROUP_RANK"),
-    *("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_", "MLFLOW_RUN_ID"),
+    *("MASTER_ADDR", "MASTER_PORT", "MLFLOW_RUN_ID"),
 )
 
 
@@ -57,7 +57,7 @@ class Worker:
         self.setup = setup
         # The controller's own time limits come first. This one only ends a wait that the controller has given up on.
         self.patience = 4 * max(setup.config.cluster.start_timeout, setup.config.cluster.stuck_timeout)
-        for name in [name for name in os.environ if name.startswith(_LAUNCHER_VARIABLES)]:
+        for name in [name for name in os.environ if name in _LAUNCHER_VARIABLES or name.startswith("TORCHELASTIC_")]:
             del os.environ[name]
         os.environ |= {"OMP_NUM_THREADS": str(setup.threads), "CUDA_VISIBLE_DEVICES": ",".join(setup.gpus)}
         if interface := _interface_of(setup.host):

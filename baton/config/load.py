@@ -1,6 +1,7 @@
 """From a YAML file or a mapping, with overrides, to a validated Config."""
 
 import dataclasses
+import functools
 import os
 import typing
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,9 +10,22 @@ from typing import Any
 
 import pydantic
 
+from baton.config.references import FromEnvironment, as_written, resolve_references
 from baton.config.rules import broken_rules
 from baton.config.schema import Config
-from baton.config.tree import MAX_BYTES, apply_override, copy_tree, merge, parse_yaml, resolve_references
+from baton.config.tree import (
+    MAX_BYTES,
+    KeyPath,
+    Unquoted,
+    apply_override,
+    copy_tree,
+    leaves,
+    map_leaves,
+    merge,
+    parse_yaml,
+    set_leaf,
+    settled,
+)
 from baton.errors import ConfigError, nearest
 from baton.text_files import open_text
 from baton.user_code import map_code
@@ -19,6 +33,8 @@ from baton.user_code import map_code
 Source = str | os.PathLike[str] | Mapping[str, Any]
 
 _MOSAIC_PARAMETERS = Path("/mnt/config/parameters.yaml")
+# Free-form settings for other libraries, to which the text "no" would be true.
+_TAKE_SWITCHES = ("data.chat_template_kwargs.", "rollout.engine_args.", "train.composer.")
 _TRUNCATING = {"top_p", "top_k", "min_p", "repetition_penalty"}
 
 
@@ -42,12 +58,16 @@ def load_config(source: Source | None, overrides: Sequence[str] = (), parameters
         tree = merge(tree, found)
     for override in overrides:
         apply_override(tree, override)
-    config = _validate(resolve_references(tree))
+    tree = _tidy(map_leaves(resolve_references(tree), _settle))
+    config = _validate(tree)
     if problems := list(broken_rules(config)):
         raise ConfigError(*problems)
     config.output_dir, config.model.name = os.path.expanduser(config.output_dir), os.path.expanduser(config.model.name)
     config.checkpoint.dir = config.checkpoint.dir and os.path.expanduser(config.checkpoint.dir)
-    return map_code(config, lambda entry: os.path.expanduser(entry) if isinstance(entry, str) else entry)
+    config.checkpoint.export_dir = config.checkpoint.export_dir and os.path.expanduser(config.checkpoint.export_dir)
+    config = map_code(config, lambda entry: os.path.expanduser(entry) if isinstance(entry, str) else entry)
+    _keep_origins(tree, config)
+    return config
 
 
 def platform_parameters() -> Path | None:
@@ -69,20 +89,52 @@ def config_keys(section: Any = Config, prefix: str = "") -> Iterator[tuple[str, 
 def _read(path: Path) -> Any:
     try:
         with open_text(path) as file:
-            return parse_yaml(file.read(MAX_BYTES + 1), str(path))
+            return parse_yaml(file.read(MAX_BYTES + 1), str(path), keep_spelling=True)
     except OSError as error:
         raise ConfigError(f"Cannot read the config {path}: {error.strerror}.") from None
 
 
-def _validate(tree: dict[str, Any]) -> Config:
-    # A section with nothing under it reads as null, and a reward may be given by its name alone.
+@functools.cache
+def _types_by_key() -> dict[str, set[Any]]:
+    return {key: {field.type, *typing.get_args(field.type)} for key, field in config_keys()}
+
+
+def _settle(path: KeyPath, value: Any) -> Any:
+    """Under a key that takes text, `1.10` and `2024_01_10` stay as they were typed."""
+    if not isinstance(value, Unquoted):
+        return value
+    key = _schema_key(path)
+    if key.startswith(_TAKE_SWITCHES):
+        return value.value
+    if key.startswith("env.") and isinstance(value.value, float):
+        return value.value  # refused later, with the advice to quote it
+    takes_text = str in _types_by_key().get(key, ()) or key.startswith(("env.", "rewards.columns."))
+    return value.text if takes_text else settled(value)
+
+
+def _keep_origins(tree: dict[str, Any], config: Config) -> None:
+    """Validation makes plain copies of text, which lose the mark of having come from the environment."""
+    origins = {tuple(map(str, path)): value for path, value in leaves(tree)}
+    for path, value in list(leaves(config)):
+        origin = origins.get(tuple(map(str, path)))
+        if isinstance(origin, FromEnvironment) and isinstance(value, str):
+            set_leaf(config, path, FromEnvironment.of(value, origin.written, origin.parts))
+
+
+def _tidy(tree: dict[str, Any]) -> dict[str, Any]:
+    """A section with nothing under it reads as null, and a reward may be given by its name alone."""
     sections = {field.name for field in dataclasses.fields(Config) if field.default is dataclasses.MISSING}
     tree = {name: value for name, value in tree.items() if value is not None or name not in sections}
     if isinstance(tree.get("rewards"), list):
         tree["rewards"] = [entry if isinstance(entry, dict) else {"fn": entry} for entry in tree["rewards"]]
+    if isinstance(env := tree.get("env"), dict):
+        tree["env"] = {str(name): str(v).lower() if isinstance(v, bool) else v for name, v in env.items()}
+    return tree
+
+
+def _validate(tree: dict[str, Any]) -> Config:
     problems = dict(_booleans_for_numbers(tree))
     if isinstance(env := tree.get("env"), dict):
-        tree["env"] = {name: str(v).lower() if isinstance(v, bool) else v for name, v in env.items()}
         advice = "put this number in quotes, or it would be respelt (1.10 as 1.1)."
         problems |= {f"env.{name}": advice for name, value in env.items() if isinstance(value, float)}
     try:
@@ -95,15 +147,11 @@ def _validate(tree: dict[str, Any]) -> Config:
     return config
 
 
-def _booleans_for_numbers(tree: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[str, str]]:
+def _booleans_for_numbers(tree: dict[str, Any]) -> Iterator[tuple[str, str]]:
     """pydantic would read `true` as 1."""
-    if isinstance(tree, dict | list):
-        for name, value in tree.items() if isinstance(tree, dict) else enumerate(tree):
-            yield from _booleans_for_numbers(value, (*path, name))
-    elif isinstance(tree, bool):
-        field = dict(config_keys()).get(_schema_key(path))
-        if field and {int, float} & {field.type, *typing.get_args(field.type)}:
-            yield ".".join(map(str, path)), f"expected a number, got {str(tree).lower()}."
+    for path, value in leaves(tree):
+        if isinstance(value, bool) and {int, float} & _types_by_key().get(_schema_key(path), set()):
+            yield ".".join(map(str, path)), f"expected a number, got {str(value).lower()}."
 
 
 def _schema_key(path: Sequence[Any]) -> str:
@@ -114,7 +162,7 @@ def _explain(detail: Mapping[str, Any]) -> tuple[str, str]:
     path, keys = detail["loc"][1:], dict(config_keys())
     if detail["type"] == "unexpected_keyword_argument":
         return ".".join(map(str, path)), _unknown_key(_schema_key(path), list(keys))
-    if path[:2] == ("rollout", "environment"):
+    if path[:2] in (("rollout", "environment"), ("rollout", "environment_kind")):
         path = path[:2]
     elif path[-1] in ("str", "callable"):  # pydantic reports each member of a union
         path = path[:-1]
@@ -123,7 +171,8 @@ def _explain(detail: Mapping[str, Any]) -> tuple[str, str]:
     if detail["type"] == "missing":
         return ".".join(map(str, path)), f"this key is required.{meaning}"
     expected = "Input should be a mapping of keys" if detail["type"] == "dataclass_type" else detail["msg"]
-    got = "" if path[0] == "env" or path[-1] == "args" else f", got {detail['input']!r:.80}"
+    shown = map_leaves(detail["input"], lambda _, leaf: as_written(leaf))
+    got = "" if path[0] == "env" or path[-1] in ("args", "api_key") else f", got {shown!r:.80}"
     return ".".join(map(str, path)), f"{expected.replace('Input should be', 'expected')}{got}.{meaning}"
 
 

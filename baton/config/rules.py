@@ -1,8 +1,9 @@
 """Combinations of keys that cannot work, as far as the config alone tells."""
 
+import re
 from collections.abc import Iterator
 
-from baton.config.schema import ComposerConfig, Config, LoraConfig
+from baton.config.schema import ComposerConfig, Config, LoraConfig, RolloutConfig
 
 _COMPARING = ("group_normalized", "group_centered", "leave_one_out")
 
@@ -29,11 +30,43 @@ def broken_rules(config: Config) -> Iterator[str]:
         yield "train.composer: these settings would be ignored. Set train.backend: composer."
     if (config.train.composer.fsdp or {}).keys() & {"activation_checkpointing", "activation_cpu_offload"}:
         yield "train.composer.fsdp: Composer's wrappers would rename the weights. Use train.activation_checkpointing."
-    if "://" in config.output_dir:
-        yield "output_dir: this must be a folder on the first node. Only checkpoint.dir can be a URL."
+    yield from _remote_paths(config)
+    yield from _broken_by_environment_kind(rollout)
+    if not all(mark.strip() for mark in config.model.thinking_marks or []):
+        yield "model.thinking_marks: a mark cannot be empty. Give two, such as [<reasoning>, </reasoning>]."
     for name in config.env:
         if not name or "=" in name or "\0" in name + config.env[name]:
             yield f"env: {name!r} cannot be set as an environment variable."
+
+
+def _remote_paths(config: Config) -> Iterator[str]:
+    """To the operating system, `dbfs:/x` is a relative path through a folder called `dbfs:`."""
+    local = {"output_dir": config.output_dir, "model.name": config.model.name}
+    local |= {"data.train": config.data.train, "data.eval": config.data.eval or ""}
+    urls = {"checkpoint.dir": config.checkpoint.dir or "", "checkpoint.export_dir": config.checkpoint.export_dir or ""}
+    for key, path in (local | urls).items():
+        found = re.match(r"([A-Za-z][\w+.-]+):(/+)(.*)", path)
+        is_url = "://" in path
+        if (is_url and key in urls) or not (found or is_url):
+            continue
+        if found and found[1].lower() == "dbfs":
+            mounted = f"/{found[3]}" if found[3].startswith("Volumes/") else f"/dbfs/{found[3]}"
+            yield f"{key}: give the path at which Databricks mounts this: {mounted}"
+        elif found and key in urls:
+            yield f"{key}: this looks like a URL that has lost a slash. Start it with {found[1]}://."
+        elif key == "output_dir":
+            yield f"{key}: this must be a folder on the first node. Only checkpoint.dir and export_dir can be URLs."
+        else:
+            yield f"{key}: a URL cannot be read. Give a hub name, or copy the files to a local path and give that."
+
+
+def _broken_by_environment_kind(rollout: RolloutConfig) -> Iterator[str]:
+    if rollout.environment_kind is not None and rollout.environment is None:
+        yield "rollout.environment_kind: this would be ignored. Set rollout.environment."
+    elif isinstance(rollout.environment_kind, dict):
+        names = rollout.environment if isinstance(rollout.environment, dict) else {}
+        for name in rollout.environment_kind.keys() - names.keys():
+            yield f"rollout.environment_kind.{name}: rollout.environment has no environment of that name."
 
 
 def _broken_by_algorithm(config: Config) -> Iterator[str]:

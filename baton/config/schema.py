@@ -14,12 +14,24 @@ from baton.config.keys import Code, key
 @dataclass(kw_only=True)
 class ModelConfig:
     name: str = key(MISSING, "A hub name or a folder.", min_length=1)
+    revision: str | None = key(None, "A hub model's branch, tag or commit; null is `main`.", min_length=1)
     dtype: Literal["auto", "float32", "bfloat16"] = key(
         "auto", "What both sides compute in. `auto` is bfloat16 on devices with instructions for it."
     )
     max_context: int | None = key(None, "Tokens per sequence; null is the model's own limit.", ge=2)
     chat_template: str | None = key(None, "A Jinja file to use instead of the tokenizer's chat template.")
+    thinking_marks: list[str] | None = key(
+        None,
+        "The text that opens the model's thinking and the text that closes it; null [finds them](rewards.md#thinking).",
+        min_length=2,
+        max_length=2,
+    )
     trust_remote_code: bool = key(False, "Run code from the model's repository.")
+
+    @property
+    def hub_options(self) -> dict[str, Any]:
+        """For every `from_pretrained`."""
+        return {"revision": self.revision, "trust_remote_code": self.trust_remote_code}
 
 
 @dataclass(kw_only=True)
@@ -29,6 +41,11 @@ class DataConfig:
     )
     eval: str | None = key(None, "Held-out rows, in any of the same forms.")
     subset: str | None = key(None, "The hub data set's configuration, such as `main`.")
+    eval_subset: str | None = key(None, "The same for `data.eval`; null is `subset`, if it has one of that name.")
+    revision: str | None = key(None, "The hub data set's branch, tag or commit; null is `main`.", min_length=1)
+    eval_revision: str | None = key(
+        None, "The same for `data.eval`; null is `revision`, if the two are one data set.", min_length=1
+    )
     train_split: str = key("train", "The split of `data.train`, if it has several.")
     eval_split: str = key("test", "The split of `data.eval`, if it has several.")
     prompt_column: str = key("prompt", "The column with the prompt: text, a message list or token ids.")
@@ -50,6 +67,9 @@ class RewardConfig:
     timeout: float = key(60.0, "Seconds for one call, after which its worker is killed; or for one request.", gt=0)
 
 
+EnvironmentKind = Literal["turns", "tools"]
+
+
 @dataclass(kw_only=True)
 class RolloutConfig:
     engine: Literal["auto", "torch", "vllm"] = key("auto", "`auto` is vLLM on GPUs if it is installed.")
@@ -61,18 +81,24 @@ class RolloutConfig:
     pipeline_parallel: int = key(1, "vLLM only: stages that split the layers.", ge=1)
     engine_args: dict[str, Any] = key(dict, "vLLM's engine arguments, or `cache_gb` for the built-in engine.")
     max_concurrent_episodes: int = key(256, "Episodes that one replica runs at once.", ge=1)
-    episode_timeout: float = key(3600.0, "Seconds after which an episode ends, unscored.", gt=0)
+    episode_timeout: float = key(3600.0, "Seconds after which an episode ends as a failure.", gt=0)
     reward_workers: int = key(2, "Most processes per replica that run blocking rewards.", ge=1)
     reward_memory_gb: float | None = key(
         None, "A reward process is killed past this; null is a quarter of the node's.", gt=0
     )
     max_errors_in_a_row: int = key(64, "This many episodes in a row with an error in user code stop the run.", ge=1)
+    error_reward: float | None = key(
+        None, "The reward of an episode in which user code fails after the model has replied; null leaves it unscored."
+    )
     max_turns: int = key(1, "Replies per episode.", ge=1)
     tools: list[Code] = key(list, "Functions that the model may call, as `file.py:function`.")
     tool_timeout: float = key(60.0, "Seconds for one tool call.", gt=0)
     max_observation_tokens: int | None = key(None, "A longer tool result or observation ends its episode.", ge=1)
     environment: Code | dict[str, Code] | None = key(
         None, "`file.py:Class`; or several by name, which the column `environment` chooses from."
+    )
+    environment_kind: EnvironmentKind | dict[str, EnvironmentKind] | None = key(
+        None, "`turns` has `step(reply)`, and `tools` offers its methods as in TRL; or one for each name. Null guesses."
     )
     agent: Code | None = key(None, "`file.py:function` that plays an episode through an OpenAI client.")
     http: bool = key(False, "Publish the replicas' endpoints in `endpoints.json` during training.")
@@ -129,6 +155,7 @@ class CheckpointConfig:
     every: int | None = key(50, "Steps between checkpoints; the last step is saved too. Null saves none.", ge=1)
     keep: int = key(2, "How many stay.", ge=1)
     dir: str | None = key(None, "A folder or fsspec URL that every node reaches; null is `output_dir/checkpoints`.")
+    export_dir: str | None = key(None, "A folder or fsspec URL that gets a copy of the final model, as `model-STEP`.")
 
 
 @dataclass(kw_only=True)

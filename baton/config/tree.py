@@ -1,31 +1,47 @@
-"""A config as nested dicts and lists: YAML, `key=value` overrides and `${...}` references."""
+"""A config as nested dicts and lists: YAML and `key=value` overrides."""
 
+import dataclasses
 import os
 import re
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, ClassVar
 
 import yaml
 
-from baton.errors import ConfigError, nearest
+from baton.errors import ConfigError
 
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 32
 MAX_VALUES = 50_000  # after anchors and references are expanded
 
-_REFERENCE = re.compile(r"\$(\$?)\{([^{}]*)\}")
+KeyPath = tuple[Any, ...]  # keys, and places in lists
+
 _TAG = "tag:yaml.org,2002:"
 _SCALARS = {
     "null": r"~|null|Null|NULL|",
     "bool": r"true|True|TRUE|false|False|FALSE",
     "int": r"[-+]?(0|[1-9][0-9_]{0,99})",
     "float": r"[-+]?((\d+\.\d*|\.\d+)([eE][-+]?\d+)?|\d+[eE][-+]?\d+)",
+    "switch": r"yes|Yes|YES|no|No|NO|on|On|ON|off|Off|OFF",
     "merge": r"<<",
 }
 
 
+@dataclasses.dataclass(frozen=True, repr=False)
+class Unquoted:
+    """A scalar such as `1.10` or `no`, which is text under some keys and a number or a boolean under others."""
+
+    text: str
+    value: int | float | bool
+
+    def __str__(self) -> str:
+        return self.text if isinstance(self.value, bool) else str(self.value)
+
+    __repr__ = __str__
+
+
 class _Loader(yaml.SafeLoader):
-    """Reads `1e-5` as a number, and `007`, `12:30`, `no` and dates as the text they are. Refuses a repeated key."""
+    """Reads `1e-5` as a number, and `007`, `12:30` and dates as the text they are. Refuses a repeated key."""
 
     yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {  # type: ignore[misc]
         None: [(_TAG + tag, re.compile(rf"(?:{pattern})\Z")) for tag, pattern in _SCALARS.items()]
@@ -42,6 +58,23 @@ class _Loader(yaml.SafeLoader):
         return node
 
 
+class _ConfigLoader(_Loader):
+    """Keeps how numbers and words such as `no` were typed, until it is known which key they belong to."""
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> dict[Any, Any]:
+        return {settled(name): value for name, value in super().construct_mapping(node, deep).items()}
+
+    def unquoted(self, node: Any) -> Unquoted:
+        if node.tag == _TAG + "switch":
+            return Unquoted(node.value, node.value.lower() in ("yes", "on"))
+        return Unquoted(node.value, yaml.SafeLoader.yaml_constructors[node.tag](self, node))
+
+
+_Loader.add_constructor(_TAG + "switch", lambda _, node: node.value)
+for _kind in ("int", "float", "switch"):
+    _ConfigLoader.add_constructor(_TAG + _kind, _ConfigLoader.unquoted)
+
+
 class _Dumper(yaml.SafeDumper):
     """Quotes text that either this loader or an ordinary one would read as something else."""
 
@@ -51,11 +84,12 @@ class _Dumper(yaml.SafeDumper):
     }
 
 
-def parse_yaml(text: str, source: str) -> Any:
+def parse_yaml(text: str, source: str, keep_spelling: bool = False) -> Any:
+    """With `keep_spelling`, numbers and words such as `no` come back as Unquoted."""
     if len(text) > MAX_BYTES:
         raise ConfigError(f"{source}: a config may be at most {MAX_BYTES // 1024} KiB.")
     try:
-        return yaml.load(text, _Loader)
+        return yaml.load(text, _ConfigLoader if keep_spelling else _Loader)
     except RecursionError:
         raise ConfigError(f"{source}: a config may nest at most {MAX_DEPTH} levels.") from None
     except yaml.MarkedYAMLError as error:
@@ -63,13 +97,22 @@ def parse_yaml(text: str, source: str) -> Any:
         raise ConfigError(f"{source}{line}: not valid YAML: {error.problem}.") from None
     except (yaml.YAMLError, ValueError) as error:
         raise ConfigError(f"{source}: not valid YAML: {' '.join(str(error).split())}") from None
+    except (LookupError, AttributeError, TypeError):  # what PyYAML raises for `!!bool x` and the like
+        raise ConfigError(f"{source}: not valid YAML: a value does not fit its `!!` tag. Remove the tag.") from None
+
+
+def settled(value: Any) -> Any:
+    """An Unquoted as it is read where its key does not say: numbers are numbers, and words are text."""
+    if not isinstance(value, Unquoted):
+        return value
+    return value.text if isinstance(value.value, bool) else value.value
 
 
 def dump_yaml(tree: Any) -> str:
     return yaml.dump(tree, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
-class _Budget:
+class Budget:
     """Stops anchors and references that expand without bound."""
 
     def __init__(self) -> None:
@@ -85,7 +128,7 @@ class _Budget:
 
 def copy_tree(tree: Any) -> Any:
     """A copy that shares nothing, so that an override of an anchored value changes one place only."""
-    budget = _Budget()
+    budget = Budget()
 
     def copy(value: Any, depth: int) -> Any:
         budget.spend(depth)
@@ -96,6 +139,34 @@ def copy_tree(tree: Any) -> Any:
         return os.fspath(value) if isinstance(value, os.PathLike) else value
 
     return copy(tree, 0)
+
+
+def leaves(tree: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
+    """Every single value of a tree or of a Config, with its path."""
+    if dataclasses.is_dataclass(tree) and not isinstance(tree, type | Unquoted):
+        tree = vars(tree)
+    if isinstance(tree, dict | list):
+        for name, value in tree.items() if isinstance(tree, dict) else enumerate(tree):
+            yield from leaves(value, (*path, name))
+    else:
+        yield path, tree
+
+
+def set_leaf(tree: Any, path: KeyPath, value: Any) -> None:
+    """`path` is one that `leaves` gave."""
+    node = vars(tree) if dataclasses.is_dataclass(tree) else tree
+    if len(path) == 1:
+        node[path[0]] = value
+    else:
+        set_leaf(node[path[0]], path[1:], value)
+
+
+def map_leaves(tree: Any, change: Callable[[KeyPath, Any], Any], path: KeyPath = ()) -> Any:
+    if isinstance(tree, dict):
+        return {name: map_leaves(value, change, (*path, name)) for name, value in tree.items()}
+    if isinstance(tree, list):
+        return [map_leaves(value, change, (*path, place)) for place, value in enumerate(tree)]
+    return change(path, tree)
 
 
 def merge(below: Any, above: Any) -> Any:
@@ -123,7 +194,7 @@ def apply_override(tree: dict[str, Any], override: str) -> None:
 def _override_value(text: str, name: str) -> Any:
     """YAML for numbers, quoted text, lists and mappings. Anything else is kept as typed, `#` and `: ` included."""
     if re.match(r"""[\["']|\{\s*(\}|["']|[\w.]+:)""", text) or re.fullmatch("|".join(_SCALARS.values()), text):
-        return copy_tree(parse_yaml(text, f"The override of {name}"))
+        return copy_tree(parse_yaml(text, f"The override of {name}", keep_spelling=True))
     return text
 
 
@@ -134,55 +205,3 @@ def _slot(node: Any, part: str, name: str) -> Any:
         return int(part)
     found = f"a list of {len(node)}, numbered from 0" if isinstance(node, list) else "a single value"
     raise ConfigError(f"{name}: there is no '{part}' here, only {found}.")
-
-
-def resolve_references(tree: dict[str, Any]) -> dict[str, Any]:
-    """Replaces `${a.b}` and `${env:NAME}`; `$${` is a literal `${`. `variables` exists only to be referred to."""
-    budget = _Budget()
-
-    def resolve(value: Any, where: str, chain: tuple[str, ...], depth: int) -> Any:
-        budget.spend(depth)
-        if isinstance(value, dict):
-            return {k: resolve(v, f"{where}.{k}".lstrip("."), chain, depth + 1) for k, v in value.items()}
-        if isinstance(value, list):
-            return [resolve(item, f"{where}.{i}", chain, depth + 1) for i, item in enumerate(value)]
-        if not isinstance(value, str):
-            return value
-        size = len(value)
-
-        def target(match: re.Match[str]) -> Any:
-            nonlocal size
-            if match[1]:
-                return match[0][1:]
-            if match[2] in chain:
-                raise ConfigError(f"{where}: the references {' -> '.join((*chain, match[2]))} form a loop.")
-            if match[2].startswith("env:"):
-                return _variable(match[2][4:], where)
-            found = resolve(_look_up(tree, match[2], where), match[2], (*chain, match[2]), depth + 1)
-            if (size := size + len(str(found))) > MAX_BYTES:
-                raise ConfigError(f"{where}: references expand this value past {MAX_BYTES // 1024} KiB.")
-            return found
-
-        whole = _REFERENCE.fullmatch(value)
-        return target(whole) if whole else _REFERENCE.sub(lambda match: str(target(match)), value)
-
-    return resolve({name: value for name, value in tree.items() if name != "variables"}, "", (), 0)
-
-
-def _variable(name: str, where: str) -> str:
-    if name not in os.environ:
-        raise ConfigError(f"{where}: the environment variable {name} is not set.")
-    return os.environ[name]
-
-
-def _look_up(tree: dict[str, Any], reference: str, where: str) -> Any:
-    node: Any = tree
-    for part in reference.split("."):
-        if isinstance(node, list) and part.isdecimal() and int(part) < len(node):
-            node = node[int(part)]
-        elif isinstance(node, dict) and part in node:
-            node = node[part]
-        else:
-            hint = nearest(part, map(str, node)) if isinstance(node, dict) else ""
-            raise ConfigError(f"{where}: ${{{reference}}} names no key in the config.{hint} A literal '${{' is '$${{'.")
-    return node

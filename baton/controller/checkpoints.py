@@ -2,25 +2,34 @@
 
 The trainers write the tensors. `commit.json`, written last, makes the folder count: it holds the format version, the
 controller's state and the size of every other file.
+
+A folder that was read and found wanting is damaged, and is passed over. One that could not be read may be perfectly
+good, so it is neither passed over nor deleted.
 """
 
 from __future__ import annotations
 
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 
 import fsspec
 
-from baton.config.save import without_passwords
 from baton.config.schema import Config
-from baton.errors import ConfigError
-from baton.storage import durable_file
+from baton.config.secrets import without_passwords
+from baton.errors import BatonError, ConfigError, DamagedCheckpoint, one_line
+from baton.storage import absolute_url, durable_file, with_retries
 
 FORMAT = 1
 _MARKER = "commit.json"
+_OWN_FILE = re.compile(r"commit\.json|tensors\.json|rank-\d+\.bin")
+
+
+class _NeverCommitted(DamagedCheckpoint):
+    pass
 
 
 @dataclass
@@ -34,8 +43,7 @@ class Checkpoint:
 
 class Checkpoints:
     def __init__(self, config: Config) -> None:
-        folder = config.checkpoint.dir or str(Path(config.output_dir, "checkpoints"))
-        self.url = folder.rstrip("/") if "://" in folder else str(Path(folder).absolute())
+        self.url = absolute_url(config.checkpoint.dir or str(Path(config.output_dir, "checkpoints")))
         self._fs, self._path = fsspec.url_to_fs(self.url)
         self._keep = config.checkpoint.keep
 
@@ -43,48 +51,108 @@ class Checkpoints:
         return f"{self.url}/step-{step:06d}"
 
     def newest_first(self, skipped: Callable[[str], None] = lambda _: None) -> Iterator[Checkpoint]:
-        for step in self._steps():
-            try:
-                yield self._open(step)
-            except (OSError, ValueError, KeyError) as error:
-                why = "it was never committed" if isinstance(error, FileNotFoundError) else error
-                skipped(f"Passing over {without_passwords(self.folder(step))}: {why}.")
+        """Raises BatonError if the storage keeps failing."""
+        try:
+            for step in with_retries(self._steps):
+                try:
+                    yield with_retries(self._open, step)
+                except DamagedCheckpoint as why:
+                    skipped(f"Passing over {without_passwords(self.folder(step))}: {why}.")
+        except BatonError:
+            raise
+        except Exception as error:  # each file system has its own
+            raise unreadable(self.url, one_line(error)) from None
 
-    def commit(self, checkpoint: Checkpoint) -> None:
-        """Older checkpoints are pruned only after this one counts."""
-        marker = {"format": FORMAT, **asdict(checkpoint), "files": self._sizes(checkpoint.step)}
+    def commit(self, checkpoint: Checkpoint, spare: Collection[int] = (), damaged: Collection[int] = ()) -> list[str]:
+        """Makes the checkpoint count, and only then prunes. It raises only if the checkpoint does not count."""
+        sizes = with_retries(self._sizes, checkpoint.step)
+        marker = {"format": FORMAT, **asdict(checkpoint), "files": sizes}
         with durable_file(self._fs, f"{self._at(checkpoint.step)}/{_MARKER}") as file:
             file.write(json.dumps(marker, indent=1).encode())
-        kept = [other.step for other in self.newest_first() if other.step <= checkpoint.step][: self._keep]
-        for step in set(self._steps()).difference(kept):
-            self.remove(step)
+        return self.prune(checkpoint.step, spare, damaged)
+
+    def prune(self, newest: int, spare: Collection[int] = (), damaged: Collection[int] = ()) -> list[str]:
+        """Removes what is older than the `keep` whole checkpoints up to `newest`, and what was never committed.
+
+        `spare` stay all the same. `damaged` are known not to load. Returns what could not be read or removed.
+        """
+        kept, problems = 0, []
+        try:
+            steps = self._steps()
+        except Exception as error:  # each file system has its own
+            return [f"The folder could not be listed. {one_line(error)}"]
+        for step in steps:
+            try:
+                if step in spare and kept >= self._keep:
+                    continue
+                try:
+                    self._open(step)
+                except DamagedCheckpoint as why:
+                    if step < newest and (isinstance(why, _NeverCommitted) or kept >= self._keep):
+                        self.remove(step)
+                    continue
+                if step in damaged or (step < newest and kept >= self._keep):
+                    self.remove(step)
+                elif step <= newest:
+                    kept += 1
+            except Exception as error:  # each file system has its own
+                problems.append(f"Step {step}: {one_line(error)}")
+        return problems
 
     def remove(self, step: int) -> None:
-        for path in (f"{self._at(step)}/{_MARKER}", self._at(step)):  # the marker goes first
-            if self._fs.exists(path):
-                self._fs.rm(path, recursive=True)
+        """The marker goes first. Files that Baton did not write stay."""
+        for name in sorted(self._sizes(step), key=lambda name: name != _MARKER):
+            self._fs.rm_file(f"{self._at(step)}/{name}")
+        with suppress(OSError):  # it holds other files, or the storage has no folders
+            self._fs.rmdir(self._at(step))
 
     def remove_all(self) -> None:
-        if self._fs.exists(self._path):
-            self._fs.rm(self._path, recursive=True)
+        for step in self._steps():
+            self.remove(step)
+        with suppress(OSError):
+            self._fs.rmdir(self._path)
 
     def _at(self, step: int) -> str:
         return f"{self._path}/step-{step:06d}"
 
-    def _steps(self) -> list[int]:
+    def _list(self, folder: str) -> dict[str, int]:
+        """Sizes by name. `fs.exists` is not used, because it takes any failure for absence."""
         self._fs.invalidate_cache()
-        paths = self._fs.ls(self._path, detail=False) if self._fs.exists(self._path) else []
-        return sorted((int(found[1]) for path in paths if (found := re.search(r"/step-(\d+)/?$", path))), reverse=True)
+        try:
+            entries = self._fs.ls(folder, detail=True)
+        except (FileNotFoundError, NotADirectoryError):
+            return {}
+        return {entry["name"].rstrip("/").rpartition("/")[2]: entry["size"] for entry in entries}
+
+    def _steps(self) -> list[int]:
+        names = (re.fullmatch(r"step-(\d{6}|[1-9]\d{6,})", name) for name in self._list(self._path))
+        return sorted((int(found[1]) for found in names if found), reverse=True)
 
     def _sizes(self, step: int) -> dict[str, int]:
-        self._fs.invalidate_cache()
-        return {entry["name"].rpartition("/")[2]: entry["size"] for entry in self._fs.ls(self._at(step), detail=True)}
+        return {name: size for name, size in self._list(self._at(step)).items() if _OWN_FILE.fullmatch(name)}
 
     def _open(self, step: int) -> Checkpoint:
-        marker = json.loads(self._fs.cat_file(f"{self._at(step)}/{_MARKER}"))
-        if marker["format"] != FORMAT:
-            raise ConfigError(f"checkpoint.dir: step {step} has format {marker['format']}, which needs a newer Baton.")
-        sizes = self._sizes(step)
-        if damaged := [name for name, size in marker["files"].items() if sizes.get(name) != size]:
-            raise ValueError(f"{damaged[0]} is missing or cut short")
-        return Checkpoint(**{field.name: marker[field.name] for field in fields(Checkpoint)})
+        sizes = self._list(self._at(step))
+        try:
+            data = self._fs.cat_file(f"{self._at(step)}/{_MARKER}")
+        except FileNotFoundError:
+            if _MARKER in sizes:
+                raise
+            raise _NeverCommitted("it was never committed") from None
+        try:
+            marker = json.loads(data)
+            if marker["format"] != FORMAT:
+                raise ConfigError(
+                    f"checkpoint.dir: step {step} has format {marker['format']}, which needs a newer Baton."
+                )
+            if wrong := [name for name, size in marker["files"].items() if sizes.get(name) != size]:
+                raise DamagedCheckpoint(f"{wrong[0]} is missing or cut short")
+            return Checkpoint(**{field.name: marker[field.name] for field in fields(Checkpoint)})
+        except (ValueError, KeyError, TypeError):
+            raise DamagedCheckpoint(f"{_MARKER} is damaged") from None
+
+
+def unreadable(url: str, reason: str) -> BatonError:
+    return BatonError(
+        without_passwords(f"{url} cannot be read. {reason}\nNothing was changed. Run again once it can be read.")
+    )

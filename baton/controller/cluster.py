@@ -5,9 +5,11 @@ from __future__ import annotations
 import asyncio
 import logging
 import os
+import re
 import secrets
 import signal
 import sys
+import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -28,6 +30,8 @@ from baton.processes import TENSOR_ALLOCATOR
 from baton.rewards.model import declared_models
 
 _QUIET: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.CRITICAL}
+_START_ATTEMPTS = 3
+_TOO_SLOW = re.compile(r"timed out|timeout|deadline|Failed to (start|connect to) GCS", re.I)
 
 
 @contextmanager
@@ -39,22 +43,30 @@ def connected(host: str | None = None) -> Iterator[None]:
     address, handler = os.environ.get("RAY_ADDRESS") or "local", signal.getsignal(signal.SIGTERM)
     if address.startswith("ray://"):
         raise BatonError("RAY_ADDRESS: the controller must run on a node of the cluster. Submit it with `ray job`.")
+    listens_widely = ray._private.ray_constants.ENABLE_RAY_CLUSTER
     try:
         if address == "local":
             start(host)
         else:
-            ray.init(address, **_QUIET)
-    except Exception as error:
-        raise BatonError(f"Could not start or join Ray at '{address}'. {one_line(error)}") from None
-    if handler and threading.current_thread() is threading.main_thread():
-        signal.signal(signal.SIGTERM, handler)  # Ray has put in its own, which exits without saving
-    try:
+            _join(address)
+        if handler and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)  # Ray has put in its own, which exits without saving
         yield
     finally:
         ray.shutdown()
+        ray._private.ray_constants.ENABLE_RAY_CLUSTER = listens_widely
+        ray._raylet.AuthenticationTokenLoader.instance().reset_cache()  # a later cluster has another token
+
+
+def _join(address: str) -> None:
+    try:
+        ray.init(address, **_QUIET)
+    except Exception as error:
+        raise BatonError(f"Could not join Ray at '{address}'. {one_line(error)}") from None
 
 
 def start(host: str | None = None, **options: Any) -> None:
+    """Tries again if Ray gives up, since some of its time limits are too short for a busy machine and are fixed."""
     if host:
         options["_node_ip_address"] = host
     else:  # this switch, whatever its name, is the only way to make Ray listen on loopback alone
@@ -68,7 +80,43 @@ def start(host: str | None = None, **options: Any) -> None:
     cpus = ray._private.utils.get_num_cpus()
     if sys.platform == "linux":
         cpus = min(cpus, len(os.sched_getaffinity(0)))  # Ray's own count ignores this process's affinity
-    ray.init("local", include_dashboard=False, **{"num_cpus": cpus, **_QUIET, **options})
+    for attempt in range(1, _START_ATTEMPTS + 1):
+        with _in_sessions_of_their_own() as started:
+            try:
+                ray.init("local", include_dashboard=False, **{"num_cpus": cpus, **_QUIET, **options})
+                return
+            except Exception as error:  # Ray raises plain Exceptions
+                ray.shutdown()
+                for process in started:
+                    process.kill()
+                    process.wait()
+                if attempt == _START_ATTEMPTS or not _TOO_SLOW.search(str(error)):
+                    logs = Path(os.environ.get("RAY_TMPDIR") or tempfile.gettempdir(), "ray/session_latest/logs")
+                    raise BatonError(f"Could not start Ray. {one_line(error)}\nIts logs are in {logs}.") from None
+        print("Ray was too slow to start. Trying again.", flush=True)
+
+
+@contextmanager
+def _in_sessions_of_their_own() -> Iterator[list[Any]]:
+    """Keeps Ray's services out of this process's group, so that SIGTERM to the group leaves them up for the last
+    checkpoint. They still end when this process does. Yields the processes that Ray starts."""
+    services, started = ray._private.services, []
+    original = services.ConsolePopen
+
+    def apart(*arguments: Any, **options: Any) -> Any:
+        started.append(original(*arguments, **options, start_new_session=sys.platform == "linux"))
+        return started[-1]
+
+    services.ConsolePopen = apart
+    try:
+        yield started
+    finally:
+        services.ConsolePopen = original
+
+
+def is_our_own() -> bool:
+    """Whether this process started the cluster, which then has all the nodes that it will ever have."""
+    return ray._private.worker._global_node.is_head()
 
 
 def this_node() -> str:

@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import asyncio
+import textwrap
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from baton.config.save import without_passwords
 from baton.config.schema import Config
-from baton.controller import cluster, folder_checks, model_checks, preflight, tracking
+from baton.config.secrets import without_passwords
+from baton.controller import autoscaling, folder_checks, model_checks, preflight, tracking
 from baton.controller.console import Console
 from baton.controller.dispatch import WorkerLost
+from baton.controller.export import copy_url, finish_interrupted_export
 from baton.controller.fleet import Fleet
 from baton.controller.health import Health
 from baton.controller.http_access import check_http_host, with_api_key
-from baton.controller.placement import Placement, plan
+from baton.controller.placement import Placement
 from baton.controller.recorder import Recorder
 from baton.controller.run import Run
 from baton.controller.run_folder import RunFolder
@@ -35,10 +37,15 @@ def train(config: Config, connect: Connect) -> TrainResult:
     with _ready(config, connect, console) as checked:
         finished = folder.state().get("finished") == config.train.steps
         folder.begin(checked.identity, finished, checked.mlflow_run_id)
-        recorder = Recorder(config, folder, console, checked.chat)
+        recorder = Recorder(config, folder, console, checked.chat, trains=not finished)
         try:
             if finished:
                 console.say(f"This run has finished its {config.train.steps} steps. Raise train.steps to extend it.")
+                if changed := folder.unused_changes():
+                    console.say(
+                        f"Warning: nothing was trained, so the changes to {', '.join(changed)} had no effect. The "
+                        "model and metrics are the earlier run's. To train with them, choose another output_dir."
+                    )
                 recorder.tracker.catch_up()
             else:
                 keyed = with_api_key(config, console)
@@ -53,6 +60,8 @@ def train(config: Config, connect: Connect) -> TrainResult:
             report = recorder.close(status)
     if report:
         console.say(f"Report: {report}")
+    if url := not finished and copy_url(config, folder.state()["finished"]):
+        console.say(f"A copy of the model: {without_passwords(url)}")
     console.say(f"Model: {folder.model}\nMLflow: {recorder.tracker.how_to_open()}")
     return TrainResult(recorder.final_metrics(), folder.model.absolute())
 
@@ -61,7 +70,12 @@ def check(config: Config, connect: Connect, smoke: bool = False) -> None:
     console = Console()
     with _ready(config, connect, console, only_checking=True) as checked:
         placement = _place(config)
-        console.say(f"Data: {len(checked.train.usable):,} rows. Engine: {placement.engine}.")
+        later = ", before the environment or agent adds to it" * bool(
+            config.rollout.environment or config.rollout.agent
+        )
+        console.say(f"Row {checked.train.usable[0]} as the model will see it{later}:")
+        console.say(textwrap.indent(checked.train.first_prompt, "  | ", lambda _: True))
+        console.say(f"Engine: {placement.engine}.")
         console.say("\n".join([*placement.describe(), *model_checks.memory_estimate(config, checked.chat, placement)]))
         console.say(f"MLflow: {without_passwords(tracking.tracking_uri(config))}")
         if smoke:
@@ -118,8 +132,11 @@ def serve(config: Config, connect: Connect) -> None:
             folder.publish_endpoints(None)
             await fleet.close()
 
-    if problems := list(model_checks.misfits(config, model_checks.open_model(config))):
+    chat = model_checks.open_model(config)
+    if problems := list(model_checks.misfits(config, chat)):
         raise ConfigError(*problems)
+    for warning in model_checks.check_files(config, chat):
+        console.say(warning)
     folder_checks.check_writable(config)
     check_http_host(config)
     with exclusive(folder.path):
@@ -142,6 +159,7 @@ def _ready(
             if not only_checking and not problems:
                 stack.enter_context(exclusive(Path(config.output_dir)))
                 finish_interrupted_writes(Path(config.output_dir))
+                finish_interrupted_export(Path(config.output_dir))
             newest = folder_checks.check_resumable(config, checked.identity if checked else {})
             if newest and checked:
                 checked.mlflow_run_id = newest.mlflow_run_id
@@ -170,7 +188,7 @@ def _check_task(config: Config, problems: preflight.Problems) -> preflight.Check
 
 
 def _place(config: Config, with_trainers: bool = True) -> Placement:
-    placement = plan(config, cluster.nodes(), with_trainers)
+    placement = autoscaling.plan_when_ready(config, with_trainers)
     if placement.engine == "vllm":
         model_checks.check_vllm(config)
     return placement

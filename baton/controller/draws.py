@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from baton.config.schema import Config
-from baton.controller.prompts import make_prompt
+from baton.controller.prompts import make_example
 from baton.types import GroupRequest
 
 if TYPE_CHECKING:
@@ -24,6 +24,8 @@ class CheckedRows:
     usable: np.ndarray  # row numbers
     fingerprint: str
     longest: int  # the tokens in the longest prompt, judged by its bytes
+    prompt_hashes: np.ndarray = field(default_factory=lambda: np.empty(0))  # comparable within this process only
+    first_prompt: str = ""  # as the model will see it
 
 
 class PromptSource:
@@ -62,5 +64,19 @@ def _requests(
     requests = []
     for group, ((number, identity), row) in enumerate(zip(rows, data.rows.take([number for number, _ in rows]))):
         seed = *divmod(config.seed, 2**32), *identity
-        requests.append(GroupRequest(step, group, number, row, make_prompt(row, config.data), range(size), seed, heat))
+        example = make_example(row, config.data)
+        requests.append(
+            GroupRequest(
+                step,
+                group,
+                number,
+                example.columns,
+                example.prompt,
+                range(size),
+                seed,
+                heat,
+                example.tools,
+                example.reference,
+            )
+        )
     return requests

@@ -1,10 +1,11 @@
 """Environment variables and files: the controller's defaults, and what it passes on to workers."""
 
+import logging
 import os
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from baton.config.schema import Config
@@ -27,10 +28,15 @@ _DEFAULTS = {
     "VLLM_NO_USAGE_STATS": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_HUB_VERBOSITY": "error",
-    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "TRANSFORMERS_VERBOSITY": "error",
     "DATASETS_VERBOSITY": "error",
     "TOKENIZERS_PARALLELISM": "false",
+}
+_LOGGERS = {  # the variable that quietens each library, and its level without that
+    "transformers": ("TRANSFORMERS_VERBOSITY", logging.WARNING),
+    "datasets": ("DATASETS_VERBOSITY", logging.WARNING),
+    "huggingface_hub": ("HF_HUB_VERBOSITY", logging.WARNING),
+    "mlflow": ("MLFLOW_LOGGING_LEVEL", logging.INFO),
 }
 _FORWARDED = re.compile(
     r"(HF|HUGGINGFACE|HUGGING_FACE|TRANSFORMERS|TOKENIZERS|NCCL|TORCH|TORCHDYNAMO|TORCHINDUCTOR|PYTORCH|VLLM|OPENAI"
@@ -48,6 +54,47 @@ def set_defaults() -> None:
     """Telemetry and chatter off, unless the user has said otherwise. Must come before those libraries are imported."""
     for name, value in _DEFAULTS.items():
         os.environ.setdefault(name, value)
+
+
+@contextmanager
+def defaults_for_a_run() -> Iterator[None]:
+    """Afterwards the caller, such as a notebook, has its variables back, and libraries talk as they did before."""
+    before = dict(os.environ)
+    imported = {name for name in _LOGGERS if name in sys.modules}
+    set_defaults()
+    try:
+        yield
+    finally:
+        for name in [name for name in os.environ | before if name in _DEFAULTS or name.startswith("RAY_")]:
+            if name in before:
+                os.environ[name] = before[name]
+            else:
+                del os.environ[name]
+        for library, (variable, level) in _LOGGERS.items():  # each reads its variable once, as it is imported
+            if library not in imported and variable not in before:
+                logging.getLogger(library).setLevel(level)
+
+
+@contextmanager
+def no_progress_bars() -> Iterator[None]:
+    """In this process. The workers' go to their logs."""
+    import datasets
+    import transformers
+
+    switches = [
+        (datasets.is_progress_bar_enabled, datasets.disable_progress_bars, datasets.enable_progress_bars),
+        (
+            transformers.logging.is_progress_bar_enabled,
+            transformers.logging.disable_progress_bar,  # the hub's too
+            transformers.logging.enable_progress_bar,
+        ),
+    ]
+    with ExitStack() as stack:
+        for is_enabled, disable, enable in switches:
+            if is_enabled():
+                disable()
+                stack.callback(enable)
+        yield
 
 
 def worker_variables(config: Config) -> dict[str, str]:

@@ -34,7 +34,7 @@ def eval_config(config: Config, trained: bool) -> Config:
         problems.append(f"--trained: {folder.path} holds no finished run. Set output_dir to one that has finished.")
     if problems:
         raise ConfigError(*problems)
-    model = replace(config.model, name=str(folder.model)) if trained else config.model
+    model = replace(config.model, name=str(folder.model), revision=None) if trained else config.model
     return replace(config, model=model, lora=LoraConfig(), rollout=replace(config.rollout, http=False))
 
 

@@ -64,10 +64,11 @@ class Fleet:
         await first_of(self._keep_trainers(), *replicas, *map(self._keep_model, self._placement.reward))
         raise AssertionError("supervisors end only by raising")
 
-    async def load(self, folder: str | None) -> str | None:
-        """Waits for the trainers, and loads a checkpoint into them. Returns what is wrong with it, if anything."""
+    async def load(self, folder: str | None) -> None:
+        """Waits for the trainers, and loads a checkpoint into them. May raise DamagedCheckpoint or StorageError."""
         await self._loaded.wait()
-        return None if folder is None else await self._collective("load", folder)
+        if folder is not None:
+            await self._collective("load", folder)
 
     async def open(self, version: int) -> None:
         """Lets the replicas take the trainers' weights as `version`, and waits until all can serve."""
@@ -103,13 +104,25 @@ class Fleet:
         return await self._collective("save", folder)
 
     async def export(self, folder: Path) -> None:
-        await self._collective("export", folder.absolute(), cluster.this_node())
+        if problem := await self._collective("export", folder.absolute(), cluster.this_node()):
+            raise OSError(problem)
 
     async def usage(self) -> Metrics:
         models = [model for index, model in self._models.items() if self._models_loaded[index].is_set()]
         handles = [*self._trainers, *self._linked, *models]
         found = await _despite_losses(handle.call("usage", limit=self._limits.stuck_timeout) for handle in handles)
         return {f"{h.seat.name}/{name}": value for h, of in zip(handles, found) for name, value in (of or {}).items()}
+
+    async def replace_blocked(self) -> None:
+        """Replaces each replica that has a thread stuck in the user's code. For between two steps, so that the
+        episode which caused that has been delivered, and is not played again."""
+        rollout = self._config.rollout
+        if rollout.tools or rollout.environment or rollout.agent:
+            replicas, limit = list(self._linked), self._limits.stuck_timeout
+            causes = await _despite_losses(replica.call("blocked_by", limit=limit) for replica in replicas)
+            for replica, cause in zip(replicas, causes):
+                if cause:
+                    replica.lose(f"is blocked: the async function `{cause}` ran past its time limit without awaiting.")
 
     async def root_cause(self, loss: WorkerLost) -> WorkerLost:
         """When a train rank dies, whoever was talking to it raises, and that news often comes first."""

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from baton.config.schema import Config
 from baton.controller.dispatch import WorkerLost
 from baton.errors import BatonError, WeightUpdateError
-from baton.types import Batch, Metrics
+from baton.rewards.calling import reward_names
+from baton.types import Batch, Episode, Metrics
 
 _STEPS_BEFORE_WARNING = 3
 
@@ -17,6 +18,9 @@ class Health:
         self._streaks: dict[str, int] = {}
         self._errors_in_a_row, self._errors_seen = 0, False
         self._unscored_agent_seen = False
+        self._failed_tools: set[str] = set()
+        self._informative: set[str] = set()  # scores that have been something other than 0
+        self._batches = 0
         self._restarts, self._furthest = 0, 0
         self._raised: set[str] = set()  # workers that have raised since the run last got further
 
@@ -51,11 +55,34 @@ class Health:
                 )
             if episode.error and not self._errors_seen:
                 self._errors_seen = True
-                self._report(
-                    "episode_error",
-                    f"An episode on row {episode.row} is unscored. Further ones are counted in episodes/errors.\n"
-                    f"{episode.error}",
-                )
+                self._report("episode_error", f"{_outcome_of_error(episode)}\n{episode.error}")
+            self._check_tools(episode)
+        self._check_scores(batch)
+
+    def _check_tools(self, episode: Episode) -> None:
+        for name in episode.tool_failures.keys() - self._failed_tools:
+            self._failed_tools.add(name)
+            self._report(
+                "tool_error",
+                f"The tool '{name}' failed on row {episode.row}, and the model was sent the error. Further failures "
+                f"are counted in tools/errors.\n{episode.tool_failures[name]}",
+            )
+
+    def _check_scores(self, batch: Batch) -> None:
+        """Once, after the first few steps. `unfinished` is 0 when all is well."""
+        self._batches += 1
+        if self._batches > (due := min(_STEPS_BEFORE_WARNING, self._config.train.steps)):
+            return
+        scores = [item for episode in batch.episodes for item in episode.scores.items()]
+        self._informative.update(name for name, score in scores if score)
+        rewards = self._config.rewards
+        penalties = {name for name, reward in zip(reward_names(rewards), rewards) if reward.fn == "unfinished"}
+        for name in sorted(dict(scores).keys() - self._informative - penalties) if self._batches == due else []:
+            self._report(
+                "warning",
+                f"The reward '{name}' has given every episode so far 0 or no score, so it teaches nothing. Compare "
+                "what it looks for with the replies in episodes/.",
+            )
 
     def check_step(self, metrics: Metrics) -> None:
         if metrics["step"] > self._furthest:
@@ -74,6 +101,9 @@ class Health:
                 metrics["endings/length"] + metrics["endings/context_full"] > 0.9
             ),
             "Nearly every episode runs out of turns. Raise rollout.max_turns.": metrics["endings/max_turns"] > 0.9,
+            "Every tool call fails. The errors are in the tool messages in episodes/.": (
+                0 < metrics.get("tools/calls", 0) == metrics.get("tools/errors")
+            ),
             "Every group's rewards are equal, so there is nothing to learn from. Unless the task is solved, compare "
             "the reward with the answers in episodes/, or use easier prompts or larger groups.": (
                 metrics["groups/flat"] == 1 and self._config.rollout.generations_per_prompt > 1
@@ -87,3 +117,13 @@ class Health:
                 self._streaks[message] = streak + 1 if present else 0
                 if self._streaks[message] == _STEPS_BEFORE_WARNING:
                     self._report("warning", message)
+
+
+def _outcome_of_error(episode: Episode) -> str:
+    start, end = f"An episode on row {episode.row} failed", "Further ones are counted in episodes/errors."
+    if episode.error_reward is not None:
+        return f"{start}, and gets rollout.error_reward. {end}"
+    return (
+        f"{start}, and is unscored: it is not in the mean reward, and nothing discourages what led to it. If that is "
+        f"the model's doing, set rollout.error_reward. {end}"
+    )

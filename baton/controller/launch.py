@@ -27,6 +27,7 @@ from typing import Any
 import psutil
 
 from baton.config.schema import Config
+from baton.config.secrets import SecretFilter
 from baton.controller import environment
 from baton.controller.launchers import Launch, detect
 from baton.errors import BatonError, ConfigError
@@ -41,7 +42,16 @@ _NODE_LABEL = "baton-node"
 
 def run_command(name: str, config: Config, **options: Any) -> Any:
     """Runs one of commands.py's functions on the first node. Any other process ends in SystemExit."""
-    environment.set_defaults()
+    with environment.defaults_for_a_run():
+        try:
+            return _run_here(name, config, options)
+        except BatonError as error:  # it may quote a traceback from the user's code
+            hide = SecretFilter(config)
+            error.args = tuple(map(hide, error.args))
+            raise
+
+
+def _run_here(name: str, config: Config, options: dict[str, Any]) -> Any:
     launch, joins_existing = detect(os.environ), bool(os.environ.get("RAY_ADDRESS"))
     if launch.local_rank or (launch.node and joins_existing):
         raise SystemExit(0)  # the launcher goes on waiting for the process that does the work
@@ -58,7 +68,9 @@ def run_command(name: str, config: Config, **options: Any) -> Any:
                 commands = importer.submit(_import_commands)
                 if launch.nodes == 1 and not joins_existing:  # Ray's services take as long to start as the imports
                     stack.enter_context(cluster.connected())
-            result = getattr(commands.result(), name)(config, head.connected if head else cluster.connected, **options)
+            command = getattr(commands.result(), name)
+            stack.enter_context(environment.no_progress_bars())
+            result = command(config, head.connected if head else cluster.connected, **options)
         status = 0
         return result
     except ConfigError:

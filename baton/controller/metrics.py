@@ -84,6 +84,7 @@ def _episode_metrics(episodes: Sequence[Episode], rewards: np.ndarray) -> Metric
         if numbers := [value for e in episodes if isinstance(value := e.extras.get(name), int | float)]:
             metrics[f"extras/{name}"] = _mean(numbers)
     return metrics | {
+        "episodes/count": len(episodes),
         "episodes/unscored": len(rewards) - len(scored),
         "episodes/errors": sum(episode.error is not None for episode in episodes),
         **{f"endings/{ending}": endings[ending] / len(episodes) for ending in FINISH_REASONS},

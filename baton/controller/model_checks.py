@@ -8,13 +8,14 @@ import importlib.util
 import json
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-from transformers.utils import cached_file
+from transformers.utils import cached_file, find_adapter_config_file
 
 from baton.actors.train import lora
 from baton.actors.train.recipe import Recipe
@@ -23,6 +24,7 @@ from baton.chat import ChatFormat
 from baton.config.schema import Config
 from baton.controller.placement import Placement
 from baton.errors import ConfigError, nearest, one_line
+from baton.pretrained import load_whole, some_of
 
 # vLLM arguments that the run's own keys decide, or that would change the distribution it samples from.
 _RESERVED_ENGINE_ARGS = {
@@ -45,6 +47,12 @@ def open_model(config: Config) -> ChatFormat:
         raise ConfigError(f"model.chat_template: there is no file {Path(template).absolute()}.")
     if name.startswith(("/", ".", "~")) and not Path(name).is_dir():
         raise ConfigError(f"model.name: there is no folder {Path(name).absolute()}.")
+    if adapter := _adapter_config(config):
+        base = json.loads(Path(adapter).read_bytes()).get("base_model_name_or_path")
+        raise ConfigError(
+            f"model.name: {name} is a LoRA adapter for {base}, not a whole model. Merge the two with peft's "
+            "merge_and_unload(), save that with the tokenizer, and name its folder. A Baton run's model/ is merged."
+        )
     try:
         return ChatFormat(config.model, config.data.chat_template_kwargs)
     except Exception as error:  # the hub, transformers and tokenizers each have their own
@@ -53,6 +61,75 @@ def open_model(config: Config) -> ChatFormat:
                 f"model.name: {name} runs code of its own. Read it, then set model.trust_remote_code: true."
             ) from None
         raise ConfigError(f"model.name: cannot read the config and tokenizer of '{name}'. {one_line(error)}") from None
+
+
+def _adapter_config(config: Config) -> str | None:
+    with suppress(OSError, ValueError):  # a name that cannot be read is reported with its config
+        return find_adapter_config_file(config.model.name, revision=config.model.revision)
+    return None
+
+
+def check_files(config: Config, chat: ChatFormat) -> list[str]:
+    """Whether the tokenizer, the template's settings and the weights fit the model. Returns warnings."""
+    return [*_check_tokenizer(chat), *_check_template_kwargs(config, chat), *_check_weights(config)]
+
+
+def _check_template_kwargs(config: Config, chat: ChatFormat) -> list[str]:
+    warnings = []
+    for name, value in config.data.chat_template_kwargs.items():
+        key = f"data.chat_template_kwargs.{name}"
+        if name not in str(chat.tokenizer.chat_template):
+            warnings.append(f"Warning: {key}: the chat template does not use it.")
+        elif isinstance(value, str) and value.lower() in ("no", "off", "false") and _counts_as_true(chat, name):
+            raise ConfigError(f"{key}: the template takes the text '{value}' for true. Write false, without quotes.")
+    return warnings
+
+
+def _counts_as_true(chat: ChatFormat, name: str) -> bool:
+    question: list[Any] = [{"role": "user", "content": "Hello"}]
+    with suppress(Exception):  # templates raise whatever they like, and each row's rendering reports it
+        when_true, when_false = (chat.render(question, None, reply=True, **{name: value}) for value in (True, False))
+        return chat.render(question) == when_true != when_false
+    return False
+
+
+def _check_weights(config: Config) -> list[str]:
+    """Matches the names and shapes in a folder's files with the model's, without loading them. Returns warnings.
+
+    A hub model is matched when the workers have downloaded it.
+    """
+    if not Path(config.model.name).is_dir():
+        return []
+    name, options = config.model.name, config.model.hub_options
+    try:
+        _, unused = load_whole(AutoModelForCausalLM, name, "model.name", device_map="meta", **options)
+    except ConfigError:
+        raise
+    except Exception as error:  # safetensors, torch and transformers each have their own
+        raise ConfigError(f"model.name: cannot read the weights in {name}. {one_line(error)}") from None
+    if not unused:
+        return []
+    return [f"Warning: model.name: the model has no use for {some_of(unused)}, which will not be in the export."]
+
+
+def _check_tokenizer(chat: ChatFormat) -> list[str]:
+    """Refuses a tokenizer that cannot be the model's, and returns a warning if it is unlikely to be."""
+    tokenizer, rows = chat.tokenizer, chat.model_config.vocab_size
+    advice = "Put the model's own tokenizer files beside it"
+    if not chat.decode(chat.encode("The answer is 7."), special=False).strip():
+        raise ConfigError(f"model.name: the tokenizer cannot spell plain text. {advice}.")
+    ordinary = set(tokenizer.get_vocab().values()) - set(tokenizer.added_tokens_decoder)
+    if max([*ordinary, *chat.stop_ids], default=0) >= rows:
+        raise ConfigError(
+            f"model.name: the tokenizer has {len(tokenizer):,} tokens, but the model has embeddings for {rows:,}. "
+            f"{advice}, or call resize_token_embeddings and save it again."
+        )
+    if len(tokenizer) < 0.9 * rows:  # embeddings are often padded, but not by this much
+        return [
+            f"Warning: model.name: the model has {rows:,} embeddings, but its tokenizer only {len(tokenizer):,} "
+            "tokens. Check that the two belong together."
+        ]
+    return []
 
 
 def misfits(config: Config, chat: ChatFormat) -> Iterator[str]:
@@ -104,11 +181,13 @@ def check_vllm(config: Config) -> None:
 def fingerprint(config: Config) -> str:
     """A hub model's name and config; a folder's config and samples of its weights, wherever it has been moved."""
     folder = Path(config.model.name)
-    settings = json.loads(Path(cached_file(config.model.name, "config.json")).read_bytes())
+    settings = json.loads(
+        Path(cached_file(config.model.name, "config.json", revision=config.model.revision)).read_bytes()
+    )
     settings.pop("transformers_version", None)
     digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
     if not folder.is_dir():
-        digest.update(config.model.name.encode())
+        digest.update("@".join(filter(None, [config.model.name, config.model.revision])).encode())
     for path in _weight_files(folder):
         with path.open("rb") as file:
             for part in range(16):

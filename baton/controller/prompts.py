@@ -1,23 +1,38 @@
-"""From rows to prompts."""
+"""From a row to what the model is asked."""
 
 from __future__ import annotations
 
-import json
 import re
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, field
+from typing import Any
 
 from baton.config.schema import DataConfig
 from baton.errors import nearest
-from baton.types import Message, Prompt, TokenPrompt
+from baton.messages import BadRow, as_message, as_schemas, looks_like_messages, parse_cell
+from baton.types import Message, Prompt, Row, TokenPrompt
 
-if TYPE_CHECKING:
-    from baton.controller.data import Row
-
+TOOLS = "tools"  # the column with a row's own schemas
 _FIELD = re.compile(r"\{\{([^{}]*)\}\}|\{([^\W\d][\w -]*)\}")
 
 
-class BadRow(ValueError):
-    pass
+@dataclass
+class Example:
+    prompt: Prompt
+    columns: Row  # the row, with `reference` and `answer` if it has a reference reply and no such columns
+    tools: list[dict[str, Any]] = field(default_factory=list)
+    reference: list[Message] = field(default_factory=list)  # the assistant's messages that ended the conversation
+
+
+def make_example(row: Row, config: DataConfig) -> Example:
+    """A conversation's last reply is the answer, so it goes to the rewards and not to the model."""
+    example = Example(make_prompt(row, config), row, as_schemas(row.get(TOOLS)) or [])
+    while isinstance(example.prompt, list) and example.prompt and example.prompt[-1]["role"] == "assistant":
+        example.reference.insert(0, example.prompt.pop())
+    if example.reference:
+        reply = example.reference[-1]
+        answer = [call["function"] for call in reply["tool_calls"]] if "tool_calls" in reply else reply["content"]
+        example.columns = row | {name: answer for name in ("reference", "answer") if name not in row}
+    return example
 
 
 def prompt_columns(config: DataConfig) -> list[str]:
@@ -37,29 +52,24 @@ def column(row: Row, name: str) -> Any:
 def make_prompt(row: Row, config: DataConfig) -> Prompt:
     """In a template `{name}` is a column and `{{name}}` is the text `{name}`. Other braces stay as they are."""
     if config.prompt_template is not None:
-        return _FIELD.sub(lambda m: str(column(row, m[2])) if m[2] else m[0][1:-1], config.prompt_template)
+        return _FIELD.sub(lambda m: _field_text(row, m[2]) if m[2] else m[0][1:-1], config.prompt_template)
     prompt = column(row, config.prompt_column)
-    if isinstance(prompt, str) and re.match(r'\[\s*\{\s*"(role|content)"', prompt):  # messages in a CSV cell
-        try:
-            prompt = json.loads(prompt)
-        except (ValueError, RecursionError):
-            raise BadRow("the prompt looks like a list of messages, but is not valid JSON.") from None
+    if isinstance(prompt, str) and looks_like_messages(prompt):
+        prompt = parse_cell(prompt, "the prompt looks like a list of messages, but")
     if isinstance(prompt, list) and prompt and all(type(token) is int for token in prompt):
         return TokenPrompt.of(prompt)
     if isinstance(prompt, list):
-        return [_message(message) for message in prompt]
+        return [as_message(message) for message in prompt]
     if not isinstance(prompt, str):
         raise BadRow(f"the column '{config.prompt_column}' must hold text or a list of messages or of token ids.")
     return prompt
 
 
-def _message(message: Any) -> Message:
-    if not isinstance(message, dict) or not isinstance(message.get("role"), str):
-        raise BadRow("each message must be an object with a role and a content.")
-    content = message.get("content") or ""
-    if isinstance(content, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in content):
-        content = "\n".join(str(part.get("text")) for part in content)
-    if not isinstance(content, str):
-        raise BadRow("a message's content must be text.")
-    # Arrow fills the keys that only other messages have with nulls, which templates take for present.
-    return {name: value for name, value in message.items() if value is not None} | {"content": content}
+def _field_text(row: Row, name: str) -> str:
+    value = column(row, name)
+    if isinstance(value, list) and value and all(isinstance(item, dict) and "role" in item for item in value):
+        raise BadRow(
+            f"the column '{name}' holds messages, which data.prompt_template would paste in as Python text. "
+            f"Use data.prompt_column: {name} instead."
+        )
+    return str(value)

@@ -8,8 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from baton.config.save import without_passwords
 from baton.config.schema import Config
+from baton.config.secrets import SecretFilter
 from baton.controller.console import Console
 from baton.controller.health import Health
 from baton.controller.placement import Placement
@@ -27,16 +27,20 @@ _STATUS_WORDS = {"FINISHED": "finished", "FAILED": "failed", "KILLED": "stopped"
 
 
 class Recorder:
-    def __init__(self, config: Config, folder: RunFolder, console: Console, chat: ChatFormat) -> None:
+    def __init__(
+        self, config: Config, folder: RunFolder, console: Console, chat: ChatFormat, trains: bool = True
+    ) -> None:
+        """`trains` is false for a run that had already finished, whose settings are then not logged."""
         self._config, self.folder, self.console, self._chat = config, folder, console, chat
-        self.tracker = Tracker(config, folder, console.say)
+        self.tracker = Tracker(config, folder, console.say, log_settings=trains)
+        self._hide_secrets = SecretFilter(config)
         self.health = Health(config, self.event)
         self._step = 0
         self._placement: list[str] = []
         self._caught_up = False
 
     def event(self, kind: str, message: str, step: int | None = None) -> None:
-        step, message = self._step if step is None else step, without_passwords(message)
+        step, message = self._step if step is None else step, self._hide_secrets(message)
         self.console.say(message if kind == "resume" else f"Warning: {message}")
         self.tracker.log_event(step, kind, message)
         with suppress(OSError):  # the event may be that the disk is full
@@ -80,7 +84,7 @@ class Recorder:
         if batch.step in (0, self._config.train.steps):
             self._show_sample(batch.step > 0, await batch.transcripts[0].read())
         if failed := [episode for episode in batch.episodes if episode.error]:
-            message = f"{len(failed)} held-out episodes failed, and are not in the score. Row {failed[0].row}:"
+            message = f"{len(failed)} held-out episodes failed. Row {failed[0].row}:"
             self.event("episode_error", f"{message}\n{failed[0].error}")
         self.console.evaluation(f"Held-out reward at step {batch.step}", metrics)
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from typing import TypeVar
 
 from ray.exceptions import ObjectLostError
@@ -12,9 +11,9 @@ from ray.exceptions import ObjectLostError
 from baton.actors.train.advantages import weighted_rewards
 from baton.config.schema import Config
 from baton.controller import cluster
-from baton.controller.checkpoints import Checkpoint, Checkpoints
 from baton.controller.dispatch import WorkerLost
 from baton.controller.draws import PromptSource, eval_block
+from baton.controller.export import export_model
 from baton.controller.feed import Feed
 from baton.controller.fleet import Fleet
 from baton.controller.loop import train_steps
@@ -22,6 +21,7 @@ from baton.controller.metrics import Stopwatch, eval_metrics, step_metrics
 from baton.controller.placement import Placement
 from baton.controller.preflight import Checked
 from baton.controller.recorder import Recorder
+from baton.controller.saving import Saver
 from baton.controller.signals import Stopped, first_of, unless_stopped
 from baton.errors import BatonError, ConfigError
 from baton.rewards.calling import reward_weights
@@ -34,9 +34,8 @@ _STOP_SECONDS = 5
 class Run:
     def __init__(self, config: Config, checked: Checked, recorder: Recorder, stop: asyncio.Event) -> None:
         self.config, self._checked, self._recorder, self._stop = config, checked, recorder, stop
-        self._checkpoints = Checkpoints(config)
+        self._saver = Saver(config, checked.identity, recorder)
         self.last_step = config.train.steps  # unless algorithm.kl_stop brings it forward
-        self._saved = 0  # the step of the newest checkpoint
         self._idle = 0.0  # the dispatcher's count when the last step ended
 
     async def to_the_end(self, place: Callable[[], Placement]) -> None:
@@ -82,6 +81,8 @@ class Run:
         usage = await fleet.usage()
         idle, self._idle = fleet.dispatcher.idle_seconds() - self._idle, fleet.dispatcher.idle_seconds()
         await self._recorder.step(batch, result, step_metrics(batch, result, watch.metrics(), idle) | usage)
+        await self._saver.note_gradient(batch.step, result.metrics["grad_norm"])
+        await fleet.replace_blocked()
         self._finish_if_far(batch.step, result.metrics)
 
     async def evaluate_if_due(self, fleet: Fleet) -> None:
@@ -95,33 +96,8 @@ class Run:
             self._idle = fleet.dispatcher.idle_seconds()
 
     async def save_if_due(self, fleet: Fleet, feed: Feed, stopping: bool = False) -> None:
-        step, every = fleet.version, self.config.checkpoint.every
-        if not every or step == self._saved or not (stopping or step % every == 0 or step == self.last_step):
-            return
-        await self._recorder.folder.flush()  # a resumed run will not write these steps' episodes again
-        checkpoint = Checkpoint(
-            step,
-            feed.positions[step],
-            self._checked.identity,
-            self.config.output_dir,
-            self._recorder.tracker.run_id,
-        )
-        try:
-            await asyncio.to_thread(self._checkpoints.remove, step)
-            if problem := await fleet.save(self._checkpoints.folder(step)):
-                raise OSError(problem)
-            await asyncio.to_thread(self._checkpoints.commit, checkpoint)
-        except WorkerLost:
-            raise
-        except Exception as error:  # each file system has its own
-            self._recorder.event("save_failed", f"Step {step} could not be saved; older checkpoints stand. {error}")
-            with suppress(Exception):
-                await asyncio.to_thread(self._checkpoints.remove, step)
-            return
-        self._saved = step
-        self._recorder.folder.update_state(saved=step)
-        if stopping:
-            self._recorder.console.say(f"Saved step {step}. Run the same command to go on.")
+        step = fleet.version
+        await self._saver.save_if_due(fleet, feed.positions[step], last=step == self.last_step, stopping=stopping)
 
     def _finish_if_far(self, step: int, metrics: Metrics) -> None:
         if (limit := self.config.algorithm.kl_stop) and metrics.get("kl", 0) >= limit and step < self.last_step:
@@ -140,8 +116,8 @@ class Run:
 
     async def _drive(self, fleet: Fleet) -> None:
         await self.unless_stopped(asyncio.to_thread(self._recorder.tracker.check))
-        start = await self.unless_stopped(self._restore(fleet))
-        self._saved, self.last_step = start.step, self.config.train.steps
+        start = await self.unless_stopped(self._saver.restore(fleet))
+        self.last_step = self.config.train.steps
         prompts = PromptSource(self.config, self._checked.train, start.position)
         feed = Feed(self.config, prompts, fleet.dispatcher, start.step)
         await self._recorder.rewind(start.step)
@@ -155,24 +131,7 @@ class Run:
         except Stopped:
             await self.save_if_due(fleet, feed, stopping=True)
             raise
-        folder = self._recorder.folder
-        folder.empty_model_folder()
-        self._checked.chat.tokenizer.save_pretrained(folder.model)
-        if self.config.lora.rank:
-            (folder.model / "adapter").mkdir()
-        await fleet.export(folder.model)
-        await folder.flush()
-        folder.update_state(finished=fleet.version)
-
-    async def _restore(self, fleet: Fleet) -> Checkpoint:
-        damaged = None
-        for checkpoint in self._checkpoints.newest_first(lambda why: self._recorder.event("bad_checkpoint", why)):
-            damaged = await fleet.load(self._checkpoints.folder(checkpoint.step))
-            if damaged is None:
-                self._recorder.event("resume", f"Resuming after step {checkpoint.step}.", checkpoint.step)
-                return checkpoint
-            self._recorder.event("bad_checkpoint", f"Passing over the checkpoint of step {checkpoint.step}: {damaged}.")
-        if damaged or self._recorder.folder.state().get("saved"):
-            raise BatonError("No checkpoint could be loaded. To start again, choose another output_dir.")
-        await fleet.load(None)
-        return Checkpoint(0, 0, self._checked.identity)
+        await export_model(self.config, self._checked.chat, fleet)
+        await self._recorder.folder.flush()
+        await self._saver.finish()
+        self._recorder.folder.update_state(finished=fleet.version)

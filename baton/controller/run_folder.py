@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import json
 import math
-import shutil
 import threading
 import time
 from collections import deque
@@ -14,9 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from baton.actors.worker import on_node
-from baton.config.save import public_tree
+from baton.config.save import changed_keys, public_tree
 from baton.config.schema import Config
-from baton.config.tree import dump_yaml
+from baton.config.tree import dump_yaml, parse_yaml
 from baton.controller.cluster import this_node
 from baton.errors import ConfigError
 from baton.storage import append_file, replace_file
@@ -67,6 +66,14 @@ class RunFolder:
             (self.path / name).mkdir(exist_ok=True)
         replace_file(self.path / "config.yaml", dump_yaml(public_tree(self._config)).encode())
 
+    def unused_changes(self) -> list[str]:
+        """The keys in which the config differs from the one that a finished run was trained with."""
+        try:
+            saved = parse_yaml((self.path / "config.yaml").read_text(), "config.yaml")
+        except (OSError, ConfigError):  # it has been removed or edited
+            return []
+        return [key for key in changed_keys(saved, self._config) if key != "output_dir"]
+
     def append(self, name: str, record: dict[str, Any]) -> None:
         append_file(self.path / name, json.dumps(finite(record)).encode() + b"\n")
 
@@ -109,9 +116,13 @@ class RunFolder:
         else:
             replace_file(self.path / "endpoints.json", json.dumps(urls).encode())
 
-    def empty_model_folder(self) -> None:
-        shutil.rmtree(self.model, ignore_errors=True)
-        self.model.mkdir()
+
+def other_run(folder: str, ours: Path) -> dict[str, Any] | None:
+    """The state of the run in `folder`, if there is one there and it is not `ours`."""
+    try:
+        return None if ours.exists() and ours.samefile(folder) else json.loads(Path(folder, "run.json").read_bytes())
+    except (OSError, ValueError):
+        return None
 
 
 def finite(record: dict[str, Any]) -> dict[str, Any]:

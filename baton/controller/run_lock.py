@@ -16,6 +16,7 @@ from typing import Any
 
 import psutil
 
+from baton.controller.run_folder import other_run
 from baton.errors import ConfigError
 from baton.storage import if_supported
 
@@ -27,6 +28,7 @@ def exclusive(folder: Path) -> Iterator[None]:
     folder.mkdir(parents=True, exist_ok=True)
     heartbeat, process, done = folder / ".owner", psutil.Process(), threading.Event()
     identity = {"host": socket.gethostname(), "pid": process.pid, "started": process.create_time()}
+    identity["folder"] = str(folder.resolve())
 
     def beat() -> None:
         with suppress(OSError):  # a full disk is reported by whatever needs the room
@@ -71,6 +73,8 @@ def _is_alive(heartbeat: Path) -> bool:
     if not (owner := _read(heartbeat)):
         return False
     if owner["host"] == socket.gethostname():
+        if other_run(owner.get("folder", heartbeat.parent), heartbeat.parent) is not None:  # a copy of a live run
+            return False
         with suppress(psutil.Error):
             process = psutil.Process(owner["pid"])
             return process.create_time() == owner["started"] and process.status() != psutil.STATUS_ZOMBIE

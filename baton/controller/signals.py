@@ -3,12 +3,14 @@
 import asyncio
 import signal
 import threading
+import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+_SAME_SIGNAL_SECONDS = 0.5  # `timeout` signals the process and then its whole group, which is one request to stop
 
 
 class Stopped(Exception):
@@ -42,6 +44,7 @@ def run_stoppable(main: Callable[[asyncio.Event], Awaitable[T]]) -> T:
     """
     stop, started = asyncio.Event(), threading.Event()
     running: list[Any] = []
+    signalled: list[float] = []
 
     async def wrapped() -> T:
         running.extend([asyncio.get_running_loop(), asyncio.current_task()])
@@ -50,6 +53,9 @@ def run_stoppable(main: Callable[[asyncio.Event], Awaitable[T]]) -> T:
 
     def on_signal(*_: Any) -> None:
         loop, task = running
+        signalled.append(time.monotonic())
+        if len(signalled) > 1 and signalled[-1] - signalled[0] < _SAME_SIGNAL_SECONDS:
+            return
         with suppress(RuntimeError):  # the loop has just closed
             loop.call_soon_threadsafe(task.cancel if stop.is_set() else stop.set)
 

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
-from baton.config.save import without_passwords
+from baton.config.secrets import without_passwords
 from baton.controller.tracking import is_outage
 from baton.types import Batch, Episode, Message, StepResult, Transcript
 

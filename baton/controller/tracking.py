@@ -11,20 +11,25 @@ import shlex
 import threading
 import time
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
 
-from baton.config.save import flatten, public_tree, without_passwords
+from baton.config.save import flatten, public_tree
 from baton.config.schema import Config
-from baton.controller.run_folder import RunFolder
+from baton.config.secrets import SecretFilter, without_passwords
+from baton.controller.run_folder import RunFolder, other_run
 from baton.errors import ConfigError, one_line
 
 _MAX_PARAM = 6000
 _FLUSH_SECONDS = 30.0
 _RETRY_SECONDS = 2.0
+_TRIES = 3  # of a request that fails while the server answers others
+_MAX_SET_ASIDE = 1000
+_FIRST_TRY_SECONDS = 60.0  # the Databricks SDK keeps trying for minutes by itself
+_FOLDER_TAG = "baton.folder"
 
 
 def tracking_uri(config: Config) -> str:
@@ -46,9 +51,13 @@ def is_outage(error: Exception) -> bool:
     """Whether the same request may succeed later."""
     from mlflow.exceptions import MlflowException, RestException
 
-    if isinstance(error, RestException):
-        return error.get_http_status_code() in (429, 500, 502, 503, 504)
-    passing = "API request to .* failed with (exception|timeout|error code (429|5))|database is locked|Connection"
+    if isinstance(error, TimeoutError):  # from the Databricks SDK
+        return True
+    if isinstance(error, RestException):  # its status comes from the error code, and is 500 for one that is unknown
+        return error.get_http_status_code() in (429, 500, 502, 503, 504) and "not supported" not in str(error)
+    if isinstance(error, MlflowException) and error.error_code == "TEMPORARILY_UNAVAILABLE":
+        return True
+    passing = r"API request to .* failed with (exception|timeout|error code (408|429|50[0234]))|is locked|Connection"
     return isinstance(error, MlflowException | OSError) and re.search(passing, str(error), re.S) is not None
 
 
@@ -77,18 +86,24 @@ def check_reachable(config: Config) -> None:
 
 def _unusable(config: Config, error: Exception) -> ConfigError:
     return ConfigError(
-        without_passwords(f"mlflow.tracking_uri: cannot log to {tracking_uri(config)}. {one_line(error)}")
+        SecretFilter(config)(f"mlflow.tracking_uri: cannot log to {tracking_uri(config)}. {one_line(error)}")
     )
 
 
 class Tracker:
-    def __init__(self, config: Config, folder: RunFolder, warn: Callable[[str], None]) -> None:
+    def __init__(
+        self, config: Config, folder: RunFolder, warn: Callable[[str], None], log_settings: bool = True
+    ) -> None:
         self._config, self._folder, self._warn = config, folder, warn
         self._queue: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._tried = threading.Event()
         self._refusal: ConfigError | None = None
         self._deadline: float | None = None
         self._events = 0
+        self._log_settings, self._hide_secrets = log_settings, SecretFilter(config)
+        self._experiment_name = config.mlflow.experiment
+        self._set_aside: list[Callable[[], None]] = []
+        self._away = self._complained = False
         self._known_run = os.environ.get("MLFLOW_RUN_ID") or folder.state().get("mlflow_run_id")
         self.run_id: str | None = None
         self._queue.put(self._open)
@@ -97,7 +112,7 @@ class Tracker:
 
     def check(self) -> None:
         """Waits for the first attempt to open the run. An outage is no reason to stop, but a wrong setting is."""
-        self._tried.wait()
+        self._tried.wait(_FIRST_TRY_SECONDS)
         if self._refusal:
             raise self._refusal
 
@@ -136,6 +151,7 @@ class Tracker:
         self._queue.put(lambda: self._client.set_terminated(self.run_id, status))
         if report:  # after the status, which should not wait for an artifact store
             self._queue.put(lambda: self._client.log_artifact(self.run_id, str(report)))
+        self._queue.put(self._retry_set_aside)
         self._queue.put(None)
         self._deadline = time.monotonic() + (_FLUSH_SECONDS if status == "FINISHED" else 5)
         self._thread.join(_FLUSH_SECONDS)
@@ -143,35 +159,66 @@ class Tracker:
     def how_to_open(self) -> str:
         uri = without_passwords(tracking_uri(self._config))
         if uri.startswith(("http", "databricks")):
-            return f"run {self.run_id} in the experiment '{self._config.mlflow.experiment}' at {uri}"
+            return f"run {self.run_id} in the experiment '{self._experiment_name}' at {uri}"
         return f"mlflow ui --backend-store-uri {shlex.quote(uri)}"
 
     def _drain(self) -> None:
-        away, complained = False, False
         for job in iter(self._queue.get, None):
-            while True:
-                try:
-                    job()
-                    away = False
-                    break
-                except Exception as error:
-                    reason = without_passwords(one_line(error))
-                    if not is_outage(error) and not self._tried.is_set():
-                        self._refusal = _unusable(self._config, error)
-                        return
-                    if not is_outage(error):
-                        if not complained:
-                            self._warn(f"MLflow refused something, which the run folder still has. {reason}")
-                        complained = True
-                        break
-                    if not away:
-                        self._warn("MLflow cannot be reached. Training goes on, and its metrics will follow.")
-                    away = True
-                finally:
-                    self._tried.set()
-                if self._deadline and time.monotonic() > self._deadline:
-                    return self._warn("MLflow is still away. Run the same command again to send it the rest.")
-                time.sleep(_RETRY_SECONDS)
+            if not self._send(job):
+                return
+
+    def _send(self, job: Callable[[], None]) -> bool:
+        """Waits out an outage. A request that fails while others succeed is set aside, so that it holds up nothing.
+
+        Returns whether to go on with the queue.
+        """
+        failures = 0
+        while True:
+            try:
+                job()
+                self._away = False
+                return True
+            except Exception as error:
+                if not is_outage(error) and not self._tried.is_set():
+                    self._refusal = _unusable(self._config, error)
+                    return False
+                if not is_outage(error):
+                    self._complain(error)
+                    return True
+                if job != self._open and self._answers():
+                    failures += 1
+                elif not self._away:
+                    self._away = True
+                    self._warn("MLflow cannot be reached. Training goes on, and its metrics will follow.")
+                if failures >= _TRIES:
+                    self._complain(error)
+                    self._set_aside = [*self._set_aside, job][-_MAX_SET_ASIDE:]
+                    return True
+            finally:
+                self._tried.set()
+            if self._away and self._deadline and time.monotonic() > self._deadline:
+                self._warn("MLflow is still away. Run the same command again to send it the rest.")
+                return False
+            time.sleep(_RETRY_SECONDS)
+
+    def _answers(self) -> bool:
+        try:
+            self._client.get_run(self.run_id)
+        except Exception:  # each store has its own
+            return False
+        return True
+
+    def _complain(self, error: Exception) -> None:
+        if not self._complained:
+            self._complained = True
+            self._warn(
+                f"MLflow refused something, which the run folder still has. {self._hide_secrets(one_line(error))}"
+            )
+
+    def _retry_set_aside(self) -> None:
+        for job in self._set_aside:
+            with suppress(Exception):  # the user has been told
+                job()
 
     def _open(self) -> None:
         from mlflow.entities import Param, RunTag
@@ -186,7 +233,9 @@ class Tracker:
         self.run_id = self._known_run = run.info.run_id
         self._experiment_id: str = run.info.experiment_id
         self._folder.update_state(mlflow_run_id=self.run_id)
+        self._experiment_name = client.get_experiment(self._experiment_id).name
         client.update_run(self.run_id, status="RUNNING")
+        client.set_tag(self.run_id, _FOLDER_TAG, str(self._folder.path.resolve()))
         params = {
             legal_name(key): (value if isinstance(value, str) else json.dumps(value))[:_MAX_PARAM]
             for key, value in flatten(public_tree(self._config)).items()
@@ -195,6 +244,7 @@ class Tracker:
         changed = {
             key: v for key, v in params.items() if run.data.params.get(key, v) != v or f"now.{key}" in run.data.tags
         }
+        changed = changed if self._log_settings else {}
         new = [Param(key, value) for key, value in params.items() if key not in run.data.params]
         client.log_batch(self.run_id, params=new, tags=[RunTag(f"now.{key}", v[:4000]) for key, v in changed.items()])
 
@@ -207,7 +257,20 @@ class Tracker:
             if error.error_code != "RESOURCE_DOES_NOT_EXIST" or os.environ.get("MLFLOW_RUN_ID"):
                 raise
             return None
-        return run if run and run.info.lifecycle_stage == "active" else None
+        if os.environ.get("MLFLOW_RUN_ID") and run and run.info.lifecycle_stage != "active":
+            raise ValueError(f"MLFLOW_RUN_ID names the run {run.info.run_id}, which has been deleted.")
+        return run if run and run.info.lifecycle_stage == "active" and not self._is_anothers(run) else None
+
+    def _is_anothers(self, run: Any) -> bool:
+        """Whether this folder is a copy of one that still uses the run. A folder that was moved keeps its run."""
+        if os.environ.get("MLFLOW_RUN_ID"):
+            return False
+        tags = run.data.tags
+        owner = tags.get(_FOLDER_TAG) or tags.get("now.output_dir") or run.data.params.get("output_dir", "")
+        if (other_run(owner, self._folder.path) or {}).get("mlflow_run_id") != run.info.run_id:
+            return False
+        self._warn(f"This folder is a copy of {owner}, so it gets an MLflow run of its own.")
+        return True
 
     def _send_metrics(self, records: list[dict[str, Any]], timestamp: int) -> None:
         from mlflow.entities import Metric

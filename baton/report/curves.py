@@ -16,6 +16,7 @@ _MAX_CHARTS = 40
 # Each pattern's group, if it has one, names the line.
 _MAIN = {
     "Reward": r"(?:eval/)?reward/mean",
+    "Episodes that failed or are not in the reward": r"episodes/(errors|unscored)",
     "Held-out pass@k": r"eval/(pass_at_\d+)/mean",
     "Scores": r"scores/(.*)",
     "Held-out scores": r"eval/scores/(.*)",
@@ -38,8 +39,8 @@ _LABELS = {
     "kl": "to the reference",
     "step_kl": "moved in the step",
 }
-_HIDDEN_IF_ZERO = ("endings/", "groups/dropped", "step_kl")
-_NOT_DRAWN = re.compile(r"(train|rollout)-\d+/.*|eval/.*/stderr")
+_HIDDEN_IF_ZERO = ("endings/", "episodes/errors", "episodes/unscored", "groups/dropped", "step_kl")
+_NOT_DRAWN = re.compile(r"(train|rollout)-\d+/.*|eval/.*/stderr|(eval/)?episodes/count")
 
 
 @dataclass

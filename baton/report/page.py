@@ -12,7 +12,7 @@ import jinja2
 from markupsafe import Markup
 from tokenizers import Tokenizer
 
-from baton.config.save import without_passwords
+from baton.config.secrets import without_passwords
 from baton.errors import BatonError, ConfigError
 from baton.report import curves
 from baton.report.groups import sampled_groups

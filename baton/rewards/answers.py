@@ -2,10 +2,12 @@
 
 import re
 from dataclasses import dataclass
+from decimal import Decimal
 from fractions import Fraction
 from typing import Any
 
 from baton.rewards.shape import compiled
+from baton.thinking import final_text, mentions_mark
 
 # A minus counts only where it cannot be a subtraction or a range. A comma counts only between groups of three digits.
 _DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+"
@@ -13,6 +15,9 @@ _NUMBER = re.compile(rf"(?P<minus>(?<![\w)%])-[$€£]?)?(?P<digits>{_DIGITS})(?
 _LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}")
 _BOX = re.compile(r"\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}")
 _POWER = re.compile(r"(?<=[a-z}])\^\{?\d\}?")  # of a unit
+_EXPONENT = re.compile(r"[-+]?\d{1,30}(\.\d{1,30})?[eE][-+]?\d{1,3}", re.ASCII)
+_GROUPED = re.compile(r"[-$€£]*[0-9]{1,3}([^\S\n]|['\u2019])[0-9]{3}(\1[0-9]{3})*(\.[0-9]+)?")
+_DIGIT_RUN = re.compile(r"[0-9]+(?:(?:[,.:/-]|[^\S\n])[0-9]+)*")
 _MAX_DIGITS = 200
 
 
@@ -28,22 +33,48 @@ def last_number(text: str) -> Fraction | None:
     return -value if matches[-1]["minus"] else value
 
 
+def _answer_text(answer: Any) -> str:
+    """Nothing for an empty cell. pandas makes floats of a column of integers that has one, so 7.0 is 7."""
+    if answer is None or answer != answer:
+        return ""
+    return str(int(answer) if isinstance(answer, float) and answer.is_integer() and abs(answer) < 2**53 else answer)
+
+
+def _as_typed_plainly(answer: Any) -> str:
+    """An answer, or what follows a solution's `####`, with a spreadsheet's `1 000` and `1.23E+11` written out."""
+    text = _answer_text(answer).rpartition("####")[2].strip()
+    if _EXPONENT.fullmatch(text):
+        return f"{Decimal(text):f}"
+    return re.sub(r"[\s'\u2019]", "", text) if _GROUPED.fullmatch(text) else text
+
+
 def gsm8k(completion: str, answer: Any) -> float | None:
     """1 if the completion's final number is the answer's. The answer may be a whole solution that ends in `#### 72`."""
-    expected = Fraction(str(answer)) if type(answer) in (int, float) else last_number(str(answer))
-    return None if expected is None else float(last_number(completion) == expected)
+    text = _as_typed_plainly(answer)
+    expected = None if _is_ambiguous(text) else last_number(text)
+    return None if expected is None else float(last_number(final_text(completion)) == expected)
+
+
+def _is_ambiguous(answer: str) -> bool:
+    """Whether it ends in digits that are not one number: `3,5`, `1.234,5`, `1 1/2` or a date."""
+    runs = _DIGIT_RUN.findall(answer)
+    return bool(runs) and "\\boxed" not in answer and not re.fullmatch(rf"(?:{_DIGITS})(?:/[1-9]\d*)?", runs[-1])
+
+
+def math_answer(answer: Any) -> str | None:
+    """The answer as LaTeX for math-verify, if there is one."""
+    if not (text := _as_typed_plainly(answer)):
+        return None
+    delimited = re.search(r"\\boxed|\\\(|\\\[|(?<!\\)\$.*\$", text, re.DOTALL)
+    return text if delimited else f"${text.lstrip('$')}$"
 
 
 def math(completion: str, answer: Any) -> float | None:
     """1 if math-verify finds the two equal. The answer may be bare LaTeX, or a solution with a box or `#### 72`."""
     from math_verify import parse, verify
 
-    text = "" if answer is None else str(answer).rpartition("####")[2].strip()
-    if isinstance(answer, float):
-        text = re.sub(r"e([+-]\d+)", lambda power: rf" \times 10^{{{int(power[1])}}}", text)
-    delimited = re.search(r"\\boxed|\\\(|\\\[|(?<!\\)\$.*\$", text, re.DOTALL)
-    expected = text and parse(text if delimited else f"${text.lstrip('$')}$")
-    return float(verify(expected, parse(completion))) if expected else None
+    expected = (latex := math_answer(answer)) and parse(latex)
+    return float(verify(expected, parse(final_text(completion)))) if expected else None
 
 
 @dataclass
@@ -68,13 +99,13 @@ class MultipleChoice:
         self._bracketed = re.compile(rf"\(({one})\)")
 
     def __call__(self, completion: str, answer: Any) -> float | None:
-        expected = str(answer).strip(" ().\n").upper()
+        expected = _answer_text(answer).strip(" ().\n").upper()
         if expected.isdecimal() and expected not in list(self.letters):
             expected = self.letters[int(expected) : int(expected) + 1]
         return float(self._chosen(completion) == expected) if expected in list(self.letters) else None
 
     def _chosen(self, completion: str) -> str | None:
-        reply = completion.rpartition("</think>")[2]
+        reply = final_text(completion)
         named = set(re.findall(rf"(?m)^[ *(]*([{self.letters}])[.):]", reply))
         opening = self._opening.match(reply) if len(named) < 2 else None  # a list of the options chooses none
         stated = sorted(
@@ -99,8 +130,10 @@ class ExactMatch:
             raise ValueError("pattern: at most one group can be the answer. Write the others as (?:...).")
 
     def __call__(self, completion: str, answer: Any) -> float | None:
-        accepted = [self._plain(one) for one in (answer if isinstance(answer, list) else [answer]) if one is not None]
-        found = self._pattern.findall(completion) if self._pattern else [completion]
+        answers = [one for one in (answer if isinstance(answer, list) else [answer]) if _answer_text(one).strip()]
+        accepted = [self._plain(spelling) for one in answers for spelling in (one, _answer_text(one))]
+        reply = completion if mentions_mark(self.pattern or "") else final_text(completion)
+        found = self._pattern.findall(reply) if self._pattern else [reply]
         return float(bool(found) and self._plain(found[-1]) in accepted) if accepted else None
 
     def _plain(self, value: Any) -> str:

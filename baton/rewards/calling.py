@@ -6,9 +6,9 @@ from typing import Any
 from baton import user_code
 from baton.config.schema import RewardConfig
 from baton.errors import ConfigError, nearest
-from baton.rewards import factories
+from baton.rewards import answers, factories
 from baton.rewards.builtin import BUILT_IN
-from baton.rewards.conventions import Played, convention_for, ground_truth_path, lookup
+from baton.rewards.conventions import YIELDING, Played, convention_for, ground_truth_path, lookup
 from baton.rewards.model import RewardModel
 from baton.rewards.remote import Remote
 from baton.rewards.results import Report
@@ -45,7 +45,9 @@ class Reward:
         self.function: Any = built_in or user_code.load(config.fn, f"{key}.fn")
         if config.factory or factories.is_factory(self.function):
             self.function, self._args = factories.make(self.function, config.args, key, bool(built_in)), {}
+        self._built_in = bool(built_in)
         self._parameters = user_code.Parameters(self.function)
+        self._args = factories.with_switches(self._parameters, self._args)
         convention = convention_for(self._parameters.names)
         self._offer, self.takes_group = convention.offer, convention.takes_group
         self.is_async = user_code.is_async(self.function)
@@ -79,15 +81,37 @@ class Reward:
     def mapped_columns(self, row: dict[str, Any]) -> dict[str, Any]:
         """Raises KeyError, with the path, for one that the row lacks."""
         paths = {}
-        if "ground_truth" in self._offer and "ground_truth" in set(self._parameters.required) - set(self._args):
-            paths["ground_truth"] = ground_truth_path(row)
+        for name in {"ground_truth", "ground_truths"} & self._offer.keys() & set(self._parameters.required):
+            if name not in self._args:
+                paths[name] = ground_truth_path(row)
         return {name: lookup(row, path) for name, path in (paths | self._config.columns).items()}
+
+    @property
+    def mapped_from(self) -> list[str]:
+        """The columns that `columns` names."""
+        return [name for path in self._config.columns.values() for name in (path, path.partition(".")[0])]
+
+    @property
+    def takes_extra_info(self) -> bool:
+        return bool(
+            self._parameters.pick(self._offer).keys() & {"extra_info", "extra_infos"} - self._config.columns.keys()
+        )
+
+    def can_read_answer(self, row: dict[str, Any]) -> bool:
+        """False if this is a built-in reward that compares with `answer`, and could give the row no score."""
+        if not (self._built_in and "answer" in self._parameters.names):
+            return True
+        answer = (row | self.mapped_columns(row) | self._args).get("answer")
+        if self.function is answers.math:  # parsing every row's LaTeX would take minutes
+            return answers.math_answer(answer) is not None
+        return self.function("", answer) is not None
 
     def arguments(self, request: GroupRequest, played: Played, steps: int) -> dict[str, Any]:
         def spread(columns: dict[str, Any]) -> dict[str, Any]:
             return {name: [value] * len(played) if self.takes_group else value for name, value in columns.items()}
 
         offered = {name: find(request, played) for name, find in self._parameters.pick(self._offer).items()}
+        offered = {name: value for name, value in offered.items() if name not in YIELDING or name not in request.data}
         if "trainer_state" in offered:
             offered["trainer_state"].max_steps = steps
         mapped = spread(self.mapped_columns(request.data))

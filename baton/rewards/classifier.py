@@ -7,17 +7,20 @@ from collections.abc import Iterator, Sequence
 import torch
 import transformers
 
+from baton.pretrained import load_whole
 from baton.rewards.model import RewardModel
 from baton.types import Message
 
 
 class Classifier:
     def __init__(self, settings: RewardModel, device: torch.device, dtype: torch.dtype) -> None:
-        name, trust = settings.model, {"trust_remote_code": settings.trust_remote_code}
+        name, options = settings.model, settings.hub_options
         transformers.logging.disable_progress_bar()
         self._settings, self._device = settings, device
-        self._tokenizer = transformers.AutoTokenizer.from_pretrained(name, truncation_side="left", **trust)
-        model = transformers.AutoModelForSequenceClassification.from_pretrained(name, dtype=dtype, **trust)
+        self._tokenizer = transformers.AutoTokenizer.from_pretrained(name, truncation_side="left", **options)
+        model, _ = load_whole(
+            transformers.AutoModelForSequenceClassification, name, "args.model", dtype=dtype, **options
+        )
         self._model = model.to(device).eval()
         self._config = model.config.get_text_config()
         self._config.use_cache = False

@@ -1,11 +1,13 @@
 """What a reward can ask for, under Baton's own calling convention and under TRL's and verl's."""
 
+import json
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
+from baton.thinking import split_thinking
 from baton.types import Episode, GroupRequest, Transcript
 
 Played = Sequence[tuple[Episode, Transcript]]
@@ -40,20 +42,34 @@ def lookup(row: dict[str, Any], path: str) -> Any:
     return value
 
 
+def extra_info(row: dict[str, Any]) -> dict[str, Any]:
+    """verl's column, which may have been saved as JSON text. Raises ValueError if it is not an object."""
+    info = row.get("extra_info") or {}
+    info = json.loads(info) if isinstance(info, str) else info
+    if not isinstance(info, dict):
+        raise ValueError(f"got {info!r:.60}")
+    return info
+
+
 def _ground_truth(row: dict[str, Any]) -> Any:
     with suppress(KeyError):  # a reward that cannot do without it has been refused such a row
         return lookup(row, ground_truth_path(row))
 
 
+YIELDING = ("final_text", "thinking_text")
+
+
 @dataclass(frozen=True)
 class Convention:
-    offer: Offer  # these names win over a column's
+    offer: Offer  # these names win over a column's, except for those in YIELDING
     takes_group: bool = False  # one call for a whole group, with each column as a list
 
 
 OWN = Convention(
     {
         "completion": lambda _, played: played[0][1].text,
+        "final_text": lambda _, played: split_thinking(played[0][1].text)[1],
+        "thinking_text": lambda _, played: split_thinking(played[0][1].text)[0],
         "prompt": lambda request, _: request.prompt,
         "finish_reason": lambda _, played: played[0][0].finish_reason,
         "episode": lambda _, played: played[0][0].as_json(played[0][1]),
@@ -74,13 +90,20 @@ VERL = Convention(
         "solution_str": OWN.offer["completion"],
         "data_source": lambda request, _: request.data.get("data_source"),
         "ground_truth": lambda request, _: _ground_truth(request.data),
-        "extra_info": lambda request, played: (
-            (request.data.get("extra_info") or {}) | {"num_turns": played[0][0].turns}
-        ),
+        "extra_info": lambda request, played: extra_info(request.data) | {"num_turns": played[0][0].turns},
     }
 )
 
 
+def _for_each(find: Callable[[GroupRequest, Played], Any]) -> Callable[[GroupRequest, Played], list[Any]]:
+    return lambda request, played: [find(request, [pair]) for pair in played]
+
+
+VERL_BATCH = Convention({f"{name}s": _for_each(find) for name, find in VERL.offer.items()}, takes_group=True)
+
+
 def convention_for(parameters: Sequence[str]) -> Convention:
+    if "solution_strs" in parameters:
+        return VERL_BATCH
     batched = "completion" not in parameters and {"prompts", "completion_ids", "environments"} & set(parameters)
     return TRL if "completions" in parameters or batched else VERL if "solution_str" in parameters else OWN

@@ -18,11 +18,16 @@ class RewardModel:
     max_tokens: int | None = None
     batch_tokens: int = 8192
     trust_remote_code: bool = False
+    revision: str | None = None
 
     def __post_init__(self) -> None:
         for name in ("max_tokens", "batch_tokens"):
             if (value := getattr(self, name)) is not None and value < 1:
                 raise ValueError(f"{name}: expected 1 or more, got {value}.")
+
+    @property
+    def hub_options(self) -> dict[str, Any]:
+        return {"revision": self.revision, "trust_remote_code": self.trust_remote_code}
 
     def __call__(self, episode: dict[str, Any]) -> list[Message]:
         """What the model is to read."""
@@ -33,8 +38,8 @@ class RewardModel:
         from transformers import AutoConfig, AutoTokenizer
 
         try:
-            config = AutoConfig.from_pretrained(self.model, trust_remote_code=self.trust_remote_code)
-            AutoTokenizer.from_pretrained(self.model, trust_remote_code=self.trust_remote_code)
+            config = AutoConfig.from_pretrained(self.model, **self.hub_options)
+            AutoTokenizer.from_pretrained(self.model, **self.hub_options)
         except Exception as error:  # the hub, transformers and tokenizers each have their own
             raise ConfigError(
                 f"{key}.args.model: cannot read the config and tokenizer of '{self.model}'. {one_line(error)}"

@@ -173,6 +173,7 @@ class RewardPool:
                 for name, value in extras.items():
                     episode.extras[f"{self._names[i]}/{name}" if name in episode.extras else name] = value
                 episode.error = episode.error or errors.get(self._names[i])
+                episode.reward_crashed |= bool(why) and not (self._rewards[i].is_remote or self._rewards[i].is_model)
         return errors
 
     def close(self) -> None:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import asyncio
+import email.utils
 import html
 import json
 import random
 import re
 import ssl
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache
@@ -15,6 +17,7 @@ from typing import Any
 from urllib.parse import urlsplit, urlunsplit
 
 from baton.errors import BatonError
+from baton.messages import TEXT_PARTS
 from baton.types import Message
 
 MAX_REPLY_BYTES = 1 << 20
@@ -104,10 +107,9 @@ class Remote:
             raise _Failure(f"could not be reached. {type(error).__name__}: {self._hide(str(error))}.") from None
         text, status = self._hide(data.decode(errors="replace"), shortest=8), response.status_code
         if not response.is_success:
-            wait = response.headers.get("Retry-After", "")
             final = status < 500 and status not in _WORTH_RETRYING
             hint = " Check args.api_key." * (status in (401, 403)) + " Check args.url." * (status == 404)
-            pause = float(wait) if wait.isdecimal() else 0
+            pause = _seconds_to_wait(response.headers.get("Retry-After", ""))
             raise _Failure(f"answered {status}: {self._hide(text)!r:.300}.{hint}", final, pause)
         try:
             return json.loads(text)
@@ -163,7 +165,10 @@ class Judge(Remote):
     def _read(self, reply: Any) -> dict[str, Any]:
         try:
             choice = reply["choices"][0]
-            verdict = str(choice["message"]["content"] or "")
+            content = choice["message"]["content"] or ""
+            if isinstance(content, list):  # parts, some of which may be the judge's thinking
+                content = "".join(part["text"] for part in content if part["type"] in TEXT_PARTS)
+            verdict = str(content)
         except (LookupError, TypeError):
             raise _Failure(f"did not answer with a chat completion: {reply!r:.300}.", final=True) from None
         if choice.get("finish_reason") == "length":
@@ -178,6 +183,14 @@ class Judge(Remote):
                 f"gave a verdict that does not end in a score of 0 to {self.max_score:g}: {verdict[-200:]!r}."
             )
         return {"score": float(found[1]) / self.max_score, "verdict": verdict}
+
+
+def _seconds_to_wait(retry_after: str) -> float:
+    """The header holds seconds or a date."""
+    if retry_after.isdecimal():
+        return float(retry_after)
+    date = email.utils.parsedate_tz(retry_after)
+    return email.utils.mktime_tz(date) - time.time() if date else 0
 
 
 def _said(message: Message) -> str:

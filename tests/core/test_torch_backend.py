@@ -12,6 +12,7 @@ from baton.actors.train.backend import learning_rate
 from baton.actors.train.shard_files import load_tensors, save_tensors
 from baton.actors.train.sharding import local
 from baton.config.schema import TrainConfig
+from baton.errors import BatonError
 
 
 @pytest.mark.parametrize("device", tiny.DEVICES)
@@ -30,6 +31,37 @@ def check_families(folders, device, scratch):
 def test_two_sharded_ranks_make_the_reference_update(model_folder, device):
     families = ["llama", "qwen3", "qwen3_moe", "gpt2", "gemma2", "bloom"] if device == "cpu" else ["llama"]
     on_ranks(2, check_families, [model_folder(family) for family in families], device)
+
+
+def recurrent_step(folder, scratch):
+    backend, learner = start(folder, dtype="bfloat16", lr=1e-2)
+    model, before = reference.load(folder), weights_of(backend)
+    episodes = make_episodes(model, [[0.0, 1.0, 0.5, 0.2]] * 2)
+    train_on(learner, episodes)
+    reference.sgd_step(model, episodes, 1e-2)
+    found, expected = (
+        torch.cat([(after[name] - before[name]).flatten() for name in before]).double()
+        for after in (weights_of(backend), model.state_dict())
+    )
+    return backend.policy.takes_trees, ((found - expected).norm() / expected.norm()).item()
+
+
+def test_a_recurrent_model_that_is_stored_in_bfloat16_is_not_packed_on_two_ranks(model_folder, tmp_path):
+    reference.load(model_folder("lfm2", initializer_range=0.05)).bfloat16().save_pretrained(tmp_path)
+    for packed, error in on_ranks(2, recurrent_step, str(tmp_path)):
+        assert (packed, error < 0.05) == (False, True)
+
+
+def test_step_kl_is_reported_only_where_it_was_measured(model_folder):
+    episodes = make_episodes(reference.load(model_folder()), [[0.0, 1.0]])
+    assert "step_kl" not in train_on(start(model_folder())[1], episodes).metrics
+    assert train_on(start(model_folder(), algorithm={"epochs": 2})[1], episodes).metrics["step_kl"] > 0.01
+
+
+def test_a_step_that_makes_weights_which_are_not_finite_fails(model_folder):
+    _, learner = start(model_folder(), optimizer="adamw", lr=1e30, weight_decay=1e30)
+    with pytest.raises(BatonError, match="Step 1 made weights that are not finite"):
+        train_on(learner, make_episodes(reference.load(model_folder()), [[0.0, 1.0]]))
 
 
 def mixed_precision_step(folder, device, scratch):

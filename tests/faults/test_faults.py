@@ -73,7 +73,7 @@ def test_stuck_workers_are_replaced_until_the_restart_budget_is_spent(model_fold
     assert sum("is stuck" in tag for tag in info.data.tags.values()) == 2
 
 
-def test_a_run_on_a_volume_outlives_an_mlflow_outage_and_sigterm_and_resumes_on_two_replicas(model_folder, tmp_path):
+def test_a_run_on_a_volume_outlives_an_mlflow_outage_and_ctrl_c_and_resumes_on_two_replicas(model_folder, tmp_path):
     (tmp_path / "hooks").mkdir()
     (tmp_path / "hooks/sitecustomize.py").write_text(VOLUME)
     env, port = {"PYTHONPATH": f"{tmp_path}/hooks:{ROOT}", "NO_APPENDS": str(tmp_path / "run")}, free_port()
@@ -87,7 +87,7 @@ def test_a_run_on_a_volume_outlives_an_mlflow_outage_and_sigterm_and_resumes_on_
         run.wait_for("MLflow cannot be reached")
         run.wait_for_steps(3)
         run.children("RolloutActor")[0].send_signal(signal.SIGSTOP)  # which must not hold up the save
-        run.process.terminate()
+        os.killpg(run.process.pid, signal.SIGINT)  # as Ctrl-C does
         assert run.status(40) == 1
         assert "Saved step" in run.output
     steps = len(reference.records(tmp_path / "run/metrics.jsonl")) + 2

@@ -14,7 +14,7 @@ import reference
 from harness import LR, ROOT, Command, baton, is_running, mlflow_run, settings, wait_for
 
 
-def test_ctrl_c_saves_and_leaves_nothing_behind_and_the_same_command_resumes(model_folder, tmp_path):
+def test_a_signal_to_the_group_saves_and_leaves_nothing_behind_and_the_same_command_resumes(model_folder, tmp_path):
     config = settings(
         tmp_path, model_folder(), train={"steps": 1000, "lr": 0.01}, rollout={"http": True}, episodes={"keep": None}
     )
@@ -29,10 +29,11 @@ def test_ctrl_c_saves_and_leaves_nothing_behind_and_the_same_command_resumes(mod
             .chat.completions.create(model="m", messages=[{"role": "user", "content": "Hi"}])
             .choices
         )
-        os.killpg(run.process.pid, signal.SIGINT)
+        run.process.terminate()
+        os.killpg(run.process.pid, signal.SIGTERM)  # both, as `timeout` does
         assert run.status(40) == 1
         wait_for(lambda: not any(map(is_running, everyone)), 10)
-        known = ("Engine", "  127.0.0.1", "Before", "step ", "Saved step", "Stopped")
+        known = ("data.train: 7 rows", "Engine", "  127.0.0.1", "Before", "step ", "Saved step", "Stopped")
         assert [line for line in run.output.splitlines() if not line.startswith(known)] == []
     first = mlflow_run(config)[1]
     assert first.info.status == "KILLED"
@@ -64,13 +65,14 @@ def test_serve_publishes_a_url_for_each_replica(model_folder, tmp_path):
         assert len(set(urls)) == 2
         assert replies[0].choices[0].message.generation_token_ids == replies[1].choices[0].message.generation_token_ids
         assert not server.children("TrainActor")
-        server.process.terminate()
+        os.killpg(server.process.pid, signal.SIGTERM)
         assert server.status(30) == 0
 
 
 def test_check_smoke_trains_transfers_and_saves_and_leaves_no_run(model_folder, tmp_path):
     with baton("check", settings(tmp_path, model_folder()), "--smoke", "seed=3") as check:
         assert check.status() == 0
+        assert "as the model will see it:\n  | <|im_start|>user\n  | What is number 1?<|im_end|>" in check.output
         for text in ("7 rows", "Each train rank", "Trained on sequences of", "Saved a checkpoint", "No problems found"):
             assert text in check.output
     assert not [path for path in (tmp_path / "run").rglob("*") if path.is_file()]

@@ -29,7 +29,7 @@ def first_run(ray_cluster, model_folder, tmp_path_factory):
         {"fn": lambda completion, scale: len(completion) * scale, "args": {"scale": 0.01}},
         f"{TASKS}:from_variables",
     ]
-    env = {"FROM_CONFIG": 2, "SERVICE_API_KEY": "hunter2-hunter2"}
+    env = {"FROM_CONFIG": 2, "SERVICE_API_KEY": "hunter2-hunter2", "RANKER_URL": "${env:NOT_FORWARDED}"}
     config = settings(folder, model_folder(), rewards=rewards, env=env, rollout={"temperature": 0.6})
     config["data"]["eval"] = config["data"]["train"]
 
@@ -38,8 +38,8 @@ def first_run(ray_cluster, model_folder, tmp_path_factory):
 
     with pytest.MonkeyPatch.context() as patch:  # Ray is already running, so it cannot have inherited these
         patch.setenv("BATON_FROM_DRIVER", "10")
-        patch.setenv("NOT_FORWARDED", "1")
-        return config, asyncio.run(notebook_cell())
+        patch.setenv("NOT_FORWARDED", "http://host/hunter2")
+        yield config, asyncio.run(notebook_cell())
 
 
 def test_the_run_is_the_reference_computation(first_run, model_folder):
@@ -104,11 +104,13 @@ def test_a_secret_reaches_no_file_and_the_saved_config_loads_again(first_run, mo
     assert load_config(folder / "config.yaml").env == load_config(first_run[0]).env
 
 
-def test_a_finished_run_is_left_as_it_is_and_a_changed_one_is_refused(first_run, model_folder, tmp_path, monkeypatch):
+def test_a_finished_run_is_left_as_it_is_and_a_changed_one_is_refused(first_run, model_folder, tmp_path, capsys):
     config, result = first_run
-    monkeypatch.setenv("BATON_FROM_DRIVER", "10")
     written = (result.model_path / "model.safetensors").stat().st_mtime_ns
-    assert baton.train(config).metrics == pytest.approx(result.metrics, nan_ok=True)
+    assert baton.train(config, ["train.lr=0.1", "rewards.0.weight=2"]).metrics == pytest.approx(
+        result.metrics, nan_ok=True
+    )
+    assert "the changes to rewards.0.weight, train.lr had no effect" in capsys.readouterr().out
     assert (result.model_path / "model.safetensors").stat().st_mtime_ns == written
     (tmp_path / "short.jsonl").write_text('{"prompt": "Hello", "answer": 1}\n')
     with pytest.raises(baton.ConfigError) as refusal:
@@ -118,9 +120,8 @@ def test_a_finished_run_is_left_as_it_is_and_a_changed_one_is_refused(first_run,
     assert [problem.split(":")[0] for problem in refusal.value.problems] == ["data.train", "model.name"]
 
 
-def test_two_replicas_a_side_and_tiny_microbatches_give_the_same_episodes_and_weights(first_run, tmp_path, monkeypatch):
+def test_two_replicas_a_side_and_tiny_microbatches_give_the_same_episodes_and_weights(first_run, tmp_path):
     config, result = first_run
-    monkeypatch.setenv("BATON_FROM_DRIVER", "10")
     layout = ["rollout.replicas=2", "train.replicas=2", "train.max_tokens_per_microbatch=30", "data.eval=null"]
     other = baton.train(config, [f"output_dir={tmp_path}/run", *layout])
     for step in (1, 2):
@@ -193,7 +194,7 @@ def test_a_request_that_the_cluster_cannot_meet_fails_and_says_what_exists(model
         remove_placement_group(held)
 
 
-def test_an_environments_episodes_end_each_in_its_own_way_and_train_exactly(model_folder, tmp_path):
+def test_an_environments_episodes_end_each_in_its_own_way_and_train_exactly(model_folder, tmp_path, capsys):
     rollout = {
         "environment": f"{TASKS}:Maze",
         "max_turns": 3,
@@ -206,6 +207,8 @@ def test_an_environments_episodes_end_each_in_its_own_way_and_train_exactly(mode
     episodes = episodes_of(config) + episodes_of(config, 2)
     assert {"exception", "long_observation", "max_turns"} < {episode["ending"] for episode in episodes}
     assert all((episode["reward"] is None) == ("the maze fell in" in (episode["error"] or "")) for episode in episodes)
+    failed = sum(episode["reward"] is None for episode in episodes_of(config))
+    assert f"(of 48 episodes, {failed} failed and {failed} unscored)" in capsys.readouterr().out
     assert {len(episode["sequences"]) for episode in episodes} == {1}
     words = tiny.tokenizer()  # and tokenising the text again would have given other tokens
     assert any(words.encode(words.decode(ids := e["sequences"][0]["token_ids"])) != ids for e in episodes)

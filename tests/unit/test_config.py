@@ -2,23 +2,12 @@ import re
 
 import pytest
 import yaml
-from harness import ROOT
+from harness import BASE, ROOT
 
 from baton.config.load import load_config
 from baton.config.save import public_tree
 from baton.config.tree import dump_yaml
 from baton.errors import ConfigError
-
-BASE = "model: {name: m}\ndata: {train: rows.jsonl}\nrewards: [gsm8k]\n"
-
-
-@pytest.fixture
-def load(tmp_path):
-    def from_text(text="", *overrides, base=BASE, encoding="utf-8"):
-        (tmp_path / "config.yaml").write_bytes((base + text).encode(encoding))
-        return load_config(tmp_path / "config.yaml", overrides)
-
-    return from_text
 
 
 def test_an_exponent_is_a_number_wherever_it_is_typed(load):
@@ -32,6 +21,28 @@ def test_text_that_looks_like_something_else_stays_text(load):
     config = load("env: {A: 007, B: no, C: 12:30, D: 2026-01-02, E: 1, F: true}", "data.prompt_template={q} # a: b")
     assert list(config.env.values()) == ["007", "no", "12:30", "2026-01-02", "1", "true"]
     assert config.data.prompt_template == "{q} # a: b"
+
+
+@pytest.mark.parametrize("typed", ["1.10", "2024_01_10", "1e5", "no", "+7"])
+def test_a_key_that_takes_text_gets_it_as_it_was_typed(load, typed):
+    in_file = load(f"output_dir: {typed}\nmlflow: {{run_name: {typed}}}")
+    assert in_file.output_dir == in_file.mlflow.run_name == typed
+    assert (
+        in_file
+        == load("", f"output_dir={typed}", f"mlflow.run_name={typed}")
+        == load(base=dump_yaml(public_tree(in_file)))
+    )
+
+
+def test_no_is_false_for_a_chat_template_unless_it_is_quoted(load):
+    base = BASE.replace("rows.jsonl", "rows.jsonl, chat_template_kwargs: {enable_thinking: no, language: 'no'}")
+    assert load(base=base).data.chat_template_kwargs == {"enable_thinking": False, "language": "no"}
+
+
+def test_an_optional_variable_that_is_not_set_leaves_its_key_at_the_default(load, monkeypatch):
+    assert load("train: {lr: '${env:RATE?}'}") == load()
+    monkeypatch.setenv("RATE", "0.5")
+    assert load("train: {lr: '${env:RATE?}'}").train.lr == 0.5
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
@@ -66,6 +77,15 @@ def test_references_follow_overrides_and_anchors_are_not_shared(load, monkeypatc
         ("seed: 1\nseed: 2", "line 5: not valid YAML: 'seed' is given twice"),
         ("seed: [", "not valid YAML"),
         ("seed: !!python/object/apply:os.getpid []", "not valid YAML"),
+        ("seed: !!bool x", "not valid YAML"),
+        ("output_dir: dbfs:/x", "output_dir: give the path at which Databricks mounts this: /dbfs/x"),
+        (
+            "checkpoint: {dir: 'dbfs:/Volumes/a/b'}",
+            "checkpoint.dir: give the path at which Databricks mounts this: /Volumes/a/b",
+        ),
+        ("checkpoint: {dir: 's3:/bucket'}", "Start it with s3://"),
+        ("output_dir: gs:/bucket", "must be a folder on the first node"),
+        ("rollout: {environment_kind: turns}", "Set rollout.environment"),
         ("seed: ${train.stepz}\ntrain: {steps: 1}", "Did you mean 'steps'?"),
         ("seed: ${output_dir}\noutput_dir: ${seed}", "form a loop"),
         ("seed: ${env:NOT_SET_ANYWHERE}", "NOT_SET_ANYWHERE is not set"),
@@ -98,17 +118,6 @@ def test_every_problem_is_reported_at_once(load):
     assert len(refusal.value.problems) == 4
 
 
-def test_the_saved_config_loads_as_the_same_and_holds_no_secret(load, monkeypatch):
-    monkeypatch.setenv("JUDGE_TOKEN", "sk-0123456789abcdef")
-    monkeypatch.setenv("TRACKING_URI_PASSWORD", "pa55")
-    monkeypatch.setenv("HF_TOKEN", "hf_x")
-    text = "env: {HF_TOKEN: hf_x, A: '1e5', B: 'Bearer ${env:JUDGE_TOKEN}', C: '$${x}'}\nmlflow: {tracking_uri: 'postgresql://me:pa55@db/x'}"
-    config = load(text, "rewards.0.args={api_key: '${env:JUDGE_TOKEN}', think_token: </think>}")
-    saved = dump_yaml(public_tree(config))
-    assert not re.search("sk-0|pa55|hf_x", saved)
-    assert load(base=saved) == config
-
-
 @pytest.mark.parametrize(
     "path",
     sorted([*ROOT.glob("yamls/*.yaml"), *ROOT.glob("examples/*/*.yaml")]),
@@ -126,26 +135,19 @@ def test_a_job_files_parameters_are_laid_over_the_config_that_it_runs(platform, 
     assert (config.mlflow.tracking_uri, config.checkpoint.every) == ("databricks", 20)
 
 
+def test_the_job_files_keep_what_their_platforms_would_refuse_or_lose():
+    databricks, mosaic = (
+        yaml.safe_load((ROOT / f"yamls/jobs/{name}.yaml").read_text()) for name in ("databricks", "mosaicml")
+    )
+    assert databricks["environment"].keys() == {"version", "dependencies"}
+    assert databricks["parameters"]["output_dir"].startswith("/Volumes/")
+    assert all(mosaic["parameters"]["checkpoint"][key].startswith("s3://") for key in ("dir", "export_dir"))
+
+
 def test_the_config_reference_is_up_to_date():
     import runpy
 
     assert (ROOT / "docs/config.md").read_text() == runpy.run_path(str(ROOT / "docs/make_config.py"))["page"]()
-
-
-@pytest.mark.parametrize(
-    "args",
-    [
-        "{PGPASSWORD: s3cret}",
-        "{authToken: s3cret}",
-        "{password: 5353535}",
-        "{credentials: {pass: s3cret}}",
-        "{headers: {X-Signature: s3cret}}",
-        "{url: 'https://s3cret0123456789abc@host'}",
-        "{url: 'db://me:s3cret/x@host'}",
-    ],
-)
-def test_secrets_are_recognised_however_they_are_named(load, args):
-    assert not re.search("s3cret|5353535", dump_yaml(public_tree(load("", f"rewards.0.args={args}"))))
 
 
 def test_a_tilde_is_the_home_folder(load, monkeypatch):

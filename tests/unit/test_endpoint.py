@@ -2,6 +2,7 @@ import asyncio
 import json
 import subprocess
 import sys
+import tracemalloc
 import urllib.error
 import urllib.request
 
@@ -131,6 +132,37 @@ def test_malformed_oversized_and_over_long_requests_get_a_4xx_in_openais_form(wi
         i for i, (status, body) in enumerate(replies) if not (400 <= status < 500 and body["error"]["message"])
     ] == []
     assert (replies[9][1]["error"]["code"], replies[11][0]) == ("context_length_exceeded", 413)
+
+
+def with_call(arguments):
+    return {"messages": [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}]}
+
+
+@pytest.mark.parametrize(
+    "body",
+    {
+        "objects": lambda: {"messages": [{"role": "user", "content": [{}] * 2_000_000}]},
+        "fewer objects": lambda: {"messages": [{"role": "user", "content": [{}] * 90_000}]},
+        "negative ids": lambda: {"messages": HELLO, "required_prefix_token_ids": [-1] * 500_000},
+        "numbers as messages": lambda: {"messages": [0] * 200_000},
+        "strings as stops": lambda: {"messages": HELLO, "stop": [""] * 2_000_000},
+        "objects in arguments": lambda: with_call(json.dumps({"a": [{}] * 1_500_000})),
+    }.items(),
+    ids=lambda item: item[0],
+)
+def test_a_large_bad_body_is_refused_in_little_memory(with_client, body):
+    data = json.dumps(body[1](), separators=(",", ":")).encode()
+
+    async def scenario(client):
+        tracemalloc.start()
+        try:
+            return await send(client, "/v1/chat/completions", data), tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    (status, reply), peak = with_client(scenario)
+    assert (status, len(reply["error"]["message"]) < 400) == (400, True)
+    assert peak < 64 << 20
 
 
 @pytest.mark.parametrize("reply", ["Hello there", "something that the client has since edited"])

@@ -1,4 +1,5 @@
 import asyncio
+import email.utils
 import json
 import threading
 import time
@@ -101,11 +102,12 @@ def test_passing_trouble_is_retried_with_growing_pauses(monkeypatch):
         (500, "oops"),
         (429, "slow down", ("Retry-After", "30")),
         (429, "", ("Retry-After", "9999")),
+        (503, "", ("Retry-After", email.utils.formatdate(time.time() + 50, usegmt=True))),
         (200, 1),
     ]
     with serving(lambda _, count: replies[count - 1]) as (url, _):
-        assert score_all("a", scorer(url)) == [({"http": 1}, {})]
-    assert 0.5 <= pauses[0] <= 1 <= pauses[1] <= 2 and pauses[2:4] == [30, 60]
+        assert score_all("a", scorer(url, retries=5)) == [({"http": 1}, {})]
+    assert 0.5 <= pauses[0] <= 1 <= pauses[1] <= 2 and pauses[2:4] == [30, 60] and 30 < pauses[4] <= 50
 
 
 @pytest.mark.parametrize(
@@ -161,3 +163,9 @@ def test_an_unreadable_verdict_is_asked_for_again_and_is_never_zero(reply):
         ((scores, errors),) = score_all("a", judge(url))
         assert scores == {"judge": None} and "verdict" in errors["judge"]
         assert score_all("a", judge(url)) == [({"judge": 0}, {})]
+
+
+def test_a_judge_may_answer_in_content_parts():
+    reply = verdict([{"type": "thinking", "thinking": "Score: 1"}, {"type": "text", "text": "Score: 8"}])
+    with serving(lambda *_: reply) as (url, _):
+        assert score_all("a", judge(url)) == [({"judge": 0.8}, {})]

@@ -13,7 +13,7 @@ from harness import ROOT, is_running, wait_for
 from baton.config.schema import RewardConfig
 from baton.controller.tracking import legal_name
 from baton.errors import ConfigError
-from baton.rewards.answers import gsm8k
+from baton.rewards.answers import ExactMatch, gsm8k
 from baton.rewards.calling import Reward, reward_names
 from baton.rewards.pool import RewardPool
 from baton.types import Episode, GroupRequest, TokenSequence, Transcript
@@ -49,10 +49,27 @@ def test_gsm8k_agrees_with_the_authors_labels():
         ("no idea", 0, 0),
         pytest.param("9" * 10_000, 9, 0, id="huge"),
         ("3", "unknown", None),
+        ("5", "3,5", None),
+        ("0", "1 000", 0),
+        ("1000", "1\N{NO-BREAK SPACE}000", 1),
+        ("11", "1.23E+11", 0),
+        ("123,000,000,000", "1.23E+11", 1),
+        ("16", 1e16, 0),
+        ("", "", None),
+        ("nan", float("nan"), None),
     ],
 )
 def test_gsm8k_judges_the_final_number(completion, answer, score):
     assert gsm8k(completion, answer) == score
+
+
+def test_an_answer_that_cannot_be_read_for_certain_is_named_by_row(check):
+    rows = [{"prompt": "Hi", "answer": answer} for answer in ("7", "3,5", "")]
+    assert "rows 1, 2 (counting from 0): the answer is empty, or 'gsm8k'" in check(rows, rewards=["gsm8k"])[1].notes[-1]
+
+
+def test_exact_match_takes_the_integer_that_pandas_made_a_float_and_no_empty_cell():
+    assert [ExactMatch()(*pair) for pair in (("7", 7.0), ("7", "007"), ("", ""), ("None", None))] == [1, 0, None, None]
 
 
 def score_all(completions, *rewards, memory_gb=None, prompt="p", extras=None, **columns):
@@ -160,6 +177,25 @@ def test_a_failed_call_is_tried_once_more_in_a_fresh_process(tmp_path):
     assert score_all(["x"], RewardConfig(fn=flaky)) == [({"flaky": 1}, {})]
 
 
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_a_reward_may_use_a_process_pool(tmp_path, method):
+    (tmp_path / "pooled.py").write_text(
+        "import multiprocessing\n"
+        "def double(x):\n    return 2 * x\n"
+        "def score(completion):\n"
+        f"    with multiprocessing.get_context({method!r}).Pool(1) as pool:\n"
+        "        return pool.apply(double, [int(completion)])\n"
+    )
+    assert score_all(["4"], RewardConfig(fn=f"{tmp_path}/pooled.py:score", timeout=15)) == [({"score": 8}, {})]
+
+
+def test_no_is_false_for_a_parameter_that_is_a_boolean():
+    def score(strict: bool, language):
+        return float(strict is False and language == "no")
+
+    assert score_all("a", RewardConfig(fn=score, args={"strict": "no", "language": "no"})) == [({"score": 1}, {})]
+
+
 def test_async_rewards_all_run_at_once(tmp_path):
     async def meet(completion):
         (tmp_path / completion).touch()
@@ -222,6 +258,19 @@ def test_a_verl_reward_reads_verls_columns():
         {"r": 1},
         {"r": 0},
     ]
+
+
+def test_verls_extra_info_may_be_json_text_and_its_batch_rewards_get_lists():
+    def single(solution_str, extra_info):
+        return extra_info["level"]
+
+    def batch(data_sources, solution_strs, ground_truths, extra_infos):
+        assert (data_sources, extra_infos[0]["level"]) == (["sums"] * 2, 3)
+        return [float(given == truth) for given, truth in zip(solution_strs, ground_truths)]
+
+    columns = {"data_source": "sums", "reward_model": {"ground_truth": "4"}, "extra_info": '{"level": 3}'}
+    outcomes = score_all("45", RewardConfig(fn=single), RewardConfig(fn=batch), **columns)
+    assert outcomes == [({"single": 3, "batch": right}, {}) for right in (1, 0)]
 
 
 def test_a_verl_reward_is_refused_a_row_with_no_ground_truth():

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import socket
 import threading
 import time
@@ -13,10 +14,10 @@ from harness import ROOT
 from baton.config.load import load_config
 from baton.controller import run_lock
 from baton.controller.checkpoints import Checkpoint, Checkpoints
-from baton.controller.folder_checks import check_resumable
+from baton.controller.folder_checks import check_resumable, check_writable
 from baton.controller.health import Health
 from baton.controller.run_folder import RunFolder
-from baton.errors import ConfigError, WeightUpdateError
+from baton.errors import BatonError, ConfigError, WeightUpdateError
 from baton.storage import finish_interrupted_writes
 
 
@@ -24,9 +25,9 @@ def configured(folder, *overrides):
     return load_config(ROOT / "yamls/demo.yaml", [f"output_dir={folder}", *overrides])
 
 
-@pytest.fixture(params=["folder", "url"])
+@pytest.fixture(params=["folder", "s3"])
 def store(request, tmp_path):
-    url = f"memory://{tmp_path.name}" if request.param == "url" else "null"
+    url = f"{request.getfixturevalue('s3_bucket')}/{tmp_path.name}" if request.param == "s3" else "null"
     return lambda keep: Checkpoints(configured(tmp_path, f"checkpoint.dir={url}", f"checkpoint.keep={keep}"))
 
 
@@ -34,7 +35,28 @@ def save(checkpoints, step, commit=True, data=b"tensors"):
     with fsspec.open(f"{checkpoints.folder(step)}/rank-0.bin", "wb") as file:
         file.write(data)
     if commit:
-        checkpoints.commit(Checkpoint(step, 4 * step, {}))
+        return checkpoints.commit(Checkpoint(step, 4 * step, {}))
+
+
+def failing(patch, checkpoints, methods, when=lambda path: True):
+    """Makes the storage refuse some of its operations."""
+    kind = type(checkpoints._fs)
+
+    def refusing(original):
+        def method(path, *arguments, **options):
+            if when(str(path)):
+                raise OSError("the storage is away")
+            return original(path, *arguments, **options)
+
+        return method
+
+    patch.setattr(time, "sleep", lambda _: None)
+    for name in filter(lambda name: hasattr(kind, name), methods):
+        patch.setattr(checkpoints._fs, name, refusing(getattr(checkpoints._fs, name)))
+
+
+def steps_in(checkpoints):
+    return [checkpoint.step for checkpoint in checkpoints.newest_first()]
 
 
 def test_an_uncommitted_or_truncated_checkpoint_is_passed_over_with_the_reason(store):
@@ -55,6 +77,74 @@ def test_pruning_comes_after_a_commit_and_works_from_what_is_stored(store):
     for step in (3, 4):
         save(store(keep=1), step)
     assert store(keep=1)._steps() == [4]
+
+
+def test_a_checkpoint_that_cannot_be_read_is_neither_deleted_nor_passed_over(store):
+    checkpoints = store(keep=2)
+    for step in (1, 2):
+        save(checkpoints, step)
+    with pytest.MonkeyPatch.context() as patch:
+        failing(patch, checkpoints, ["cat_file"], lambda path: path.endswith("commit.json"))
+        problems = save(checkpoints, 3)
+        assert checkpoints._steps() == [3, 2, 1]
+        assert "the storage is away" in problems[0]
+        with pytest.raises(BatonError, match="cannot be read"):
+            steps_in(checkpoints)
+    assert steps_in(checkpoints) == [3, 2, 1]
+    save(checkpoints, 4)
+    assert steps_in(checkpoints) == [4, 3]
+
+
+def test_a_new_checkpoint_stands_when_an_old_one_cannot_be_deleted(store):
+    checkpoints = store(keep=1)
+    save(checkpoints, 1)
+    with pytest.MonkeyPatch.context() as patch:
+        failing(patch, checkpoints, ["rm", "rm_file"], lambda path: "step-000001" in path)
+        (problem,) = save(checkpoints, 2)
+    assert "Step 1" in problem
+    assert steps_in(checkpoints) == [2, 1]
+
+
+def test_pruning_leaves_files_that_baton_did_not_write(store):
+    checkpoints = store(keep=1)
+    save(checkpoints, 1)
+    with fsspec.open(notes := f"{checkpoints.folder(1)}/notes.txt", "w") as file:
+        file.write("mine")
+    save(checkpoints, 2)
+    assert steps_in(checkpoints) == [2]
+    with fsspec.open(notes, "r") as file:
+        assert file.read() == "mine"
+
+
+@pytest.mark.parametrize(
+    ("folder", "message"),
+    [
+        ("{tmp}/session/runtime_resources/working_dir_files/_ray_pkg_1/runs/a", "Ray's temporary copy"),
+        pytest.param(
+            "/Volumes/a/b",
+            "/Volumes is not mounted",
+            marks=pytest.mark.skipif(os.path.isdir("/Volumes"), reason="it is"),
+        ),
+    ],
+)
+def test_a_folder_that_would_go_with_the_job_is_refused(tmp_path, folder, message):
+    folder = folder.format(tmp=tmp_path)
+    for config in (configured(folder), configured(tmp_path, f"checkpoint.dir={folder}")):
+        with pytest.raises(ConfigError, match=message):
+            check_writable(config)
+
+
+def test_a_copy_of_a_run_folder_does_not_prune_the_originals_checkpoints(tmp_path):
+    original = configured(tmp_path / "a", shared := f"checkpoint.dir={tmp_path}/shared")
+    (tmp_path / "a").mkdir()
+    RunFolder(original).update_state(identity={})
+    save(Checkpoints(original), 1, commit=False)
+    Checkpoints(original).commit(Checkpoint(1, 4, {}, original.output_dir))
+    shutil.copytree(tmp_path / "a", tmp_path / "b")
+    with pytest.raises(ConfigError, match="holds the checkpoints of the run in"):
+        check_resumable(configured(tmp_path / "b", shared), {})
+    shutil.rmtree(tmp_path / "a")  # which makes it a move
+    assert check_resumable(configured(tmp_path / "b", shared), {}).step == 1
 
 
 def test_a_checkpoint_from_a_later_format_is_refused(tmp_path):

@@ -6,6 +6,7 @@ import asyncio
 import time
 from typing import TYPE_CHECKING, Any
 
+from baton.actors.rollout import user_calls
 from baton.actors.rollout.outbox import News, Outbox
 from baton.actors.rollout.reward_actor import RewardActors
 from baton.actors.worker import Setup, Worker
@@ -86,6 +87,9 @@ class RolloutActor(Worker):
         if work != self._progress[0] or not counters["requests"]:
             self._progress = work, time.monotonic()
         return time.monotonic() - self._progress[1]
+
+    def blocked_by(self) -> str | None:
+        return user_calls.blocked_by()
 
     async def close(self) -> None:
         if self._engine is not None:

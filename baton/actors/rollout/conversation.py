@@ -26,7 +26,7 @@ class Conversation:
         self._started = 0
         self.temperature = temperature
         self.turns: list[Turn] = []
-        self.requests = 0  # an agent's, each of which counts as a turn
+        self.requests = 0  # the replies that an agent has asked for, each of which counts as a turn
         self.ending: str | None = None  # set when an agent runs into a limit
         self.engine_error: EngineError | None = None
 
@@ -63,9 +63,10 @@ class Conversation:
         stopped = tokens[-1].id in chat.stop_ids
         ids = [token.id for token in (tokens[:-1] if stopped else tokens)]
         text = _before_stop(chat.decode(ids, special=False), stop)
-        parsed = Parsed(text)
+        parsed, opened = Parsed(text), chat.thinking.opened_by(context.ids)
         if may_call:  # some models write a call's tags as special tokens
-            parsed = parse_calls(_before_stop(chat.decode(ids), stop), tools.form, context.schemas)
+            whole = _before_stop(chat.decode(ids), stop)
+            parsed = parse_calls(whole, tools.form, context.schemas, chat.thinking.pairs, opened)
         message: Message = {"role": "assistant", "content": parsed.content if parsed.calls else text}
         if parsed.calls:
             message["tool_calls"] = [
@@ -73,7 +74,8 @@ class Conversation:
                 for i, (name, arguments) in enumerate(parsed.calls)
             ]
         cut_off = not stopped and not any(marker in reader.text for marker in stop)
-        self.turns.append(Turn(context, tokens, message, cut_off, parsed.problem))
+        shown = _before_stop(chat.thinking.for_rewards(ids, opened), stop)
+        self.turns.append(Turn(context, tokens, message, cut_off, shown, parsed.problem))
         return self.turns[-1]
 
     def sequences(self) -> list[TokenSequence]:

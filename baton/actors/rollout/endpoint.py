@@ -126,6 +126,8 @@ class Endpoint:
         if max(request.required_prefix_token_ids or [0]) >= vocabulary:
             raise ApiError(f"Token ids must be below {vocabulary}.", "required_prefix_token_ids")
         try:
+            if len(request.required_prefix_token_ids or []) > (limit := self._prompter.chat.max_context):
+                raise ContextFull(f"required_prefix_token_ids is longer than the context, which holds {limit}.")
             yield
         except ContextFull as error:
             if episode:
@@ -134,10 +136,12 @@ class Endpoint:
         except Exception as error:  # a chat template raises whatever it likes at messages that it cannot take
             raise ApiError(f"The messages cannot be made into a prompt. {one_line(error)}", "messages") from None
 
-    def _count_turn(self, episode: Conversation, context: Context) -> None:
+    def _count_turn(self, episode: Conversation, context: Context, replies: int) -> None:
         rollout, roles = self._config.rollout, [message["role"] for message in context.messages]
         observations = context.messages[len(roles) - roles[::-1].index("assistant") :] if "assistant" in roles else []
-        if episode.requests >= rollout.max_turns:
+        if replies > rollout.max_turns:  # no episode could allow it, so it is the agent's mistake and not an ending
+            raise ApiError(f"Each of the n replies is a turn, and rollout.max_turns is {rollout.max_turns}.", "n")
+        if episode.requests + replies > rollout.max_turns:
             episode.ending = "max_turns"
             raise ApiError(f"This episode has had its rollout.max_turns ({rollout.max_turns}).", code="max_turns")
         if episode.turns and self._prompter.too_long(observations, rollout.max_observation_tokens):
@@ -145,7 +149,7 @@ class Endpoint:
             raise ApiError(
                 "The new messages exceed rollout.max_observation_tokens.", "messages", code="long_observation"
             )
-        episode.requests += 1
+        episode.requests += replies
         episode.ending = None
 
     async def _chat(self, http: Request) -> Response:
@@ -159,7 +163,7 @@ class Endpoint:
             raise ApiError("The prompt is empty.", "messages")
         limit = request.max_completion_tokens or request.max_tokens or rollout.max_new_tokens
         if episode:  # its seed is the run's: an agent's own would make a whole group identical
-            self._count_turn(episode, context)
+            self._count_turn(episode, context, request.n or 1)
             limit = min(limit, rollout.max_new_tokens)
         seed = secrets.randbits(63) if request.seed is None else request.seed % 2**64
         talk = episode or Conversation(self._engine, self._prompter, (seed,), rollout.temperature, keep_cache=True)

@@ -10,13 +10,15 @@ from pydantic import BaseModel, Field
 
 from baton.actors.rollout.engine import Token
 from baton.actors.rollout.prompting import Turn
-from baton.actors.rollout.tool_calls import read_json
+from baton.strict_json import check_size, read_json
 from baton.types import Message
 
 if TYPE_CHECKING:
     from baton.chat import ChatFormat
 
 _StopText = Annotated[str, Field(min_length=1, max_length=256)]
+_T = TypeVar("_T")
+_List = Annotated[list[_T], Field(fail_fast=True)]  # or each bad item of a long list would get an error of its own
 
 # Fields that would change the distribution, each with the values that leave it alone. The first is the right one.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
@@ -59,8 +61,8 @@ class _Call(BaseModel):
 
 class _Message(BaseModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: list[_Part] | str | None = None
-    tool_calls: list[_Call] | None = None
+    content: _List[_Part] | str | None = None
+    tool_calls: _List[_Call] | None = None
     tool_call_id: str | None = None
     name: str | None = None
     reasoning_content: str | None = None
@@ -83,10 +85,18 @@ class _Message(BaseModel):
 class PromptRequest(BaseModel):
     model_config = pydantic.ConfigDict(extra="allow")
 
-    messages: list[_Message] = Field([], max_length=10_000)
-    tools: list[dict[str, Any]] | None = Field(None, max_length=1024)
+    messages: _List[_Message] = Field([], max_length=10_000)
+    tools: _List[dict[str, Any]] | None = Field(None, max_length=1024)
     chat_template_kwargs: dict[str, Any] | None = None
-    required_prefix_token_ids: list[Annotated[int, Field(ge=0, strict=True)]] | None = None
+    required_prefix_token_ids: _List[Annotated[int, Field(ge=0, strict=True)]] | None = None
+
+    @pydantic.field_validator("messages")
+    @classmethod
+    def _limit_arguments(cls, messages: list[_Message]) -> list[_Message]:
+        """The calls' arguments are JSON inside JSON, and have the same limits as the body, taken together."""
+        given = [call.function.arguments for message in messages for call in message.tool_calls or []]
+        check_size("".join(text for text in given if isinstance(text, str)).encode())
+        return messages
 
     @pydantic.field_validator("tools")
     @classmethod
@@ -117,13 +127,13 @@ class _StreamOptions(BaseModel):
 
 
 class ChatRequest(PromptRequest):
-    messages: list[_Message] = Field(min_length=1, max_length=10_000)
+    messages: _List[_Message] = Field(min_length=1, max_length=10_000)
     n: int | None = Field(None, ge=1, le=128)
     max_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)
     temperature: float | None = None
     seed: int | None = None
-    stop: _StopText | Annotated[list[_StopText], Field(max_length=16)] | None = None
+    stop: _StopText | Annotated[_List[_StopText], Field(max_length=16)] | None = None
     stream: bool | None = None
     stream_options: _StreamOptions | None = None
     logprobs: bool | None = None
@@ -147,10 +157,10 @@ R = TypeVar("R", bound=PromptRequest)
 
 def parse_request(kind: type[R], body: bytes) -> R:
     try:
-        return kind.model_validate(read_json(body.decode()))
+        return kind.model_validate(read_json(body))
     except pydantic.ValidationError as error:
         first = error.errors()[0]
-        where = ".".join(str(part) for part in first["loc"] if "[" not in str(part))
+        where = ".".join(str(part) for part in first["loc"] if "[" not in str(part))[:200]
         raise ApiError(f"{where or 'The body'}: {first['msg']}.", where or None) from None
     except (ValueError, RecursionError) as error:
         raise ApiError(f"The body is not valid JSON: {error}") from None

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from baton.chat import ChatFormat
 
 _MAX_CHARACTERS_PER_TOKEN = 64
+_ALWAYS_TOKENISED = 100_000  # tokens
+_PIECE = 1 << 16  # characters
 
 
 class ContextFull(Exception):
@@ -43,6 +45,7 @@ class Turn:
     tokens: list[Token]
     message: Message
     cut_off: bool
+    text: str  # the whole reply as rewards see it, tool calls included
     problem: str | None = None  # with a malformed tool call
 
     @property
@@ -93,9 +96,18 @@ class Prompter:
             return False
         return len(text) > _MAX_CHARACTERS_PER_TOKEN * limit or len(self.chat.encode(text, start=False)) > limit
 
+    def ends_a_turn(self, text: str) -> bool:
+        return self._stop_pattern.search(text) is not None
+
     def _refuse_huge(self, text: str) -> None:
         if len(text) > _MAX_CHARACTERS_PER_TOKEN * self.chat.max_context:
             raise ContextFull(f"The prompt has {len(text):,} characters, far more than fit in the context.")
+        # Tokenising takes over a hundred bytes of memory for each character, so long text is first counted in pieces.
+        most, count = max(2 * self.chat.max_context, _ALWAYS_TOKENISED), 0
+        for start in range(0, len(text) if len(text.encode()) > most else 0, _PIECE):
+            count += len(self.chat.encode(text[start : start + _PIECE], start=False))
+            if count > most:
+                raise ContextFull(f"The prompt has over {most:,} tokens, far more than fit in the context.")
 
     def _join(self, kept: list[int], rest: str) -> list[int]:
         """`rest` starts where a reply's text ends, so with the end-of-turn token that `kept` may already have."""

@@ -20,15 +20,26 @@ class Task:
         self.chooses = isinstance(config.environment, dict)
         self.environments: dict[str, Any] = {}  # each is a ToolEnvironment, or a class with step(reply)
         self._askers = {"rollout.agent": Parameters(self.agent)} if self.agent else {}  # by config key
+        self.notes: list[str] = []
         named = config.environment if isinstance(config.environment, dict) else {"": config.environment}
         for name, code in named.items():
             if code is not None:
                 key = f"rollout.environment.{name}".rstrip(".")
-                self.environments[name] = self._open(user_code.load(code, key), key, config)
+                kind = config.environment_kind
+                kind = kind.get(name) if isinstance(kind, dict) else kind
+                self.environments[name] = self._open(user_code.load(code, key), key, kind, config)
         self._offered = ["row", "prompt", *(["base_url", "model", "api_key", "messages"] if self.agent else [])]
 
-    def _open(self, found: Any, key: str, config: RolloutConfig) -> Any:
-        if takes_turns(found):
+    def _open(self, found: Any, key: str, kind: str | None, config: RolloutConfig) -> Any:
+        has_step = isinstance(found, type) and hasattr(found, "step")
+        if kind == "turns" and not has_step:
+            raise ConfigError(f"{key}: rollout.environment_kind is turns, which needs a class with step(reply).")
+        if kind is None:
+            kind = "turns" if takes_turns(found) else "tools"
+            if has_step and "reply" not in Parameters(found.step).names:
+                taken = "gets each reply" if kind == "turns" else "is a tool"
+                self.notes.append(f"{key}: taking it that `step` {taken}. To choose, set rollout.environment_kind.")
+        if kind == "turns":
             askers = {key: Parameters(found)}
             if hasattr(found, "reset"):
                 askers[f"{key}.reset"] = Parameters(found.reset, skip_self=True)
@@ -44,6 +55,11 @@ class Task:
     def toolbox_for(self, row: dict[str, Any]) -> Toolbox:
         environment = self.environment_for(row)
         return environment.toolbox if isinstance(environment, ToolEnvironment) else self._toolbox
+
+    def schemas_for(self, row: dict[str, Any], listed: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """What the model is shown: the run's tools, and those `listed` in the row. Of two alike, the row's."""
+        schemas = [*self.toolbox_for(row).schemas, *listed]
+        return list({schema["function"]["name"]: schema for schema in schemas}.values())
 
     @property
     def required_columns(self) -> list[str]:

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import json
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
+from baton.strict_json import read_json
+from baton.thinking import COMMON_MARKS, skip_thinking
 from baton.types import Message
 
 if TYPE_CHECKING:
@@ -17,7 +20,6 @@ Form = Literal["hermes", "xml", "llama3"]
 Schemas = list[dict[str, Any]]
 
 _OPEN, _CLOSE, _PYTHON_TAG = "<tool_call>", "</tool_call>", "<|python_tag|>"
-_MAX_NESTING = 64
 _INSTRUCTIONS = (
     "You can call these functions:\n{schemas}\n"
     'To call one, reply with <tool_call>{{"name": "function name", "arguments": {{"parameter": "value"}}}}</tool_call>'
@@ -31,37 +33,29 @@ class Parsed:
     problem: str | None = None  # why what looks like a call is not one; `content` is then the whole reply
 
 
-def parse_calls(text: str, form: Form, schemas: Schemas) -> Parsed:
-    """Never raises. A call inside the model's reasoning is only talk."""
-    thought, end, answer = text.rpartition("</think>")
+def parse_calls(
+    text: str, form: Form, schemas: Schemas, marks: Mapping[str, str] = COMMON_MARKS, opened: str = ""
+) -> Parsed:
+    """Never raises. A call inside the model's thinking is only talk, even if the thinking never closes.
+
+    `opened` is the mark with which the prompt has opened the thinking, if it has.
+    """
+    start = skip_thinking(opened + text, "{" if form == "llama3" else _OPEN, marks) - len(opened)
+    content, answer, calls = text[:start], text[start:], []
     try:
         if form == "llama3":
             bare = answer.strip().removeprefix(_PYTHON_TAG).strip()
             looks_like_call = bare.startswith("{") and '"name"' in bare and re.search('"(parameters|arguments)"', bare)
             if not looks_like_call and _PYTHON_TAG not in answer:
                 return Parsed(text)
-            return Parsed(thought + end, [_json_call(bare)])
-        content, calls = thought + end, []
-        while _OPEN in answer:
-            before, _, answer = answer.partition(_OPEN)
-            content += before
+            return Parsed(content, [_json_call(bare)])
+        while (at := answer.find(_OPEN, skip_thinking(answer, _OPEN, marks))) >= 0:
+            content, answer = content + answer[:at], answer[at + len(_OPEN) :]
             call, answer = _xml_call(answer, schemas) if form == "xml" else _hermes_call(answer)
             calls.append(call)
         return Parsed((content + answer).rstrip(), calls) if calls else Parsed(text)
     except (ValueError, RecursionError) as error:
         return Parsed(text, problem=f"The tool call is malformed: {error}")
-
-
-def read_json(text: str) -> Any:
-    """Strict JSON, which can be written out again and tokenised."""
-    value = json.loads(text)
-    json.dumps(value, allow_nan=False, ensure_ascii=False).encode()
-    level = [value]
-    for _ in range(_MAX_NESTING):
-        level = [v for x in level if isinstance(x, dict | list) for v in (x.values() if isinstance(x, dict) else x)]
-    if level:
-        raise ValueError(f"JSON may nest at most {_MAX_NESTING} levels")
-    return value
 
 
 def _json_call(text: str) -> tuple[str, dict[str, Any]]:

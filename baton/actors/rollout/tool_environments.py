@@ -12,7 +12,7 @@ from baton.user_code import Parameters, user_traceback
 
 
 def takes_turns(found: Any) -> bool:
-    """Whether it is Baton's own kind of environment. One of TRL's may have a tool that is called `step`."""
+    """A guess at whether it is Baton's own kind of environment. One of TRL's may have a tool that is called `step`."""
     if not isinstance(found, type) or not (step := getattr(found, "step", None)):
         return False
     documented = "Args:" in (inspect.getdoc(step) or "")

@@ -15,6 +15,7 @@ from baton import user_code
 from baton.actors.rollout.user_calls import UserThread
 from baton.config.keys import Code
 from baton.errors import ConfigError, one_line
+from baton.messages import is_content_parts, text_of_parts
 
 
 @dataclass
@@ -46,8 +47,10 @@ class Toolbox:
         schema = {"name": name, "description": description, "parameters": parameters}
         self.schemas.append({"type": "function", "function": schema})
 
-    async def call(self, name: str, arguments: dict[str, Any], owner: Owner | None = None) -> tuple[str, bool]:
-        """The text for the model, and whether the call failed."""
+    async def call(
+        self, name: str, arguments: dict[str, Any], owner: Owner | None = None, failures: dict[str, str] | None = None
+    ) -> tuple[str, bool]:
+        """The text for the model, and whether the call failed. If the tool itself failed, `failures` is told how."""
         if name not in self._tools:
             return f"Error: there is no tool '{name}'. The tools are: {', '.join(self._tools)}.", True
         function, model = self._tools[name]
@@ -65,15 +68,26 @@ class Toolbox:
                         result = await owner.thread.call(getattr(owner.instance, name), **given)
                     else:
                         result = await thread.call(function, **given)
-            text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
-            return text.encode(errors="replace").decode(), False
+            return _as_text(result).encode(errors="replace").decode(), False
         except Exception as error:
             if owner and function is None and limit.expired():
                 owner.sound = False
-            return (
-                f"Error: timed out after {self._timeout:g} s." if limit.expired() else f"Error: {one_line(error)}",
-                True,
-            )
+            if failures is not None:
+                overran = f"It ran past rollout.tool_timeout ({self._timeout:g} s)."
+                failures.setdefault(name, overran if limit.expired() else _explained(error))
+            reason = f"timed out after {self._timeout:g} s." if limit.expired() else one_line(error)
+            return f"Error: {reason}", True
+
+
+def _as_text(result: Any) -> str:
+    if is_content_parts(result):
+        return text_of_parts(result, gap="")
+    return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
+
+
+def _explained(error: Exception) -> str:
+    advice = "\nTools do not run on the main thread. Remove the alarm, and set rollout.tool_timeout instead."
+    return user_code.user_traceback(error) + advice * ("signal only works in main thread" in str(error))
 
 
 def _describe(function: Callable[..., Any], skip_self: bool) -> tuple[str, Any]:

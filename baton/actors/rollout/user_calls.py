@@ -6,10 +6,9 @@ import queue
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from functools import cache
 from typing import Any
 
-from baton.user_code import is_async
+from baton.user_code import is_async, name_of
 
 
 class UserThread:
@@ -42,7 +41,7 @@ class UserThread:
             self._calls.put((future, lambda: function(*args, **kwargs)))
             result = await asyncio.wrap_future(future)
         if inspect.isawaitable(result):
-            return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(_contained(result), _user_loop()))
+            return await _free_loop().run(result, name_of(function))
         return result
 
 
@@ -74,9 +73,46 @@ def _ordinary(error: BaseException) -> Exception:
     return RuntimeError(f"{error!r} was raised").with_traceback(error.__traceback__)
 
 
-@cache
-def _user_loop() -> asyncio.AbstractEventLoop:
-    """One loop for all of the user's coroutines, so that they can share clients and locks."""
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, daemon=True).start()
-    return loop
+class _UserLoop:
+    """An event loop for the user's coroutines, on a thread of its own."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.new_event_loop()
+        self._overran: asyncio.Task[Any] | None = None  # a call that held the thread when it was given up on
+        threading.Thread(target=self._loop.run_forever, daemon=True).start()
+
+    async def run(self, awaitable: Any, name: str) -> Any:
+        tasks = []
+
+        async def named() -> Any:
+            task = asyncio.current_task()
+            assert task is not None
+            task.set_name(name)
+            tasks.append(task)
+            return await _contained(awaitable)
+
+        try:
+            return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(named(), self._loop))
+        except asyncio.CancelledError:
+            if (running := asyncio.current_task(self._loop)) in tasks:
+                self._overran = running
+            raise
+
+    def blocked_by(self) -> str | None:
+        running = asyncio.current_task(self._loop)
+        return running.get_name() if running is not None and running is self._overran else None
+
+
+_loops: list[_UserLoop] = []
+
+
+def _free_loop() -> _UserLoop:
+    """Coroutines share one loop, so that they can share clients and locks. Another stands in while it is blocked."""
+    if all(loop.blocked_by() for loop in _loops):
+        _loops.append(_UserLoop())
+    return next((loop for loop in _loops if not loop.blocked_by()), _loops[-1])
+
+
+def blocked_by() -> str | None:
+    """The name of an async function that is past its time limit and still has not awaited, if there is one."""
+    return next(filter(None, (loop.blocked_by() for loop in _loops)), None)

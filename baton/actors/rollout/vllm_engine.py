@@ -37,7 +37,7 @@ class VllmEngine:
         from vllm.v1.engine.async_llm import AsyncLLM
 
         self.ranks = rollout.tensor_parallel * rollout.pipeline_parallel
-        defaults: dict[str, Any] = {"enable_prefix_caching": True}
+        defaults: dict[str, Any] = {"enable_prefix_caching": True, "revision": config.model.revision}
         if not on_gpu:  # there, a seeded request whose prompt is prefilled in chunks crashes vLLM
             defaults |= {
                 "enforce_eager": True,

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import ray
 
 from baton.actors.worker import Setup, Worker, on_node
+from baton.errors import ConfigError, DamagedCheckpoint
 from baton.storage import replace_file
 from baton.types import Batch, Receipt, StepResult, Transcript, fetch
 
@@ -107,24 +108,24 @@ class TrainActor(Worker):
 
         return await self._work(lambda: save_tensors(self._learner.tensors(), folder, self._beat))
 
-    async def load(self, folder: str) -> str | None:
+    async def load(self, folder: str) -> None:
         from baton.actors.train.shard_files import load_tensors
 
-        return await self._work(lambda: load_tensors(self._learner.tensors(), folder, self._beat))
+        if damage := await self._work(lambda: load_tensors(self._learner.tensors(), folder, self._beat)):
+            raise DamagedCheckpoint(damage)
 
-    async def export(self, folder: Path, node: str) -> None:
-        """Writes the model into `folder` on the Ray node `node`."""
+    async def export(self, folder: Path, node: str) -> str | None:
+        """Writes the model into `folder` on the Ray node `node`. Returns why it could not, if so."""
         from baton.actors.train.export import model_files
 
-        def write() -> None:
+        def write() -> str | None:
+            problem = None
             for name, data in model_files(self._backend, leader=self._rank == 0):
-                if node == ray.get_runtime_context().get_node_id():
-                    replace_file(folder / name, data)
-                else:
-                    on_node(replace_file, node).remote(folder / name, data).future().result()
+                problem = problem or _write_on(node, folder / name, data)  # the other ranks need this one to go on
                 self._beat()
+            return problem
 
-        await self._work(write)
+        return await self._work(write)
 
     def _beat(self) -> None:
         self._last_beat = time.monotonic()
@@ -170,6 +171,8 @@ class TrainActor(Worker):
             self._backend = open_backend(config, self.device)
             self._backend.before_pass = self._before_pass
             self._learner = Learner(config, self._backend)
+        if not self._backend.weights_are_finite():
+            raise ConfigError(f"model.name: {config.model.name} has weights that are not finite.")
         self._release_memory()
 
     def _release_memory(self) -> None:
@@ -177,3 +180,13 @@ class TrainActor(Worker):
             import torch
 
             torch.cuda.empty_cache()
+
+
+def _write_on(node: str, path: Path, data: bytes) -> str | None:
+    if node != ray.get_runtime_context().get_node_id():
+        return on_node(_write_on, node).remote(node, path, data).future().result()
+    try:
+        replace_file(path, data)
+    except OSError as error:
+        return error.strerror or str(error)
+    return None

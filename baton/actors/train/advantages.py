@@ -20,6 +20,8 @@ def weighted_rewards(episodes: Sequence[Episode], weights: Mapping[str, float]) 
         terms = [score * weights.get(name, 1.0) for name, score in episode.scores.items() if score is not None]
         if terms and episode.error is None:
             rewards[i] = sum(terms)
+        elif episode.error_reward is not None:
+            rewards[i] = episode.error_reward
     return rewards
 
 

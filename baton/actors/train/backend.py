@@ -101,6 +101,11 @@ class Backend(ABC):
                 tensors |= {f"optimizer/{name}/{part}": tensor for part, tensor in state.items()}
         return tensors
 
+    def weights_are_finite(self) -> bool:
+        """A sum is not finite if any of its terms is not, and takes one pass with no copy."""
+        shards = [local(parameter.detach()) for parameter in self.trained().values()]
+        return math.isfinite(all_reduce(torch.stack([shard.sum() for shard in shards]).double().sum()))
+
     def make_optimizer(self) -> torch.optim.Optimizer:
         train, parameters = self.config.train, list(self.trained().values())
         if train.optimizer == "sgd":  # its fused form does not take sharded tensors

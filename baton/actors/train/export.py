@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import copy
+import inspect
 import json
 from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 import torch
@@ -60,5 +63,18 @@ def model_files(backend: Backend, leader: bool) -> Iterator[tuple[str, bytes]]:
         )
     config = copy.deepcopy(model.config)
     config.dtype, config.architectures = torch.float32, [type(model).__name__]
-    yield "generation_config.json", model.generation_config.to_json_string().encode()
+    if model.get_output_embeddings().weight is not model.get_input_embeddings().weight:
+        config.tie_word_embeddings = False  # transformers overlooks a wrong value here, and vLLM would drop the head
+    yield from _own_code(model)
     yield "config.json", config.to_json_string().encode()
+
+
+def _own_code(model: Any) -> Iterator[tuple[str, bytes]]:
+    """The Python files of a model that was loaded with `trust_remote_code`."""
+    from transformers.dynamic_module_utils import get_relative_import_files
+
+    own = [kind for kind in (type(model), type(model.config)) if kind.__module__.startswith("transformers_modules.")]
+    files = {inspect.getfile(kind) for kind in own}
+    files.update(imported for file in list(files) for imported in get_relative_import_files(file))
+    for file in map(Path, sorted(files)):
+        yield file.name, file.read_bytes()

@@ -21,6 +21,7 @@ from baton.actors.train.recipe import Recipe
 from baton.actors.train.sharding import all_reduce, load_policy, place
 from baton.actors.train.share import Fetch, Share
 from baton.config.schema import Config
+from baton.errors import BatonError
 from baton.rewards.calling import reward_weights
 from baton.types import Episode, Metrics, StepResult
 
@@ -90,6 +91,11 @@ class Learner:
         if settings.kl_target:
             metrics["kl_coef"] = kl_coef
             self._adapt_kl_coef(metrics["kl"] / settings.kl_target)
+        if not all(model.weights_are_finite() for model in (self._backend, self._critic) if model):
+            raise BatonError(
+                f"Step {step} made weights that are not finite. They were not sent, saved or exported. Lower train.lr "
+                "or train.weight_decay and run again, which goes on from the last checkpoint."
+            )
         self.updating = False
         metrics |= self._sizes(share, episodes, rewards) | {"tokens/in_loss": int(lengths[counted].sum())}
         return StepResult(metrics, [None if math.isnan(r) else r for r in rewards.tolist()], advantages.tolist())
@@ -129,7 +135,10 @@ class Learner:
         return np.concatenate([[], *(self._recipe.advantage(token_rewards=r, values=v) for r, v in episodes)])
 
     def _update(self, objective: Objective, share: Share, trained: list[list[int]], step: int) -> Metrics:
-        """The mean over the step's updates of what each reports."""
+        """The mean over the step's updates of what each reports.
+
+        An update's passes show how far the earlier ones have moved the policy, so a single update has no `step_kl`.
+        """
         updates: list[Metrics] = []
         tally: Metrics = {}
         limit = self._settings.max_step_kl or math.inf
@@ -146,9 +155,12 @@ class Learner:
                 break
             updates.append(reported | tally)
             self.updating = True
-        metrics = {"loss": 0.0, "grad_norm": 0.0, "lr": 0.0, "step_kl": 0.0, "clipped": 0.0}
+        metrics = {"loss": 0.0, "grad_norm": 0.0, "lr": 0.0, "clipped": 0.0}
         for name in dict.fromkeys(name for update in updates for name in update):
             metrics[name] = float(np.mean([update[name] for update in updates if name in update]))
+        metrics.pop("step_kl", None)
+        if any(trained) and len(minibatches) * self._settings.epochs > 1:
+            metrics["step_kl"] = tally["step_kl"]
         skipped = not updates or not math.isfinite(metrics["grad_norm"])
         return metrics | {"updates": len(updates), "update/skipped": float(skipped)}
 

@@ -26,6 +26,7 @@ def add_adapters(model: Any, blocks: Sequence[torch.nn.Module], config: Config) 
         target_modules=target_names(model, blocks, config.lora.targets),
         task_type="CAUSAL_LM",
         base_model_name_or_path=config.model.name,
+        revision=config.model.revision,
     )
     with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft sets it for each layer

@@ -19,27 +19,36 @@ from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, TensorPr
 from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
-from baton.storage import durable_file
+from baton.errors import DamagedCheckpoint, StorageError, one_line
+from baton.storage import durable_file, make_folder, with_retries
 
 INDEX = "tensors.json"
 
 
 def save_tensors(tensors: dict[str, torch.Tensor], folder: str, beat: Callable[[], None]) -> str | None:
     """Collective. Returns what went wrong, on every rank, if any rank failed."""
-    return _run(dcp.save, tensors, storage_writer=_Writer(folder, beat))
+    failures = _run(dcp.save, tensors, storage_writer=_Writer(folder, beat))
+    return str(failures[0]) if failures else None
 
 
 def load_tensors(tensors: dict[str, torch.Tensor], folder: str, beat: Callable[[], None]) -> str | None:
-    """Fills in `tensors`, however they were sharded when saved. Otherwise as `save_tensors`."""
-    return _run(dcp.load, tensors, storage_reader=_Reader(folder, beat))
+    """Fills in `tensors`, however they were sharded when saved. Collective.
+
+    Returns what is wrong with the checkpoint, if anything. Raises StorageError if it could not be read.
+    """
+    failures = _run(dcp.load, tensors, storage_reader=_Reader(folder, beat))
+    for failure in failures:
+        if not isinstance(failure, DamagedCheckpoint):
+            raise StorageError(one_line(failure))
+    return str(failures[0]) if failures else None
 
 
-def _run(action: Callable[..., Any], tensors: dict[str, torch.Tensor], **storage: Any) -> str | None:
+def _run(action: Callable[..., Any], tensors: dict[str, torch.Tensor], **storage: Any) -> list[BaseException]:
     try:
         action(tensors, no_dist=not dist.is_initialized(), **storage)
     except dcp.CheckpointException as error:
-        return str(next(iter(error.failures.values()))[0])
-    return None
+        return [failure for failure, _ in error.failures.values()]
+    return []
 
 
 def _done(value: Any) -> Future[Any]:
@@ -71,7 +80,7 @@ class _Folder:
 
 class _Writer(_Folder, dcp.StorageWriter):
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
-        self._fs.makedirs(self._path, exist_ok=True)
+        make_folder(self._fs, self._path)
 
     def write_data(self, plan: Any, planner: Any) -> Future[Any]:
         name, results, start = f"rank-{dist.get_rank() if dist.is_initialized() else 0}.bin", [], 0
@@ -102,7 +111,14 @@ class _Reader(_Folder, dcp.StorageReader):
         pass
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
-        self._index = json.loads(self._fs.cat_file(f"{self._path}/{INDEX}"))
+        data = with_retries(self._fs.cat_file, f"{self._path}/{INDEX}")
+        try:
+            self._index = json.loads(data)
+            return self._metadata()
+        except (ValueError, LookupError, AttributeError, TypeError):
+            raise DamagedCheckpoint(f"{INDEX} is damaged") from None
+
+    def _metadata(self) -> Any:
         return dcp.Metadata(
             {
                 name: TensorStorageMetadata(
@@ -119,10 +135,13 @@ class _Reader(_Folder, dcp.StorageReader):
             entry = self._index[item.storage_index.fqn]
             chunk = entry["chunks"][item.storage_index.index]
             tensor = torch.empty(chunk["shape"], dtype=getattr(torch, entry["dtype"]))
-            data = self._fs.cat_file(f"{self._path}/{chunk['file']}", chunk["start"], chunk["start"] + tensor.nbytes)
+            span = {"start": chunk["start"], "end": chunk["start"] + tensor.nbytes}
+            data = with_retries(self._fs.cat_file, f"{self._path}/{chunk['file']}", **span)
             if zlib.crc32(data) != chunk["crc32"]:
-                raise OSError(f"{chunk['file']} is damaged at {item.storage_index.fqn}")
+                raise DamagedCheckpoint(f"{chunk['file']} is damaged at {item.storage_index.fqn}")
             tensor.flatten().view(torch.uint8).numpy().data[:] = data
+            if item.storage_index.fqn.startswith("model/") and not tensor.isfinite().all():
+                raise DamagedCheckpoint(f"{item.storage_index.fqn} is not finite")
             part = tuple(slice(start, start + length) for start, length in zip(item.storage_offsets, item.lengths))
             target = planner.resolve_tensor(item).detach()
             planner.commit_tensor(item, target.copy_(tensor[part]))

@@ -1,0 +1,29 @@
+"""Loading a pretrained model with none of its weights left random."""
+
+from collections.abc import Collection
+from typing import Any
+
+from baton.errors import ConfigError
+
+
+def load_whole(kind: Any, name: str, key: str, **options: Any) -> tuple[Any, list[str]]:
+    """`kind.from_pretrained`, which by itself only warns of a tensor that the files lack. `key` is for errors.
+
+    Returns the model, and the names of the tensors in the files that it has no use for.
+    """
+    model, found = kind.from_pretrained(name, output_loading_info=True, ignore_mismatched_sizes=True, **options)
+    missing, unused = found["missing_keys"], sorted(found["unexpected_keys"])
+    if misshapen := [entry[0] for entry in found["mismatched_keys"]]:
+        raise ConfigError(f"{key}: in {name}, {some_of(misshapen)} do not have the shapes that config.json gives.")
+    if missing:
+        prefixes = (other.removesuffix(lacking) for lacking in sorted(missing)[:1] for other in unused)
+        prefix = next((start for start in prefixes if start.endswith(".")), None)
+        advice = f" They are there with the prefix '{prefix}'. Save the model again without it." if prefix else ""
+        others = f" The files have {some_of(unused)} instead." if unused and not prefix else ""
+        raise ConfigError(f"{key}: {name} lacks {some_of(missing)}, which would be left random.{advice}{others}")
+    return model, unused
+
+
+def some_of(names: Collection[str]) -> str:
+    more = f" and {len(names) - 3:,} more" if len(names) > 3 else ""
+    return f"the tensor{'s' * (len(names) > 1)} {', '.join(sorted(names)[:3])}{more}"

@@ -1,0 +1,66 @@
+"""The tracker, on a real MLflow store."""
+
+import shutil
+
+import mlflow
+import pytest
+from mlflow.exceptions import RestException
+
+from baton.controller import tracking
+from baton.controller.run_folder import RunFolder
+
+
+@pytest.fixture(scope="module")
+def client(tmp_path_factory):
+    return mlflow.MlflowClient(f"sqlite:///{tmp_path_factory.mktemp('store')}/mlflow.db")
+
+
+@pytest.fixture
+def track(load, client, monkeypatch):
+    """track(folder) opens a tracker. Returns it, and the list that gets its warnings."""
+    monkeypatch.setattr(tracking, "_RETRY_SECONDS", 0.01)
+    monkeypatch.setattr(tracking, "_FLUSH_SECONDS", 10)
+
+    def start(folder):
+        folder.mkdir(exist_ok=True)
+        config, said = load("", f"output_dir={folder}", f"mlflow.tracking_uri={client.tracking_uri}"), []
+        tracker = tracking.Tracker(config, RunFolder(config), said.append)
+        tracker.check()
+        return tracker, said
+
+    return start
+
+
+def test_a_request_that_always_fails_is_set_aside_and_holds_up_nothing(track, client, tmp_path, monkeypatch):
+    def refuse(*_):
+        raise RestException({"error_code": "INTERNAL_ERROR", "message": "the artifact store is full"})
+
+    monkeypatch.setattr(mlflow.MlflowClient, "log_table", refuse)
+    tracker, said = track(tmp_path / "run")
+    tracker.log_samples({"text": ["Hi"]})
+    tracker.log_metrics({"step": 1, "loss": 0.5})
+    tracker.close("FINISHED")
+    run = client.get_run(tracker.run_id)
+    assert (run.data.metrics.get("loss"), run.info.status) == (0.5, "FINISHED")
+    assert len(said) == 1 and "the artifact store is full" in said[0]
+
+
+def test_a_copy_of_a_folder_gets_a_run_of_its_own_and_a_moved_one_keeps_its_run(track, tmp_path):
+    def run_of(name):
+        tracker, _ = track(tmp_path / name)
+        tracker.close("FINISHED")
+        return tracker.run_id
+
+    original = run_of("a")
+    shutil.copytree(tmp_path / "a", tmp_path / "copy")
+    assert original != run_of("copy") == run_of("copy")
+    (tmp_path / "a").rename(tmp_path / "moved")
+    assert run_of("moved") == original
+
+
+def test_the_closing_line_names_the_experiment_of_the_platforms_run(track, client, tmp_path, monkeypatch):
+    monkeypatch.setenv("MLFLOW_RUN_ID", client.create_run(client.create_experiment("the job's")).info.run_id)
+    tracker, _ = track(tmp_path / "run")
+    tracker.close("FINISHED")
+    monkeypatch.setattr(tracking, "tracking_uri", lambda _: "databricks")
+    assert "in the experiment 'the job's'" in tracker.how_to_open()
