@@ -1,6 +1,7 @@
 """User code for the tests' runs."""
 
 import os
+import time
 import zlib
 
 
@@ -59,3 +60,15 @@ def agent(base_url, model, prompt):
         text = "".join(chunk.choices[0].delta.content for chunk in stream)
         client.chat.completions.create(model=model, messages=[{"role": "user", "content": f"Summary: {text}"}])
     return varied(text)
+
+
+class Spinning:
+    """Its first episode on row 0 never awaits again."""
+
+    def reset(self, answer):
+        self.answer = answer
+
+    async def step(self, reply):
+        if self.answer == 0 and os.environ.pop("SPIN", None):
+            time.sleep(600)
+        return "", varied(reply), True

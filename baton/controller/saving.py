@@ -131,6 +131,8 @@ class Saver:
         except Exception as error:  # each file system has its own
             left = f" First delete the later checkpoints, which could not be removed. {one_line(error)}"
         again = f"it goes on from the checkpoint of step {self._good}" if self._good else "it starts from the beginning"
+        if self._good and self._good == step - self._bad_steps:  # as when a run was killed just after it was ruined
+            left += " No step has trained from that checkpoint yet. If it fails again, delete it to use the one before."
         raise BatonError(
             f"Steps {step - self._bad_steps + 1} to {step} had no finite gradient, so the run has diverged. "
             f"Lower train.lr, or check your own loss if you have one, and run again: {again}.{left}"

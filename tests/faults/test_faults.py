@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from contextlib import contextmanager
 
 import pytest
 import reference
@@ -103,21 +104,37 @@ def test_a_run_on_a_volume_outlives_an_mlflow_outage_and_ctrl_c_and_resumes_on_t
     reference.check_run(tmp_path / "run", model_folder(), 0.01)
 
 
-@pytest.mark.skipif(os.geteuid() != 0, reason="needs root to mount a small disk")
-def test_a_full_disk_leaves_the_last_checkpoint_whole(model_folder, tmp_path):
-    (disk := tmp_path / "disk").mkdir()
-    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=500k", "tmpfs", disk], check=True)  # room for one
+@contextmanager
+def small_disk(folder, size):
+    folder.mkdir()
+    subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={size}", "tmpfs", folder], check=True)
     try:
-        config = settings(tmp_path, model_folder(), checkpoint={"every": 1, "keep": 1, "dir": str(disk)})
+        yield folder
+    finally:
+        subprocess.run(["umount", "--lazy", folder], check=True)
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs root to mount a small disk")
+def test_a_full_disk_leaves_the_last_checkpoint_and_the_last_model_whole(model_folder, tmp_path):
+    with small_disk(tmp_path / "saves", "500k") as saves, small_disk(tmp_path / "disk", "4m") as disk:
+        checkpoint = {"every": 1, "keep": 1, "dir": str(saves)}  # it has room for one
+        config = settings(tmp_path, model_folder(), output_dir=str(disk / "run"), checkpoint=checkpoint)
         with baton("train", config) as run:
             assert run.status() == 0
             assert "Step 2 could not be saved" in run.output
-        (folder,) = disk.iterdir()
+        (folder,) = saves.iterdir()
         marker = json.loads((folder / "commit.json").read_text())
         assert marker["step"] == 1
         assert {name: (folder / name).stat().st_size for name in marker["files"]} == marker["files"]
-    finally:
-        subprocess.run(["umount", "--lazy", disk], check=True)
+
+        model = {file.name: file.read_bytes() for file in (disk / "run/model").iterdir()}
+        (disk / "link").hardlink_to(disk / "run/model/model.safetensors")  # so deleting it would free nothing
+        (disk / "ballast").write_bytes(bytes(shutil.disk_usage(disk).free - 250_000))
+        with baton("train", config, "train.steps=3") as run:
+            assert run.status() == 1
+            assert f"could not be written to {disk}/run/model. OSError: No space left on device" in run.output
+            assert "restart" not in run.output
+        assert {file.name: file.read_bytes() for file in (disk / "run/model").iterdir()} == model
 
 
 def test_an_update_that_does_not_take_stops_the_run(model_folder, tmp_path):

@@ -78,6 +78,23 @@ def test_check_smoke_trains_transfers_and_saves_and_leaves_no_run(model_folder, 
     assert not [path for path in (tmp_path / "run").rglob("*") if path.is_file()]
 
 
+def test_a_notebook_gets_its_variables_back_and_can_start_ray_again(model_folder, tmp_path):
+    """The runs stop once Ray is up, since the node is too small for them."""
+    config = settings(tmp_path, model_folder(), cluster={"cpus_per_actor": 999}, env={"FROM_CONFIG": "1"})
+    code = f"""
+import os, baton, pytest
+before = dict(os.environ)
+for _ in range(2):
+    pytest.raises(baton.ConfigError, baton.train, {config!r}).match("CPUs are needed")
+print("changed:", *sorted(name for name in before | os.environ if before.get(name) != os.environ.get(name)))
+"""
+    ours = ("RAY_", "MLFLOW_", "TRANSFORMERS_", "DATASETS_", "TOKENIZERS_", "HF_HUB_VERBOSITY", "VLLM_", "FROM_CONFIG")
+    unset = [f"--unset={name}" for name in os.environ if name.startswith(ours)]
+    with Command(["env", *unset, sys.executable, "-c", code], tmp_path / "log") as notebook:
+        assert notebook.status() == 0
+        assert [name for name in notebook.output.partition("changed:")[2].split() if name.startswith(ours)] == []
+
+
 @pytest.mark.parametrize("arguments", [["--help"], ["train", "yamls/demo.yaml", "train.lrr=1"]])
 def test_help_and_config_errors_load_neither_torch_nor_ray(arguments):
     done = subprocess.run(

@@ -1,6 +1,5 @@
 """A good run with its checkpoints on S3 is extended in ways that go wrong, and loses nothing."""
 
-
 import fsspec
 import pytest
 import reference

@@ -214,6 +214,16 @@ def test_an_environments_episodes_end_each_in_its_own_way_and_train_exactly(mode
     assert any(words.encode(words.decode(ids := e["sequences"][0]["token_ids"])) != ids for e in episodes)
 
 
+def test_a_replica_that_an_async_call_blocks_is_replaced_and_the_episode_is_penalised(model_folder, tmp_path, capsys):
+    rollout = {"environment": f"{TASKS}:Spinning", "episode_timeout": 5, "error_reward": -1}
+    config = settings(tmp_path, model_folder(), rewards=[], rollout=rollout, env={"SPIN": 1})
+    baton.train(config)
+    assert "rollout-0 is blocked: the async function `step`" in capsys.readouterr().out
+    assert {episode["reward"] for episode in episodes_of(config) if episode["ending"] == "timeout"} == {-1}
+    assert [episode["error"] for episode in episodes_of(config, 2)] == [None] * 12
+    reference.check_run(config["output_dir"], model_folder(), LR)
+
+
 @pytest.mark.parametrize(("options", "sequences"), [({}, 2), ({"enable_thinking": False}, 3)], ids=["kept", "stripped"])
 def test_an_unmodified_openai_agent_trains_token_for_token(model_folder, tmp_path, trl_template, options, sequences):
     """With thinking off, Qwen3's template opens each reply with an empty reasoning block, and strips it afterwards."""

@@ -1,16 +1,18 @@
 from collections import Counter
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
+import ray
 import transformers
 from harness import ROOT
 
 from baton.config.load import load_config
-from baton.controller import environment
+from baton.controller import cluster, environment
 from baton.controller.launchers import Launch, detect
 from baton.controller.model_checks import memory_estimate
 from baton.controller.placement import Node, plan
-from baton.errors import ConfigError
+from baton.errors import BatonError, ConfigError
 
 
 def place(gpus, *overrides, cpus=8):
@@ -114,6 +116,23 @@ def test_variables_that_belong_to_one_node_are_not_forwarded(monkeypatch):
         monkeypatch.setenv(name, "1")
     forwarded = environment.worker_variables(load_config(ROOT / "yamls/demo.yaml", ["env.MINE=2"]))
     assert forwarded.keys() & {*shared, *own, "MINE"} == {*shared, "MINE"}
+
+
+@pytest.mark.parametrize("failures", [2, 3])
+def test_ray_is_started_again_when_it_was_too_slow_and_its_logs_are_named(monkeypatch, failures):
+    tries = []
+
+    def init(*_, **__):
+        tries.append(1)
+        if len(tries) <= failures:
+            raise Exception("The current node timed out during startup.")
+
+    monkeypatch.setattr(ray, "init", init)
+    monkeypatch.setattr(ray, "shutdown", lambda: None)
+    monkeypatch.setenv("RAY_AUTH_TOKEN", "unused")
+    with pytest.raises(BatonError, match="ray/session_latest/logs") if failures == 3 else nullcontext():
+        cluster.start("127.0.0.1")
+    assert len(tries) == 3
 
 
 def test_a_reward_model_takes_a_free_gpu_or_shares_one_or_is_refused():

@@ -12,7 +12,7 @@ import pytest
 from harness import ROOT
 
 from baton.config.load import load_config
-from baton.controller import run_lock
+from baton.controller import export, run_lock
 from baton.controller.checkpoints import Checkpoint, Checkpoints
 from baton.controller.folder_checks import check_resumable, check_writable
 from baton.controller.health import Health
@@ -222,3 +222,28 @@ def test_a_rewrite_that_was_killed_half_way_is_finished_or_dropped(tmp_path):
         (tmp_path / name).write_text(content)
     finish_interrupted_writes(tmp_path)
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"copying": "abcd", "writing": "abcd"}
+
+
+@pytest.mark.parametrize("killed_at", ["writing", 0, 1, 2])
+def test_an_export_that_is_killed_leaves_the_old_model_or_the_new_one_but_never_a_mix(tmp_path, killed_at):
+    old = {
+        "config.json": "old",
+        "model-00001.safetensors": "old",
+        "model-00002.safetensors": "old",
+        "notes.txt": "mine",
+    }
+    new = {"config.json": "new", "model.safetensors": "new", "tokenizer.json": "new"}
+    for folder, files in (("model", old), (".model-new", new)):
+        (tmp_path / folder).mkdir()
+        for name, text in files.items():
+            (tmp_path / folder / name).write_text(text)
+    if killed_at != "writing":
+        (tmp_path / ".model-ready").write_text("\n".join(new) + "\n\n")
+        moves = iter([export.move_file] * killed_at)
+        with pytest.MonkeyPatch.context() as patch, pytest.raises(StopIteration):
+            patch.setattr(export, "move_file", lambda *paths: next(moves)(*paths))
+            export.finish_interrupted_export(tmp_path)
+        assert not (tmp_path / "model/config.json").exists()  # so nothing can load the mix
+    export.finish_interrupted_export(tmp_path)
+    found = {file.name: file.read_text() for file in tmp_path.rglob("*") if file.is_file()}
+    assert found == (old if killed_at == "writing" else new | {"notes.txt": "mine"})

@@ -1,6 +1,7 @@
 """Real vLLM: the engines' shared suites, and whole runs that are recomputed with plain transformers."""
 
 import json
+import sys
 
 import pytest
 import reference
@@ -8,7 +9,7 @@ import tiny
 import torch
 from endpoint_suite import EndpointSuite
 from engine_suite import EngineSuite, Rig
-from harness import LR, TASKS, baton, is_running, settings, wait_for
+from harness import LR, TASKS, Command, baton, is_running, settings, wait_for
 
 from baton.actors.rollout.vllm_engine import VllmEngine
 from baton.config.load import load_config
@@ -23,6 +24,18 @@ def note(event, arguments):
         with open(os.path.join(os.path.dirname(__file__), f"{os.getpid()}.json"), "w") as file:
             json.dump([os.environ.get(name) for name in ("FROM_CONFIG", "HF_FROM_DRIVER")], file)
 sys.addaudithook(note)
+"""
+
+# Uses nothing of Baton, and the sampling settings that come with the model.
+PLAIN_VLLM = """
+import json, sys, vllm
+model = vllm.LLM(sys.argv[1], dtype="float32", max_model_len=512, enforce_eager=True, kv_cache_memory_bytes=1 << 26, gpu_memory_utilization=0.1)
+sampling = model.get_default_sampling_params()
+sampling.max_tokens, sampling.logprobs = 400, 0
+results = model.chat([[{"role": "user", "content": "What is number 3?"}]] * 16, sampling)
+replies = [(o.token_ids, [at[t].logprob for t, at in zip(o.token_ids, o.logprobs)]) for r in results for o in r.outputs]
+with open(sys.argv[1] + "/../replies.json", "w") as file:
+    json.dump([results[0].prompt_token_ids, replies], file)
 """
 
 
@@ -88,13 +101,26 @@ def test_a_replica_whose_engine_dies_is_replaced_in_an_asynchronous_run(model_fo
     assert max(line["staleness/max"] for line in reference.records(tmp_path / "run/metrics.jsonl")) == 2
 
 
-def test_lora_reaches_the_engine_as_merged_weights(model_folder, tmp_path):
+def test_lora_reaches_the_engine_as_merged_weights_and_its_export_runs_in_plain_vllm(model_folder, tmp_path):
     config = settings(tmp_path, model_folder(), rollout={"engine": "vllm"}, lora={"rank": 4}, train={"lr": 0.1})
     with baton("train", config) as run:
         assert run.status(400) == 0
     assert reference.records(tmp_path / "run/metrics.jsonl")[1]["logprob_error/max"] < 1e-3
     second = reference.records(tmp_path / "run/episodes/000002.jsonl")
     assert reference.sgd_step(reference.load(model_folder()), second, 0)[0] > 0.05  # not the base model's log-probs
+
+    variables = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+    with Command(
+        [sys.executable, "-c", PLAIN_VLLM, tmp_path / "run/model"], tmp_path / "plain.log", variables
+    ) as plain:
+        assert plain.status() == 0
+    prompt, replies = json.loads((tmp_path / "run/replies.json").read_text())
+    assert prompt == second[0]["sequences"][0]["token_ids"][: len(prompt)]
+    exported, stops = reference.load(tmp_path / "run/model"), {0, *range(150, 174)}
+    for ids, logprobs in replies:
+        assert [token in stops for token in ids] == [False] * (len(ids) - 1) + [True]
+        assert reference.logprobs(exported, prompt + ids)[-len(ids) :].tolist() == pytest.approx(logprobs, abs=1e-3)
+    assert len({ids[0] for ids, _ in replies}) > 2  # the base model's top_k of 2 played no part in training
 
 
 def test_engine_arguments_are_checked_before_a_worker_starts(model_folder, tmp_path):
