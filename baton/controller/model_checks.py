@@ -71,11 +71,13 @@ def _adapter_config(config: Config) -> str | None:
 
 def check_files(config: Config, chat: ChatFormat) -> list[str]:
     """Whether the tokenizer, the template's settings and the weights fit the model. Returns warnings."""
-    return [*_check_tokenizer(chat), *_check_template_kwargs(config, chat), *_check_weights(config)]
+    return [*_check_tokenizer(chat), *_check_template(config, chat), *_check_weights(config)]
 
 
-def _check_template_kwargs(config: Config, chat: ChatFormat) -> list[str]:
+def _check_template(config: Config, chat: ChatFormat) -> list[str]:
     warnings = []
+    if config.model.chat_template and not chat.has_template:
+        warnings.append("Warning: model.chat_template: the file is empty, so the model is shown plain text.")
     for name, value in config.data.chat_template_kwargs.items():
         key = f"data.chat_template_kwargs.{name}"
         if name not in str(chat.tokenizer.chat_template):

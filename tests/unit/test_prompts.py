@@ -163,3 +163,9 @@ def test_quoted_text_that_a_template_would_take_for_true_is_refused(check, model
     model = {"name": model_folder(template=tiny.TEMPLATE + "{% if think %}<think>{% endif %}")}
     assert "takes the text 'no' for true" in check(model=model, data={"chat_template_kwargs": {"think": "no"}})[2]
     assert "does not use it" in check(model=model, data={"chat_template_kwargs": {"thinks": False}})[1].notes[-1]
+
+
+def test_an_empty_template_file_gets_a_warning(check, tmp_path):
+    (tmp_path / "chat.jinja").touch()
+    notes = check(model={"chat_template": str(tmp_path / "chat.jinja")})[1].notes
+    assert "Warning: model.chat_template: the file is empty, so the model is shown plain text." in notes
