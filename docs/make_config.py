@@ -17,8 +17,8 @@ A config is a YAML file. On the command line, `key=value` changes it: `train.lr=
 `data.eval=null`, `'rollout.tools=[tools.py:search]'`. Relative paths start from the working directory.
 
 - `${train.steps}` refers to another key, after overrides, and `${env:NAME}` to an environment variable. With
-  `${env:NAME?}` the key is left out if the variable is not set. `$${` is a literal `${`. A top-level `variables` section
-  is free-form, and exists only to be referred to.
+  `${env:NAME?}` the key is left out if the variable is not set. `$${` is a literal `${`. A top-level `variables`
+  section is free-form, and exists only to be referred to.
 - A key that takes text gets it as typed, so `output_dir: 1.10` is the folder `1.10`.
 - `1e-5` is a number in reward arguments too. `007`, `12:30` and dates are text.
 - `yes`, `no`, `on` and `off` are booleans for a key or a reward's parameter that is one, and under

@@ -106,7 +106,8 @@ class RowChecker:
             raise ConfigError(f"{key}: no prompt leaves room for a reply. Raise model.max_context.")
         if too_long:
             notes.append(f"{key}: skipping {too_long} of {too_long + len(usable)} rows, whose prompts are too long.")
-        notes += [f"{key}: {len(usable):,} rows from {rows.origin}.", *rows.notes, *remarks.lines(key)]
+        notes.append(f"{key}: {len(usable):,} row{'s' * (len(usable) > 1)} from {rows.origin}.")
+        notes += [*rows.notes, *remarks.lines(key)]
         digest.update(usable)
         numbers, hashes = np.frombuffer(usable, np.int64), np.frombuffer(prompts, np.int64)
         return CheckedRows(rows, numbers, digest.hexdigest()[:16], self._longest_tokens(), hashes, self._first_prompt)

@@ -174,7 +174,7 @@ def test_a_folder_whose_names_leave_a_doubt_is_refused(tmp_path, names):
 def test_the_files_that_were_read_are_named_and_so_is_an_overlap_with_the_held_out_rows(check, tmp_path):
     folder = folder_of(tmp_path / "data", ["train.csv", "test.csv"])
     notes = check(data={"train": str(folder), "eval": str(folder)})[1].notes
-    assert notes[0] == f"data.train: 1 rows from {folder}/train.csv (not from test.csv)."
+    assert notes[0] == f"data.train: 1 row from {folder}/train.csv (not from test.csv)."
     assert not any("Warning" in note for note in notes)
     notes = check(data={"train": str(folder), "eval": str(folder / "train.csv")})[1].notes
     assert "1 of the 1 prompts in data.eval are also in data.train" in notes[-1]
