@@ -8,6 +8,7 @@ import reference
 import torch
 import trl
 from backend_suite import make_episodes, start, train_on, weights_of
+from harness import ROOT
 from papers import descend
 
 LIMIT, EPOCHS = 14, 3
@@ -68,3 +69,27 @@ def test_the_loss_and_the_updates_are_trls(model_folder, tmp_path, case):
     assert reference.largest_difference(weights_of(backend), trainer.model.state_dict()) < 2e-5
     bounds = ["cispo_clip_ratio"] if name == "cispo" else ["clip_ratio/low_mean", "clip_ratio/high_mean"]
     assert all(max(trainer._metrics["train"][bound]) > 0 for bound in bounds)
+
+
+def test_the_guides_conversion_of_max_steps_gives_trls_batches_and_updates(model_folder, tmp_path):
+    assert "divide by the mini-batches and by `num_iterations`" in (ROOT / "docs/moving.md").read_text()
+    theirs = {"max_steps": 8, "steps_per_generation": 4, "gradient_accumulation_steps": 2, "num_iterations": 2}
+    small = {"per_device_train_batch_size": 1, "num_generations": 2, "max_completion_length": 2}
+    quiet = {"use_cpu": True, "bf16": False, "report_to": "none", "save_strategy": "no"}
+    batches = []
+
+    def reward(completions, **_):
+        batches.append(completions)
+        return list(range(len(completions)))
+
+    rows = datasets.Dataset.from_list([{"prompt": "Hello"}] * 16)
+    trl.GRPOTrainer(model_folder(), reward, trl.GRPOConfig(str(tmp_path), **theirs | small | quiet), rows).train()
+
+    minibatches, epochs = (
+        theirs["steps_per_generation"] // theirs["gradient_accumulation_steps"],
+        theirs["num_iterations"],
+    )
+    steps = theirs["max_steps"] // minibatches // epochs
+    _, learner = start(model_folder(), algorithm={"minibatches": minibatches, "epochs": epochs})
+    updates = train_on(learner, make_episodes(reference.load(model_folder()), [[0.0, 1.0]] * 2)).metrics["updates"]
+    assert (steps, steps * updates) == (len(batches), theirs["max_steps"])

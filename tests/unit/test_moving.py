@@ -25,6 +25,7 @@ from baton.controller.draws import PromptSource
 from baton.controller.preflight import Problems, check_inputs
 from baton.errors import ConfigError
 from baton.rewards.pool import RewardPool
+from baton.rewards.shape import unfinished
 
 QUESTION = [{"role": "user", "content": "What is the number?"}]
 
@@ -307,3 +308,10 @@ def test_both_of_compose_rls_loaders_data_is_played_and_scored(mds, run):
     assert_token_exact(group[0][1], engine)
     groups, _ = run(mds / "zstd", ["4"], rewards=rewards, data={"prompt_column": "messages"})
     assert [group[0][0].scores["gsm8k"] for group in groups] == [i == 4 for i in range(30)]
+
+
+def test_the_guide_keeps_bad_generation_end_a_penalty_and_says_how_verls_turns_differ():
+    guide = (ROOT / "docs/moving.md").read_text()
+    assert "For `bad_generation_end` drop the minus sign" in guide
+    assert [abs(-2) * unfinished(reason) for reason in ("length", "stop")] == [-2, 0]
+    assert '`extra_info["num_turns"]` is the number of replies. verl counts the other turns too' in guide

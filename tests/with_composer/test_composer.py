@@ -1,11 +1,12 @@
 import pytest
 import reference
 import tiny
+import torch
 from backend_suite import check_backend, on_ranks, start
-from harness import LR, baton, settings
+from harness import LR, ROOT, baton, settings
 from preset_suite import check_case, check_lora
 
-from baton.actors.train.composer_parts import build_parts
+from baton.actors.train.composer_parts import build_parts, import_composer
 from baton.actors.train.sharding import local
 from baton.config.schema import ComposerConfig
 from baton.errors import ConfigError
@@ -74,3 +75,15 @@ def test_composer_with_vllm_runs_the_users_algorithm_callback_and_scheduler(mode
 def test_an_unknown_part_is_refused_with_the_nearest():
     with pytest.raises(ConfigError, match="Did you mean 'GradientClipping'"):
         build_parts(ComposerConfig(algorithms={"GradientCliping": {}}))
+
+
+def test_the_guides_conversion_of_weight_decay_gives_decoupled_adamws_update(model_folder):
+    assert "`decoupled_adamw`'s `weight_decay` / `lr` | `train.weight_decay`" in (ROOT / "docs/moving.md").read_text()
+    lr, decay = 1e-3, 5e-4
+    optimizer = start(model_folder(), optimizer="adamw", lr=lr, weight_decay=decay / lr)[0].optimizer
+    ours = optimizer.param_groups[0]["params"][0]
+    theirs = ours.detach().clone().requires_grad_()
+    ours.grad, theirs.grad = torch.ones_like(ours), torch.ones_like(theirs)
+    optimizer.step()
+    import_composer().optim.DecoupledAdamW([theirs], lr, weight_decay=decay).step()
+    assert (ours - theirs).abs().max() < 1e-6
