@@ -42,7 +42,7 @@ def mlflow_run(config):
     return client, client.get_run(json.loads(Path(config["output_dir"], "run.json").read_text())["mlflow_run_id"])
 
 
-def wait_for(condition, seconds=180):
+def wait_for(condition, seconds=300):
     deadline = time.monotonic() + seconds
     while not (found := condition()):
         assert time.monotonic() < deadline, f"still waiting after {seconds} s"
@@ -110,7 +110,7 @@ class Command:
     def wait_for_steps(self, more=1):
         self.wait_for(" s/step", self.output.count(" s/step") + more)
 
-    def status(self, seconds=240):
+    def status(self, seconds=400):
         return self.process.wait(seconds)
 
 

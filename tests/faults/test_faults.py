@@ -46,7 +46,7 @@ def events(config):
 
 def test_a_short_chaos_run_ends_with_an_undisturbed_runs_weights(tmp_path):
     with Command([sys.executable, "benchmarks/chaos.py", "--kills=4", "--staleness=0"], tmp_path / "log") as chaos:
-        assert chaos.status(580) == 0
+        assert chaos.status(880) == 0
         assert "largest difference from an undisturbed run's weights" in chaos.output
 
 

@@ -59,7 +59,7 @@ def test_composer_with_vllm_runs_the_users_algorithm_callback_and_scheduler(mode
     }
     train = {"backend": "composer", "replicas": 2, "composer": composer, "steps": 4}
     with baton("train", settings(tmp_path, model_folder(), train=train, rollout={"engine": "vllm"})) as run:
-        assert run.status(400) == 0
+        assert run.status() == 0
     lines = reference.records(tmp_path / "run/metrics.jsonl")
     assert [(line["composer/fits"], line["composer/progress"]) for line in lines] == [
         (1, step / 4) for step in range(1, 5)

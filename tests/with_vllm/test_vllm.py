@@ -83,7 +83,7 @@ def test_two_tensor_ranks_of_a_mixture_of_experts_get_the_weights_and_the_variab
 def test_two_pipeline_stages_with_a_tied_head_train_a_multi_turn_environment(model_folder, tmp_path):
     rollout = {"engine": "vllm", "pipeline_parallel": 2, "environment": f"{TASKS}:Maze", "max_turns": 3}
     with baton("train", settings(tmp_path, model_folder(), rollout=rollout, train={"steps": 3})) as run:
-        assert run.status(400) == 0
+        assert run.status() == 0
     reference.check_run(tmp_path / "run", model_folder(), LR, tolerance=1e-3)
 
 
@@ -95,7 +95,7 @@ def test_a_replica_whose_engine_dies_is_replaced_in_an_asynchronous_run(model_fo
     with baton("train", config) as run:
         run.wait_for_steps(2)
         run.children("EngineCore")[0].kill()
-        assert run.status(400) == 0
+        assert run.status() == 0
         assert "Replacing it (restart 1" in run.output
     reference.check_run(tmp_path / "run", model_folder("qwen3"), 0.02, tolerance=1e-3, on_policy=False)
     assert max(line["staleness/max"] for line in reference.records(tmp_path / "run/metrics.jsonl")) == 2
@@ -104,7 +104,7 @@ def test_a_replica_whose_engine_dies_is_replaced_in_an_asynchronous_run(model_fo
 def test_lora_reaches_the_engine_as_merged_weights_and_its_export_runs_in_plain_vllm(model_folder, tmp_path):
     config = settings(tmp_path, model_folder(), rollout={"engine": "vllm"}, lora={"rank": 4}, train={"lr": 0.1})
     with baton("train", config) as run:
-        assert run.status(400) == 0
+        assert run.status() == 0
     assert reference.records(tmp_path / "run/metrics.jsonl")[1]["logprob_error/max"] < 1e-3
     second = reference.records(tmp_path / "run/episodes/000002.jsonl")
     assert reference.sgd_step(reference.load(model_folder()), second, 0)[0] > 0.05  # not the base model's log-probs
