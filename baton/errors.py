@@ -44,6 +44,11 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
+def without_colour(text: str) -> str:
+    """Ray colours its tracebacks."""
+    return re.sub(r"\x1b\[[\d;]*m", "", text)
+
+
 def nearest(name: str, choices: Iterable[str], cutoff: float = 0.6) -> str:
     """' Did you mean ...?' for the closest choice, or an empty string if none is close."""
     lowered = {choice.lower(): choice for choice in choices}

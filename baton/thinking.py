@@ -98,14 +98,17 @@ class ThinkingMarks:
         opening = next((mark for mark in self.pairs if tail.rstrip().endswith(mark.rstrip())), None)
         return "" if opening is None else tail[tail.rindex(opening.rstrip()) :]
 
-    def for_rewards(self, ids: Sequence[int], opened: str) -> str:
-        """A reply without special tokens, but with its thinking marked. `opened` is from `opened_by`."""
-        if self._respelt and self._respelling.search(whole := opened + self._chat.decode(ids)):
-            text = self._respelling.sub(lambda mark: self._respelt[mark[0]], whole)
+    def for_rewards(self, opened: str, plain: str, whole: str) -> str:
+        """A reply without special tokens, but with its thinking marked.
+
+        `opened` is from `opened_by`. `plain` is the reply decoded without special tokens, and `whole` with them.
+        """
+        if self._respelt and self._respelling.search(opened + whole):
+            text = self._respelling.sub(lambda mark: self._respelt[mark[0]], opened + whole)
             for token in self._special - {OPEN, CLOSE}:
                 text = text.replace(token, "")
             return text
-        return opened + self._chat.decode(ids, special=False)
+        return opened + plain
 
     def _first_special(self, text: str) -> str | None:
         return min((token for token in self._special if token in text), key=text.index, default=None)

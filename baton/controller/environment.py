@@ -4,7 +4,7 @@ import logging
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -65,11 +65,7 @@ def defaults_for_a_run() -> Iterator[None]:
     try:
         yield
     finally:
-        for name in [name for name in os.environ | before if name in _DEFAULTS or name.startswith("RAY_")]:
-            if name in before:
-                os.environ[name] = before[name]
-            else:
-                del os.environ[name]
+        _put_back([name for name in os.environ | before if name in _DEFAULTS or name.startswith("RAY_")], before)
         for library, (variable, level) in _LOGGERS.items():  # each reads its variable once, as it is imported
             if library not in imported and variable not in before:
                 logging.getLogger(library).setLevel(level)
@@ -107,14 +103,20 @@ def worker_variables(config: Config) -> dict[str, str]:
 @contextmanager
 def as_in_workers(config: Config) -> Iterator[None]:
     """Sets `env` here too, since the controller also imports the user's code and opens the model and checkpoints."""
-    before = {name: os.environ[name] for name in config.env if name in os.environ}
+    before = dict(os.environ)
     os.environ.update(config.env)
     try:
         yield
     finally:
-        for name in config.env:
+        _put_back(config.env, before)
+
+
+def _put_back(names: Iterable[str], before: dict[str, str]) -> None:
+    for name in names:
+        if name in before:
+            os.environ[name] = before[name]
+        else:
             os.environ.pop(name, None)
-        os.environ.update(before)
 
 
 def start_variables(config: Config) -> dict[str, str]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import itertools
-import re
 from collections.abc import Awaitable, Callable
 from typing import Any, NoReturn
 
@@ -13,10 +12,8 @@ from ray.exceptions import RayError, RayTaskError
 
 from baton.controller.dispatch import WorkerLost
 from baton.controller.placement import Seat
-from baton.errors import BatonError
+from baton.errors import BatonError, without_colour
 from baton.types import Episode, GroupRequest, Stored
-
-_COLOUR = re.compile(r"\x1b\[[\d;]*m")  # Ray colours its tracebacks
 
 
 class Handle:
@@ -113,4 +110,4 @@ class Handle:
             return self.lose(f"died. {' '.join(str(error).split('worker process has died.')[-1].split())[:300]}")
         if isinstance(error.cause, BatonError):
             return error.cause
-        return self.lose(f"failed.\n{_COLOUR.sub('', str(error))}", raised=True)
+        return self.lose(f"failed.\n{without_colour(str(error))}", raised=True)

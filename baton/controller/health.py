@@ -75,9 +75,11 @@ class Health:
             return
         scores = [item for episode in batch.episodes for item in episode.scores.items()]
         self._informative.update(name for name, score in scores if score)
+        if self._batches < due:
+            return
         rewards = self._config.rewards
         penalties = {name for name, reward in zip(reward_names(rewards), rewards) if reward.fn == "unfinished"}
-        for name in sorted(dict(scores).keys() - self._informative - penalties) if self._batches == due else []:
+        for name in sorted(dict(scores).keys() - self._informative - penalties):
             self._report(
                 "warning",
                 f"The reward '{name}' has given every episode so far 0 or no score, so it teaches nothing. Compare "

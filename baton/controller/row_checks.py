@@ -66,6 +66,7 @@ class RowChecker:
         self._config, self._prompter, self._task = config, prompter, task
         self._rewards, self._columns = rewards, columns
         self._most_ids = 0
+        self._unshown = [name for name in _FOR_THE_MODEL if name not in prompt_columns(config.data)]
         self._longest: tuple[int, str] = 0, ""
         self._writes_own_prompt = bool(config.rollout.agent or config.rollout.environment)
         self._remarks: list[str] = []  # about the row in hand
@@ -124,11 +125,10 @@ class RowChecker:
             self._check_reward(name, reward, row)
         if self._task and self._task.chooses and row.get(CHOICE) not in list(self._task.environments):
             raise BadRow(f"the column '{CHOICE}' must be one of: {', '.join(self._task.environments)}.")
-        if as_schemas(row.get(TOOLS)) is None:
+        if not example.tools and as_schemas(row.get(TOOLS)) is None:
             self._remarks.append(f"the column '{TOOLS}' does not hold schemas, so the model is not shown it.")
-        shown = prompt_columns(self._config.data)
-        for name in _FOR_THE_MODEL:
-            if row.get(name) and name not in shown:
+        for name in self._unshown:
+            if row.get(name):
                 self._remarks.append(f"the column '{name}' has no part in the prompt.")
 
     def _check_reward(self, name: str, reward: Reward, row: Row) -> None:

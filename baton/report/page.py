@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import deque
 from itertools import islice
 from pathlib import Path
@@ -13,7 +12,7 @@ from markupsafe import Markup
 from tokenizers import Tokenizer
 
 from baton.config.secrets import without_passwords
-from baton.errors import BatonError, ConfigError
+from baton.errors import BatonError, ConfigError, without_colour
 from baton.report import curves
 from baton.report.groups import sampled_groups
 from baton.report.reading import SavedRun, read_run
@@ -93,7 +92,7 @@ def _visible(value: Any) -> Any:
 
 def _plain(traceback: Any) -> str:
     """Without passwords, or the colour codes that Ray writes."""
-    return without_passwords(re.sub(r"\x1b\[[\d;]*m", "", str(traceback)))
+    return without_passwords(without_colour(str(traceback)))
 
 
 def _clip(value: Any, most: int = 80) -> str:

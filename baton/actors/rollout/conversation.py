@@ -62,11 +62,11 @@ class Conversation:
             raise
         stopped = tokens[-1].id in chat.stop_ids
         ids = [token.id for token in (tokens[:-1] if stopped else tokens)]
-        text = _before_stop(chat.decode(ids, special=False), stop)
+        plain, whole = chat.decode(ids, special=False), chat.decode(ids)
+        text = _before_stop(plain, stop)
         parsed, opened = Parsed(text), chat.thinking.opened_by(context.ids)
         if may_call:  # some models write a call's tags as special tokens
-            whole = _before_stop(chat.decode(ids), stop)
-            parsed = parse_calls(whole, tools.form, context.schemas, chat.thinking.pairs, opened)
+            parsed = parse_calls(_before_stop(whole, stop), tools.form, context.schemas, chat.thinking.pairs, opened)
         message: Message = {"role": "assistant", "content": parsed.content if parsed.calls else text}
         if parsed.calls:
             message["tool_calls"] = [
@@ -74,7 +74,7 @@ class Conversation:
                 for i, (name, arguments) in enumerate(parsed.calls)
             ]
         cut_off = not stopped and not any(marker in reader.text for marker in stop)
-        shown = _before_stop(chat.thinking.for_rewards(ids, opened), stop)
+        shown = _before_stop(chat.thinking.for_rewards(opened, plain, whole), stop)
         self.turns.append(Turn(context, tokens, message, cut_off, shown, parsed.problem))
         return self.turns[-1]
 

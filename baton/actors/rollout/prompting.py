@@ -104,7 +104,9 @@ class Prompter:
             raise ContextFull(f"The prompt has {len(text):,} characters, far more than fit in the context.")
         # Tokenising takes over a hundred bytes of memory for each character, so long text is first counted in pieces.
         most, count = max(2 * self.chat.max_context, _ALWAYS_TOKENISED), 0
-        for start in range(0, len(text) if len(text.encode()) > most else 0, _PIECE):
+        if len(text.encode()) <= most:  # a token is at least a byte
+            return
+        for start in range(0, len(text), _PIECE):
             count += len(self.chat.encode(text[start : start + _PIECE], start=False))
             if count > most:
                 raise ContextFull(f"The prompt has over {most:,} tokens, far more than fit in the context.")
