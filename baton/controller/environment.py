@@ -14,7 +14,11 @@ from baton.user_code import map_code
 
 MAX_SHIPPED_BYTES = 64 << 20
 
+# Before glibc 2.41, adding a variable can crash another thread that is reading one. gRPC's own resolver reads them on
+# Ray's threads whenever a connection opens, and the system's resolver does not.
+_SAFE_RESOLVER = {"GRPC_DNS_RESOLVER": "native"}
 _DEFAULTS = {
+    **_SAFE_RESOLVER,
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_enable_worker_prestart": "0",  # or Ray starts an idle Python process for every core
     "RAY_prestart_worker_first_driver": "0",
@@ -47,7 +51,7 @@ _PER_NODE = re.compile(
     r"VLLM_(HOST_IP|PORT|RPC_BASE_PATH|CPU_OMP_THREADS_BIND|DP_.*)|NCCL_(SOCKET_IFNAME|IB_HCA|TOPO_FILE|HOSTID|COMM_ID)"
 )
 # These are read as a process starts, so they cannot be set from inside it.
-_AT_START = re.compile(r"LD_.*|PYTHON.*|MALLOC_.*|GLIBC_TUNABLES|RAY_.*")
+_AT_START = re.compile(r"LD_.*|PYTHON.*|MALLOC_.*|GLIBC_TUNABLES|RAY_.*|GRPC_.*")
 
 
 def set_defaults() -> None:
@@ -120,7 +124,9 @@ def _put_back(names: Iterable[str], before: dict[str, str]) -> None:
 
 
 def start_variables(config: Config) -> dict[str, str]:
-    return {name: value for name, value in config.env.items() if _AT_START.fullmatch(name)}
+    """What an actor's process must start with, also on a cluster that someone else started."""
+    resolver = {name: os.environ[name] for name in _SAFE_RESOLVER if name in os.environ}
+    return resolver | {name: value for name, value in config.env.items() if _AT_START.fullmatch(name)}
 
 
 def user_files(config: Config) -> dict[str, bytes]:

@@ -16,8 +16,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
 from pathlib import Path
@@ -63,14 +62,11 @@ def _run_here(name: str, config: Config, options: dict[str, Any]) -> Any:
         gc.set_threshold(20_000)  # a large batch is tens of thousands of objects, and none of them is garbage
         from baton.controller import cluster
 
-        with environment.as_in_workers(config), ExitStack() as stack:
-            with ThreadPoolExecutor(1) as importer:
-                commands = importer.submit(_import_commands)
-                if launch.nodes == 1 and not joins_existing:  # Ray's services take as long to start as the imports
-                    stack.enter_context(cluster.connected())
-            command = getattr(commands.result(), name)
-            stack.enter_context(environment.no_progress_bars())
-            result = command(config, head.connected if head else cluster.connected, **options)
+        with environment.as_in_workers(config):
+            # Not on a thread while Ray starts: imports add environment variables, and that can crash Ray's native code.
+            command = getattr(_import_commands(), name)
+            with environment.no_progress_bars():
+                result = command(config, head.connected if head else cluster.connected, **options)
         status = 0
         return result
     except ConfigError:
