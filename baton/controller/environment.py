@@ -14,11 +14,10 @@ from baton.user_code import map_code
 
 MAX_SHIPPED_BYTES = 64 << 20
 
-# Before glibc 2.41, adding a variable can crash another thread that is reading one. gRPC's own resolver reads them on
-# Ray's threads whenever a connection opens, and the system's resolver does not.
-_SAFE_RESOLVER = {"GRPC_DNS_RESOLVER": "native"}
 _DEFAULTS = {
-    **_SAFE_RESOLVER,
+    # Before glibc 2.41, adding a variable can crash another thread that is reading one. gRPC's own resolver reads them
+    # on Ray's threads whenever a connection opens, and the system's resolver does not.
+    "GRPC_DNS_RESOLVER": "native",
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_enable_worker_prestart": "0",  # or Ray starts an idle Python process for every core
     "RAY_prestart_worker_first_driver": "0",
@@ -44,7 +43,7 @@ _LOGGERS = {  # the variable that quietens each library, and its level without t
 }
 _FORWARDED = re.compile(
     r"(HF|HUGGINGFACE|HUGGING_FACE|TRANSFORMERS|TOKENIZERS|NCCL|TORCH|TORCHDYNAMO|TORCHINDUCTOR|PYTORCH|VLLM|OPENAI"
-    r"|DATABRICKS|AWS|AZURE|FSSPEC|BATON)_.*|DO_NOT_TRACK|(HTTPS?|NO)_PROXY",
+    r"|DATABRICKS|AWS|AZURE|FSSPEC|BATON)_.*|DO_NOT_TRACK|GRPC_DNS_RESOLVER|(HTTPS?|NO)_PROXY",
     re.I,
 )
 _PER_NODE = re.compile(
@@ -125,8 +124,7 @@ def _put_back(names: Iterable[str], before: dict[str, str]) -> None:
 
 def start_variables(config: Config) -> dict[str, str]:
     """What an actor's process must start with, also on a cluster that someone else started."""
-    resolver = {name: os.environ[name] for name in _SAFE_RESOLVER if name in os.environ}
-    return resolver | {name: value for name, value in config.env.items() if _AT_START.fullmatch(name)}
+    return {name: value for name, value in worker_variables(config).items() if _AT_START.fullmatch(name)}
 
 
 def user_files(config: Config) -> dict[str, bytes]:
