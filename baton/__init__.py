@@ -21,7 +21,7 @@ def train(config: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequenc
     and KeyboardInterrupt, after saving, when interrupted. Under a launcher, every process but the first ends in
     SystemExit.
     """
+    from baton.commands import run_command
     from baton.config.load import load_config
-    from baton.controller.launch import run_command
 
     return run_command("train", load_config(config, overrides))

@@ -61,8 +61,8 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 
 def _run(arguments: argparse.Namespace) -> None:
+    from baton.commands import run_command
     from baton.config.load import load_config, platform_parameters
-    from baton.controller.launch import run_command
 
     config = load_config(arguments.config, arguments.overrides, platform_parameters())
     flags = {name: value for name, value in vars(arguments).items() if name in ("smoke", "trained")}

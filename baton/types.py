@@ -6,7 +6,7 @@ tokens, and goes by reference from the rollout replica to whoever reads it.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -18,6 +18,7 @@ Message = dict[str, Any]
 Prompt = str | list[Message]
 Row = dict[str, Any]
 Metrics = dict[str, float]
+Code = str | Callable[..., Any]  # file.py:name or module:name; from Python, also the object itself
 
 
 class TokenPrompt(str):

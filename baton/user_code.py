@@ -5,16 +5,13 @@ import inspect
 import sys
 import traceback
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from baton import user_files
-from baton.config.algorithm import PARTS
-from baton.config.keys import Code
-from baton.config.schema import Config
 from baton.errors import ConfigError, nearest
+from baton.types import Code
 
 
 def load(code: Code, key: str) -> Any:
@@ -41,26 +38,6 @@ def _import_module(name: str) -> ModuleType:
     if (here := str(Path.cwd())) not in sys.path:
         sys.path.append(here)
     return importlib.import_module(name)
-
-
-def map_code(config: Config, change: Callable[[Any], Any]) -> Config:
-    """The config with `change` applied to each entry that can name the user's code or template."""
-    rollout, composer = config.rollout, config.train.composer
-    parts = {
-        kind: {change(name): arguments for name, arguments in getattr(composer, kind).items()}
-        for kind in ("algorithms", "callbacks", "schedulers")
-    }
-    several = rollout.environment if isinstance(rollout.environment, dict) else {}
-    environment = {name: change(code) for name, code in several.items()} or change(rollout.environment)
-    task = {"environment": environment, "agent": change(rollout.agent)}
-    return replace(
-        config,
-        model=replace(config.model, chat_template=change(config.model.chat_template)),
-        rewards=[replace(reward, fn=change(reward.fn)) for reward in config.rewards],
-        rollout=replace(rollout, tools=[change(tool) for tool in rollout.tools], **task),
-        algorithm=replace(config.algorithm, **{part: change(getattr(config.algorithm, part)) for part in PARTS}),
-        train=replace(config.train, composer=replace(composer, **parts)),
-    )
 
 
 def name_of(code: Code) -> str:

@@ -18,10 +18,11 @@ import sleepers
 import tiny_task
 
 import baton
-from baton.controller.environment import set_defaults
+from baton.controller.cluster.env_vars import set_defaults
 
 set_defaults()
-from baton.controller import fleet, run  # noqa: E402
+from baton.controller import run
+from baton.controller.fleet import supervision
 
 marks: list[tuple[float, float, float]] = []
 record = run.Run.record
@@ -42,7 +43,7 @@ with tempfile.TemporaryDirectory() as scratch:
     config = tiny_task.write_task(Path(scratch), model={}, row={}, words=300, output_dir=f"{scratch}/run", **sections)
     os.environ["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).resolve().parent), os.environ.get("PYTHONPATH", "")])
     actors = {"RolloutActor": sleepers.SleepingRollout, "TrainActor": sleepers.SleepingTrainer}
-    with mock.patch.multiple(fleet, **actors), mock.patch.object(run.Run, "record", marked):
+    with mock.patch.multiple(supervision, **actors), mock.patch.object(run.Run, "record", marked):
         baton.train(config, sys.argv[1:])
 
 busy, wall = ([later[i] - earlier[i] for earlier, later in pairwise(marks[1:])] for i in (0, 1))

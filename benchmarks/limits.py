@@ -48,7 +48,7 @@ def _measure(device: str, dtype: str) -> tuple[float, float, int, int]:
     import torch
     import transformers
 
-    from baton.actors.cpu_linear import use_fast_linear
+    from baton.models.cpu_linear import use_fast_linear
 
     def best(work: Callable[[], Any]) -> float:
         times = []

@@ -9,8 +9,8 @@ import numpy as np
 
 from baton.actors.rollout.actor import RolloutActor
 from baton.actors.rollout.outbox import Outbox
-from baton.actors.train.advantages import group_normalized, weighted_rewards
 from baton.actors.worker import Worker
+from baton.algorithms.advantages import group_normalized, weighted_rewards
 from baton.types import Batch, Episode, GroupRequest, Receipt, StepResult, TokenSequence, Transcript, fetch
 
 TOKENS, PROMPT = 4096, 512

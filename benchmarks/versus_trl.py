@@ -17,7 +17,7 @@ from common import ROOT, Measured, measure, records
 from limits import Limits
 from workloads import MICROBATCHES, SIZES, write_config
 
-from baton.processes import TENSOR_ALLOCATOR
+from baton.support.processes import TENSOR_ALLOCATOR
 
 WARM_UP = 2  # the optimizer's state appears at the end of the first step, so memory still grows in the second
 

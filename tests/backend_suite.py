@@ -12,10 +12,10 @@ import tiny
 import torch
 import torch.distributed as dist
 
-from baton.actors.train.backend import open_backend
+from baton.actors.train.backends.interface import open_backend
 from baton.actors.train.learner import Learner
-from baton.actors.train.shard_files import load_tensors, save_tensors
-from baton.actors.weights import host_store, join_store
+from baton.actors.train.parallel.shard_files import load_tensors, save_tensors
+from baton.actors.weights.link import host_store, join_store
 from baton.types import Episode, TokenSequence, Transcript
 
 LR = 0.5

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from baton.controller.environment import set_defaults
+from baton.controller.cluster.env_vars import set_defaults
 
 set_defaults()
 
@@ -26,9 +26,9 @@ def model_folder(tmp_path_factory):
 def ray_cluster():
     import ray
 
-    from baton.controller import cluster
+    from baton.controller.cluster import ray_runtime
 
-    cluster.start()
+    ray_runtime.start()
     yield
     ray.shutdown()
 
@@ -69,7 +69,7 @@ def check(tmp_path, model_folder):
     from harness import settings
 
     from baton.config.load import load_config
-    from baton.controller.preflight import Problems, check_inputs
+    from baton.controller.preflight.inputs import Problems, check_inputs
 
     def run(rows=None, **changes):
         config = settings(tmp_path, model_folder(), **changes)

@@ -9,9 +9,9 @@ import reference
 import tiny
 import torch
 
-from baton.actors.rollout.endpoint import Endpoint
-from baton.actors.rollout.prompting import Prompter
-from baton.chat import ChatFormat
+from baton.actors.rollout.episodes.prompting import Prompter
+from baton.actors.rollout.server.endpoint import Endpoint
+from baton.models.chat import ChatFormat
 
 HELLO = [{"role": "user", "content": "Hello there"}]
 

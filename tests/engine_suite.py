@@ -8,8 +8,8 @@ import pytest
 import reference
 import torch
 
-from baton.actors.rollout.engine import Request
-from baton.actors.weights import Link, host_store, send_weights
+from baton.actors.rollout.engines.interface import Request
+from baton.actors.weights.link import Link, host_store, send_weights
 from baton.errors import WeightUpdateError
 
 PROMPT = list(range(20, 60))

@@ -6,8 +6,8 @@ import reference
 from backend_suite import make_episodes, start, train_on, weights_of
 from papers import Paper
 
-from baton.actors.train.shard_files import load_tensors, save_tensors
-from baton.actors.train.sharding import whole
+from baton.actors.train.parallel.shard_files import load_tensors, save_tensors
+from baton.actors.train.parallel.sharding import whole
 
 LIMIT = 14
 REWARDS = [[1.0, 0.0, 0.25, None, 0.5], [1.0, 1.0, 1.0], [0.3], [0.0, 2.0, 0.5, 1.0]]

@@ -4,10 +4,10 @@ import asyncio
 
 import tiny
 
-from baton.actors.rollout.engine import Token
-from baton.actors.rollout.episodes import EpisodeRunner
-from baton.actors.rollout.prompting import Prompter
-from baton.chat import ChatFormat
+from baton.actors.rollout.engines.interface import Token
+from baton.actors.rollout.episodes.prompting import Prompter
+from baton.actors.rollout.episodes.runner import EpisodeRunner
+from baton.models.chat import ChatFormat
 from baton.rewards.pool import RewardPool
 from baton.types import GroupRequest
 
@@ -42,7 +42,7 @@ def play(config, engine, prompter, count=1):
     async def main():
         runner = EpisodeRunner(config, engine, prompter, RewardPool([], 1))
         if config.rollout.agent:
-            from baton.actors.rollout.endpoint import Endpoint
+            from baton.actors.rollout.server.endpoint import Endpoint
 
             runner.endpoint = Endpoint(config, engine, prompter)
             await runner.endpoint.start("127.0.0.1")

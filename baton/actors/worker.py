@@ -20,11 +20,11 @@ import psutil
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from baton.config.code import map_code
 from baton.config.schema import Config
-from baton.imports import import_transformers, no_collections
-from baton.processes import TENSOR_ALLOCATOR
+from baton.support.imports import import_transformers, no_collections
+from baton.support.processes import TENSOR_ALLOCATOR
 from baton.types import Metrics
-from baton.user_code import map_code
 
 if TYPE_CHECKING:
     import torch

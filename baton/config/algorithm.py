@@ -3,7 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from baton.config.keys import Code, key
+from baton.config.keys import key
+from baton.types import Code
 
 PARTS = ("advantage", "loss", "normalizer", "kl_estimator")  # the keys that name a function
 

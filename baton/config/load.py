@@ -10,6 +10,7 @@ from typing import Any
 
 import pydantic
 
+from baton.config.code import map_code
 from baton.config.references import FromEnvironment, as_written, resolve_references
 from baton.config.rules import broken_rules
 from baton.config.schema import Config
@@ -27,8 +28,7 @@ from baton.config.tree import (
     settled,
 )
 from baton.errors import ConfigError, nearest
-from baton.text_files import open_text
-from baton.user_code import map_code
+from baton.support.text_files import open_text
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 

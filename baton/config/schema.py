@@ -8,7 +8,8 @@ from dataclasses import MISSING, dataclass
 from typing import Any, Literal
 
 from baton.config.algorithm import AlgorithmConfig
-from baton.config.keys import Code, key
+from baton.config.keys import key
+from baton.types import Code
 
 
 @dataclass(kw_only=True)

@@ -21,7 +21,7 @@ import fsspec
 from baton.config.schema import Config
 from baton.config.secrets import without_passwords
 from baton.errors import BatonError, ConfigError, DamagedCheckpoint, one_line
-from baton.storage import absolute_url, durable_file, with_retries
+from baton.support.storage import absolute_url, durable_file, with_retries
 
 FORMAT = 1
 _MARKER = "commit.json"

@@ -9,12 +9,12 @@ from pathlib import Path
 
 import fsspec
 
-from baton.chat import ChatFormat
 from baton.config.schema import Config
-from baton.controller.dispatch import WorkerLost
-from baton.controller.fleet import Fleet
+from baton.controller.fleet.supervision import Fleet
+from baton.controller.schedule.dispatch import WorkerLost
 from baton.errors import BatonError, one_line
-from baton.storage import absolute_url, make_folder, move_file, with_retries
+from baton.models.chat import ChatFormat
+from baton.support.storage import absolute_url, make_folder, move_file, with_retries
 
 _STAGING = ".model-new"
 _READY = ".model-ready"  # lists the staged files, and exists once they are all there

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from baton.config.schema import Config
-from baton.controller.dispatch import WorkerLost
+from baton.controller.schedule.dispatch import WorkerLost
 from baton.errors import BatonError, WeightUpdateError
 from baton.rewards.calling import reward_names
 from baton.types import Batch, Episode, Metrics

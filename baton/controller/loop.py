@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import Any
 
-from baton.controller.metrics import Stopwatch
-
-if TYPE_CHECKING:
-    from baton.controller.feed import Feed
-    from baton.controller.fleet import Fleet
-    from baton.controller.run import Run
+from baton.controller.fleet.supervision import Fleet
+from baton.controller.outputs.metrics import Stopwatch
+from baton.controller.schedule.admission import Feed
 
 
-async def train_steps(run: Run, fleet: Fleet, feed: Feed) -> None:
+async def train_steps(run: Any, fleet: Fleet, feed: Feed) -> None:
     """Trains from the fleet's version to the last step, or until the run is asked to stop."""
     while (step := fleet.version + 1) <= run.last_step:
         watch = Stopwatch()

@@ -8,20 +8,20 @@ from typing import TypeVar
 
 from ray.exceptions import ObjectLostError
 
-from baton.actors.train.advantages import weighted_rewards
+from baton.algorithms.advantages import weighted_rewards
 from baton.config.schema import Config
-from baton.controller import cluster
-from baton.controller.dispatch import WorkerLost
-from baton.controller.draws import PromptSource, eval_block
+from baton.controller.cluster import ray_runtime
+from baton.controller.cluster.placement import Placement
+from baton.controller.data.draws import PromptSource, eval_block
 from baton.controller.export import export_model
-from baton.controller.feed import Feed
-from baton.controller.fleet import Fleet
+from baton.controller.fleet.supervision import Fleet
 from baton.controller.loop import train_steps
-from baton.controller.metrics import Stopwatch, eval_metrics, step_metrics
-from baton.controller.placement import Placement
-from baton.controller.preflight import Checked
-from baton.controller.recorder import Recorder
+from baton.controller.outputs.metrics import Stopwatch, eval_metrics, step_metrics
+from baton.controller.outputs.recorder import Recorder
+from baton.controller.preflight.inputs import Checked
 from baton.controller.saving import Saver
+from baton.controller.schedule.admission import Feed
+from baton.controller.schedule.dispatch import WorkerLost
 from baton.controller.signals import Stopped, first_of, unless_stopped
 from baton.errors import BatonError, ConfigError
 from baton.rewards.calling import reward_weights
@@ -54,7 +54,7 @@ class Run:
             finally:
                 await fleet.close()
                 recorder.folder.publish_endpoints(None)
-            await self.unless_stopped(cluster.settle())
+            await self.unless_stopped(ray_runtime.settle())
             try:
                 placement = place()
             except ConfigError as error:

@@ -12,9 +12,9 @@ from contextlib import suppress
 
 from baton.config.schema import Config
 from baton.controller.checkpoints import Checkpoint, Checkpoints, unreadable
-from baton.controller.dispatch import WorkerLost
-from baton.controller.fleet import Fleet
-from baton.controller.recorder import Recorder
+from baton.controller.fleet.supervision import Fleet
+from baton.controller.outputs.recorder import Recorder
+from baton.controller.schedule.dispatch import WorkerLost
 from baton.errors import BatonError, DamagedCheckpoint, StorageError, one_line
 
 MAX_STEPS_WITHOUT_FINITE_GRADIENT = 3

@@ -20,7 +20,7 @@ from baton.report.style import STYLE
 from baton.report.template import TEMPLATE
 from baton.report.timeline import timeline
 from baton.report.tokens import find_tokenizer
-from baton.storage import replace_file
+from baton.support.storage import replace_file
 
 _MAX_EVENTS = 100
 # Characters that would be invisible, or would turn the text round them about, are shown as signs.

@@ -6,8 +6,8 @@ from decimal import Decimal
 from fractions import Fraction
 from typing import Any
 
+from baton.models.thinking import final_text, mentions_mark
 from baton.rewards.shape import compiled
-from baton.thinking import final_text, mentions_mark
 
 # A minus counts only where it cannot be a subtraction or a range. A comma counts only between groups of three digits.
 _DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+"

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import torch
 import transformers
 
-from baton.pretrained import load_whole
+from baton.models.pretrained import load_whole
 from baton.rewards.model import RewardModel
 from baton.types import Message
 

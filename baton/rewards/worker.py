@@ -12,8 +12,8 @@ from typing import Any
 
 import cloudpickle
 
-from baton.processes import die_with_parent
 from baton.rewards.calling import Reward, load_rewards
+from baton.support.processes import die_with_parent
 from baton.user_code import user_traceback
 
 _LENGTH = struct.Struct("!Q")

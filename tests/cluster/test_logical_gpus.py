@@ -11,8 +11,9 @@ from harness import ROOT, wait_for
 from ray.cluster_utils import Cluster
 
 from baton.config.load import load_config
-from baton.controller import cluster, commands
-from baton.controller.placement import plan
+from baton.controller.cluster import ray_runtime
+from baton.controller.cluster.placement import plan
+from baton.controller.preflight import readiness
 from baton.errors import ConfigError
 
 
@@ -39,7 +40,7 @@ def eight_nodes():
 @pytest.mark.parametrize("gpus", [16, 64])
 def test_every_gpu_has_one_owner_and_train_ranks_are_packed(eight_nodes, gpus):
     config = load_config(ROOT / f"yamls/gsm8k-{gpus}gpu.yaml")
-    placement = plan(config, cluster.nodes()[: gpus // 8])
+    placement = plan(config, ray_runtime.nodes()[: gpus // 8])
 
     class Witness:
         def __init__(self, setup):
@@ -49,7 +50,7 @@ def test_every_gpu_has_one_owner_and_train_ranks_are_packed(eight_nodes, gpus):
             return [(ray.get_runtime_context().get_node_id(), gpu) for gpu in self.gpus]
 
     async def look():
-        reservation = cluster.Reservation(config, placement)
+        reservation = ray_runtime.Reservation(config, placement)
         try:
             await reservation.wait()
             return await asyncio.gather(
@@ -73,7 +74,7 @@ def test_a_cluster_that_is_too_small_is_asked_for_more_and_waited_for_up_to_a_li
     def place(seconds):
         overrides = ["train.replicas=40", "rollout.engine=torch", "rollout.tensor_parallel=1", "rollout.replicas=32"]
         overrides += ["rollout.engine_args={}", f"cluster.join_timeout={seconds}"]
-        return commands._place(load_config(ROOT / "yamls/gsm8k-64gpu.yaml", overrides))
+        return readiness.place(load_config(ROOT / "yamls/gsm8k-64gpu.yaml", overrides))
 
     def requested():
         return json.loads(ray.experimental.internal_kv._internal_kv_get("autoscaler_resource_request") or "[]")

@@ -5,8 +5,8 @@ import pytest
 import reference
 import torch
 
-from baton.actors.train.advantages import group_normalized, weighted_rewards
-from baton.actors.train.losses import clipped
+from baton.algorithms.advantages import group_normalized, weighted_rewards
+from baton.algorithms.losses import clipped
 from baton.types import Episode
 
 

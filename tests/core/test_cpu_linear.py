@@ -3,7 +3,7 @@ import copy
 import pytest
 import torch
 
-from baton.actors.cpu_linear import inference_linear, use_fast_linear
+from baton.models.cpu_linear import inference_linear, use_fast_linear
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (1, 7), (3, 5), (64,), (1, 65), (2, 200), (1, 0)])

@@ -5,9 +5,9 @@ import pytest
 import tiny
 import torch
 
-from baton.actors.attention import Layer
-from baton.actors.train.packing import balanced_shares, pack_sequences
-from baton.actors.train.tree_attention import TreeAttention
+from baton.actors.train.batching.packing import balanced_shares, pack_sequences
+from baton.models.attention.packed import Layer
+from baton.models.attention.tree import TreeAttention
 from baton.types import TokenSequence
 
 

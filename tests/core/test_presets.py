@@ -6,13 +6,13 @@ import tiny
 from backend_suite import make_episodes, on_ranks, start, train_on, weights_of
 from preset_suite import CASES, REWARDS, check_case, check_lora
 
-from baton.actors.models import load_model
 from baton.actors.train.export import model_files
 from baton.actors.train.lora import add_adapters
-from baton.actors.train.recipe import Recipe
-from baton.actors.train.sharding import layers
+from baton.actors.train.parallel.sharding import layers
+from baton.algorithms.parts import Algorithm
 from baton.config.algorithm import PRESETS
 from baton.errors import BatonError, ConfigError
+from baton.models.loading import load_model
 
 needs_peft = pytest.mark.skipif(importlib.util.find_spec("peft") is None, reason="needs peft")
 
@@ -102,7 +102,7 @@ def test_a_value_model_learns_with_lora_in_bfloat16(model_folder):
 
 
 def test_no_other_model_is_loaded_unless_it_is_needed(model_folder, monkeypatch):
-    from baton.actors.train import sharding
+    from baton.actors.train.parallel import sharding
 
     def models(name, lora=None, **more):
         loads.clear()
@@ -152,7 +152,7 @@ def test_a_wrong_part_is_named(model_folder, tmp_path):
     (tmp_path / "parts.py").write_text(PARTS)
     for part, message in (("cliped", "Did you mean 'clipped'"), (f"{tmp_path}/parts.py:misspelt", "mean 'logprobs'")):
         with pytest.raises(ConfigError, match=f"algorithm.loss: .*{message}"):
-            Recipe(tiny.config("unused", algorithm={"loss": part}))
+            Algorithm(tiny.config("unused", algorithm={"loss": part}))
     episodes = make_episodes(reference.load(model_folder()), [[0.0, 1.0]])
     for part, name, message in (("loss", "one_number", r"returned shape \(\)"), ("advantage", "raises", "1 / 0")):
         with pytest.raises(BatonError, match=f"(?s)algorithm.{part} .*{message}"):

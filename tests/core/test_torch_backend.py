@@ -8,9 +8,9 @@ import torch.distributed as dist
 from backend_suite import LR, check_backend, make_episodes, on_ranks, start, train_on, weights_of
 
 from baton.actors.train import export, policy
-from baton.actors.train.backend import learning_rate
-from baton.actors.train.shard_files import load_tensors, save_tensors
-from baton.actors.train.sharding import local
+from baton.actors.train.backends.interface import learning_rate
+from baton.actors.train.parallel.shard_files import load_tensors, save_tensors
+from baton.actors.train.parallel.sharding import local
 from baton.config.schema import TrainConfig
 from baton.errors import BatonError
 

@@ -6,11 +6,11 @@ import tiny
 import torch
 from engine_suite import PROMPT, EngineSuite, Rig
 
-from baton.actors.rollout.decoder import BatchDecoder
-from baton.actors.rollout.engine import EngineError, Request
-from baton.actors.rollout.fused_llama import FusedLlama
-from baton.actors.rollout.sampler import sample
-from baton.actors.rollout.torch_engine import TorchEngine
+from baton.actors.rollout.engines.decoder import BatchDecoder
+from baton.actors.rollout.engines.fused_llama import FusedLlama
+from baton.actors.rollout.engines.interface import EngineError, Request
+from baton.actors.rollout.engines.sampler import sample
+from baton.actors.rollout.engines.torch_engine import TorchEngine
 
 
 def make_rig(folder, device="cpu", dtype="float32", tolerance=1e-4, **options):

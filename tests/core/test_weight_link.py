@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from backend_suite import on_ranks
 
-from baton.actors.weights import Link, host_store, join_store, receive_into, send_weights
+from baton.actors.weights.link import Link, host_store, join_store, receive_into, send_weights
 
 
 def network(seed, device="cpu", tied=False):

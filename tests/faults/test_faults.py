@@ -33,7 +33,7 @@ if "baton.actors.rollout.actor" in sys.modules:
     import torch
     calls = []
     def copy_(self, source):
-        in_transfer = sys._getframe(1).f_globals["__name__"] == "baton.actors.weights"
+        in_transfer = sys._getframe(1).f_globals["__name__"] == "baton.actors.weights.link"
         calls.extend([1] * in_transfer)
         return self if in_transfer and len(calls) == 30 else torch.Tensor.copy_(self, source)
     torch.nn.Parameter.copy_ = copy_

@@ -12,7 +12,7 @@ from harness import settings
 
 import baton
 from baton.config.load import load_config
-from baton.controller.preflight import Problems, check_inputs
+from baton.controller.preflight.inputs import Problems, check_inputs
 from baton.rewards.classifier import Classifier
 from baton.rewards.model import RewardModel
 

@@ -14,11 +14,11 @@ from harness import mlflow_run, settings
 import baton
 from baton import cli
 from baton.config.load import load_config
-from baton.controller.console import Console
-from baton.controller.recorder import Recorder
-from baton.controller.run_folder import RunFolder
-from baton.controller.run_lock import exclusive
-from baton.controller.traces import sampled_traces
+from baton.controller.outputs.console import Console
+from baton.controller.outputs.recorder import Recorder
+from baton.controller.outputs.run_folder import RunFolder
+from baton.controller.outputs.run_lock import exclusive
+from baton.controller.outputs.traces import sampled_traces
 from baton.types import Batch, Episode, StepResult, Stored, TokenSequence, Transcript
 
 GAME = """
@@ -155,7 +155,7 @@ def test_tool_calls_and_rewritten_histories_become_spans_whatever_is_slow_or_los
 
     (config, recorder), real = recording, getattr(TracingClient, method)
     monkeypatch.setattr(TracingClient, method, troubled)
-    monkeypatch.setattr("baton.controller.tracking._RETRY_SECONDS", 0)
+    monkeypatch.setattr("baton.controller.outputs.tracking._RETRY_SECONDS", 0)
     calls = [{"id": name, "function": {"name": name, "arguments": {"x": x}}} for x, name in enumerate(["add", "halve"])]
     shots = [{"role": "user", "content": "Example"}, {"role": "assistant", "content": "not a turn"}]
     ask, answer = {"role": "user", "content": "Go"}, {"role": "assistant", "content": "Done"}

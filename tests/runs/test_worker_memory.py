@@ -10,8 +10,8 @@ from harness import settings
 
 from baton.actors.worker import Worker
 from baton.config.load import load_config
-from baton.controller import cluster
-from baton.controller.placement import plan
+from baton.controller.cluster import ray_runtime
+from baton.controller.cluster.placement import plan
 
 SIZE = 256 << 20
 
@@ -26,8 +26,8 @@ def test_a_worker_keeps_freed_memory_unless_told_not_to(ray_cluster, tmp_path, e
             return (psutil.Process().memory_info().rss - before) / SIZE, os.environ.get("GLIBC_TUNABLES")
 
     config = load_config(settings(tmp_path, "unused", env=env, cluster={"device": "cpu"}))
-    placement = plan(config, cluster.nodes())
-    reserved = cluster.Reservation(config, placement)
+    placement = plan(config, ray_runtime.nodes())
+    reserved = ray_runtime.Reservation(config, placement)
     try:
         asyncio.run(reserved.wait())
         probe = reserved.spawn(Probe, placement.train[0])

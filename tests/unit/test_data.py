@@ -10,9 +10,9 @@ import pytest
 from harness import TASKS
 
 from baton.config.schema import DataConfig
-from baton.controller.data import Rows
-from baton.controller.draws import PromptSource
-from baton.controller.prompts import make_prompt
+from baton.controller.data.draws import PromptSource
+from baton.controller.data.prompts import make_prompt
+from baton.controller.data.rows import Rows
 from baton.errors import ConfigError
 
 ROWS = [

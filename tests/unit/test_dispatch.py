@@ -8,9 +8,9 @@ import pytest
 
 from baton.actors.rollout.outbox import Outbox
 from baton.config.schema import AlgorithmConfig, Config
-from baton.controller.dispatch import Dispatcher, WorkerLost
-from baton.controller.feed import Feed
 from baton.controller.loop import train_steps
+from baton.controller.schedule.admission import Feed
+from baton.controller.schedule.dispatch import Dispatcher, WorkerLost
 from baton.types import Episode, GroupRequest
 
 
@@ -120,11 +120,11 @@ def test_an_outbox_reports_each_episode_once_in_few_messages_and_does_not_wait_f
         outbox, seen, stored, messages = Outbox(play, capacity), [], {}, 0
         outbox.start(dict(enumerate(block(1, 64, 8) + block(2, 1, 8))))
         while len(stored) < 64:
-            news, bundle = await asyncio.wait_for(outbox.take(), 10)
-            seen += [(ticket, e.index) for ticket, episodes in news.episodes.items() for e in episodes]
-            stored |= {ticket: bundle[first : first + 8] for ticket, first in news.complete.items()}
+            results, bundle = await asyncio.wait_for(outbox.take(), 10)
+            seen += [(ticket, e.index) for ticket, episodes in results.episodes.items() for e in episodes]
+            stored |= {ticket: bundle[first : first + 8] for ticket, first in results.complete.items()}
             messages += 1
-            assert all((ticket, index) in seen for ticket in news.complete for index in range(8))
+            assert all((ticket, index) in seen for ticket in results.complete for index in range(8))
         return seen, stored, messages
 
     seen, stored, messages = asyncio.run(main())

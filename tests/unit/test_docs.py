@@ -17,8 +17,8 @@ from harness import ROOT
 from scripted import parts
 
 from baton import user_code
-from baton.actors.rollout.episodes import EpisodeRunner
-from baton.actors.rollout.task import Task
+from baton.actors.rollout.episodes.runner import EpisodeRunner
+from baton.actors.rollout.episodes.task import Task
 from baton.config.load import config_keys, load_config
 from baton.config.tree import merge, parse_yaml
 from baton.rewards.calling import load_rewards

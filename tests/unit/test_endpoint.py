@@ -13,10 +13,10 @@ from endpoint_suite import HELLO, EndpointSuite, serving
 from engine_suite import Rig
 from scripted import parts
 
-from baton.actors.rollout.torch_engine import TorchEngine
+from baton.actors.rollout.engines.torch_engine import TorchEngine
 from baton.config.schema import ModelConfig
-from baton.controller.console import Console
-from baton.controller.http_access import with_api_key
+from baton.controller.fleet.http_access import with_api_key
+from baton.controller.outputs.console import Console
 
 TOOLS = [{"type": "function", "function": {"name": "f", "parameters": {}}}]
 
@@ -231,5 +231,5 @@ def test_a_host_other_than_loopback_gets_a_key_and_the_key_is_enforced(with_clie
 
 
 def test_the_web_stack_is_imported_only_when_it_is_used():
-    code = "import sys, baton.actors.rollout.actor, baton.actors.rollout.episodes; print({'uvicorn', 'starlette'} & set(sys.modules))"
+    code = "import sys, baton.actors.rollout.actor, baton.actors.rollout.episodes.runner; print({'uvicorn', 'starlette'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

@@ -10,8 +10,8 @@ import pytest
 from harness import ROOT
 from scripted import assert_token_exact, parts, play
 
-from baton.actors.rollout.tool_calls import parse_calls
-from baton.actors.rollout.tools import Toolbox
+from baton.actors.rollout.episodes.tools import Toolbox
+from baton.models.tool_calls import parse_calls
 
 CALCULATOR = f"{ROOT}/examples/calculator/tools.py:calculate"
 ARGUMENTS = '{"a":6,  "operation":"*","b":7}'  # spaced as no template would write it

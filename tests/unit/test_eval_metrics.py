@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from baton.config.schema import EvalConfig
-from baton.controller.metrics import eval_metrics
+from baton.controller.outputs.metrics import eval_metrics
 from baton.types import Batch, Episode
 
 

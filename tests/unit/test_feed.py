@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import tiny
 
-from baton.controller.draws import CheckedRows, PromptSource
-from baton.controller.feed import Feed
+from baton.controller.data.draws import CheckedRows, PromptSource
+from baton.controller.schedule.admission import Feed
 from baton.types import Batch, Episode
 
 ROWS = 1000

@@ -12,12 +12,12 @@ import torch
 import transformers
 from backend_suite import start
 
-from baton.actors.models import load_model
-from baton.actors.train.backend import open_backend
+from baton.actors.train.backends.interface import open_backend
 from baton.actors.train.export import model_files
-from baton.chat import ChatFormat
 from baton.config.schema import ModelConfig
 from baton.errors import ConfigError
+from baton.models.chat import ChatFormat
+from baton.models.loading import load_model
 
 OWN_CODE = {
     "settings.py": "import transformers\nclass OwnConfig(transformers.LlamaConfig):\n    model_type = 'own'\n",

@@ -17,12 +17,12 @@ import pytest
 from harness import ROOT, settings
 from scripted import ScriptedEngine, assert_token_exact
 
-from baton.actors.rollout.episodes import EpisodeRunner
-from baton.actors.rollout.prompting import Prompter
+from baton.actors.rollout.episodes.prompting import Prompter
+from baton.actors.rollout.episodes.runner import EpisodeRunner
 from baton.config.load import load_config
-from baton.controller.data import Rows
-from baton.controller.draws import PromptSource
-from baton.controller.preflight import Problems, check_inputs
+from baton.controller.data.draws import PromptSource
+from baton.controller.data.rows import Rows
+from baton.controller.preflight.inputs import Problems, check_inputs
 from baton.errors import ConfigError
 from baton.rewards.pool import RewardPool
 from baton.rewards.shape import unfinished

@@ -8,10 +8,10 @@ import transformers
 from harness import ROOT
 
 from baton.config.load import load_config
-from baton.controller import cluster, environment
-from baton.controller.launchers import Launch, detect
-from baton.controller.model_checks import memory_estimate
-from baton.controller.placement import Node, plan
+from baton.controller.cluster import env_vars, ray_runtime
+from baton.controller.cluster.launchers import Launch, detect
+from baton.controller.cluster.placement import Node, plan
+from baton.controller.preflight.model_checks import memory_estimate
 from baton.errors import BatonError, ConfigError
 
 
@@ -20,14 +20,14 @@ def place(gpus, *overrides, cpus=8):
     return plan(config, [Node(str(i), f"host{i}", cpus, count) for i, count in enumerate(gpus)])
 
 
-def devices(seats):
-    return [(seat.bundle, gpu) for seat in seats for gpu in seat.gpus]
+def devices(slots):
+    return [(slot.bundle, gpu) for slot in slots for gpu in slot.gpus]
 
 
 def test_on_cpus_the_side_that_works_has_all_the_cores_unless_both_work_at_once():
     turns, together = place([0], "rollout.replicas=2"), place([0], "algorithm.max_staleness=1")
-    assert [seat.threads for seat in turns.train + turns.rollout] == [8, 4, 4]
-    assert [seat.threads for seat in together.train + together.rollout] == [4, 4]
+    assert [slot.threads for slot in turns.train + turns.rollout] == [8, 4, 4]
+    assert [slot.threads for slot in together.train + together.rollout] == [4, 4]
 
 
 def test_everything_shares_a_single_gpu():
@@ -40,7 +40,7 @@ def test_train_ranks_fill_nodes_and_each_replica_has_its_own_devices_on_one_node
     placement = place(
         [4, 4, 4], "rollout.engine=vllm", "rollout.tensor_parallel=2", "rollout.replicas=3", "train.replicas=5"
     )
-    assert [seat.bundle.node.id for seat in placement.train + placement.rollout] == list("00001" + "122")
+    assert [slot.bundle.node.id for slot in placement.train + placement.rollout] == list("00001" + "122")
     assert set(Counter(devices(placement.train + placement.rollout)).values()) == {1}
 
 
@@ -114,7 +114,7 @@ def test_variables_that_belong_to_one_node_are_not_forwarded(monkeypatch):
     )
     for name in shared + own:
         monkeypatch.setenv(name, "1")
-    forwarded = environment.worker_variables(load_config(ROOT / "yamls/demo.yaml", ["env.MINE=2"]))
+    forwarded = env_vars.worker_variables(load_config(ROOT / "yamls/demo.yaml", ["env.MINE=2"]))
     assert forwarded.keys() & {*shared, *own, "MINE"} == {*shared, "MINE"}
 
 
@@ -131,17 +131,17 @@ def test_ray_is_started_again_when_it_was_too_slow_and_its_logs_are_named(monkey
     monkeypatch.setattr(ray, "shutdown", lambda: None)
     monkeypatch.setenv("RAY_AUTH_TOKEN", "unused")
     with pytest.raises(BatonError, match="ray/session_latest/logs") if failures == 3 else nullcontext():
-        cluster.start("127.0.0.1")
+        ray_runtime.start("127.0.0.1")
     assert len(tries) == 3
 
 
 def test_a_reward_model_takes_a_free_gpu_or_shares_one_or_is_refused():
     declared = "rewards=[gsm8k, {fn: reward_model, args: {model: m}}]"
     roomy, single = place([2, 1], declared), place([1], declared)
-    assert len(set(devices(roomy.seats))) == 3 and roomy.describe()[1] == "host1: reward 1 (1 GPU)"
-    assert len(devices(single.seats)) == 3 and len(set(devices(single.seats))) == 1
+    assert len(set(devices(roomy.slots))) == 3 and roomy.describe()[1] == "host1: reward 1 (1 GPU)"
+    assert len(devices(single.slots)) == 3 and len(set(devices(single.slots))) == 1
     assert place([2], declared, "rewards.1.args.device=cpu").reward[1].gpus == []
-    assert [seat.threads for seat in place([0], declared).seats] == [8, 4, 4]
+    assert [slot.threads for slot in place([0], declared).slots] == [8, 4, 4]
     with pytest.raises(ConfigError, match=r"rewards\.1: the reward model needs a GPU"):
         place([2], declared)
 

@@ -9,9 +9,9 @@ import pytest
 import tiny
 from scripted import ScriptedEngine
 
-from baton.actors.rollout.episodes import EpisodeRunner
-from baton.actors.rollout.prompting import Prompter
-from baton.controller.draws import PromptSource
+from baton.actors.rollout.episodes.prompting import Prompter
+from baton.actors.rollout.episodes.runner import EpisodeRunner
+from baton.controller.data.draws import PromptSource
 from baton.rewards.pool import RewardPool
 
 HI = [{"role": "user", "content": "Hi"}]

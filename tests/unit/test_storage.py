@@ -12,13 +12,14 @@ import pytest
 from harness import ROOT
 
 from baton.config.load import load_config
-from baton.controller import export, run_lock
+from baton.controller import export
 from baton.controller.checkpoints import Checkpoint, Checkpoints
-from baton.controller.folder_checks import check_resumable, check_writable
 from baton.controller.health import Health
-from baton.controller.run_folder import RunFolder
+from baton.controller.outputs import run_lock
+from baton.controller.outputs.run_folder import RunFolder
+from baton.controller.preflight.folder_checks import check_resumable, check_writable
 from baton.errors import BatonError, ConfigError, WeightUpdateError
-from baton.storage import finish_interrupted_writes
+from baton.support.storage import finish_interrupted_writes
 
 
 def configured(folder, *overrides):

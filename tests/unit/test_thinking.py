@@ -8,11 +8,11 @@ import tiny
 import transformers
 from scripted import parts, play
 
-from baton.actors.rollout.engine import Token
-from baton.actors.rollout.prompting import Prompter
-from baton.actors.rollout.tool_calls import parse_calls
-from baton.chat import ChatFormat
+from baton.actors.rollout.engines.interface import Token
+from baton.actors.rollout.episodes.prompting import Prompter
 from baton.config.schema import RewardConfig
+from baton.models.chat import ChatFormat
+from baton.models.tool_calls import parse_calls
 from baton.rewards import answers
 from baton.rewards.calling import Reward
 from baton.types import GroupRequest

@@ -6,8 +6,8 @@ import mlflow
 import pytest
 from mlflow.exceptions import RestException
 
-from baton.controller import tracking
-from baton.controller.run_folder import RunFolder
+from baton.controller.outputs import tracking
+from baton.controller.outputs.run_folder import RunFolder
 
 
 @pytest.fixture(scope="module")

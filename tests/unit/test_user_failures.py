@@ -9,10 +9,10 @@ import openai
 import pytest
 from scripted import parts, play
 
-from baton.actors.rollout import user_calls
-from baton.actors.rollout.task import Task
-from baton.actors.rollout.tools import Toolbox
-from baton.actors.train.advantages import weighted_rewards
+from baton.actors.rollout.episodes import user_calls
+from baton.actors.rollout.episodes.task import Task
+from baton.actors.rollout.episodes.tools import Toolbox
+from baton.algorithms.advantages import weighted_rewards
 from baton.config.schema import RolloutConfig
 from baton.controller.health import Health
 from baton.types import Batch, Episode

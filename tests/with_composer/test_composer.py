@@ -6,8 +6,8 @@ from backend_suite import check_backend, on_ranks, start
 from harness import LR, ROOT, baton, settings
 from preset_suite import check_case, check_lora
 
-from baton.actors.train.composer_parts import build_parts, import_composer
-from baton.actors.train.sharding import local
+from baton.actors.train.backends.composer_parts import build_parts, import_composer
+from baton.actors.train.parallel.sharding import local
 from baton.config.schema import ComposerConfig
 from baton.errors import ConfigError
 

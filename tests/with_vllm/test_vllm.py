@@ -11,16 +11,16 @@ from endpoint_suite import EndpointSuite
 from engine_suite import EngineSuite, Rig
 from harness import LR, TASKS, Command, baton, is_running, settings, wait_for
 
-from baton.actors.rollout.vllm_engine import VllmEngine
+from baton.actors.rollout.engines.vllm_engine import VllmEngine
 from baton.config.load import load_config
-from baton.controller.model_checks import check_vllm
+from baton.controller.preflight.model_checks import check_vllm
 from baton.errors import ConfigError
 
 # Each vLLM worker that receives weights writes down what it sees of two variables.
 WITNESS = """
 import json, os, sys
 def note(event, arguments):
-    if event == "import" and arguments[0] == "baton.actors.weights" and "baton.actors.rollout.vllm_worker" in sys.modules:
+    if event == "import" and arguments[0] == "baton.actors.weights.link" and "baton.actors.rollout.engines.vllm_worker" in sys.modules:
         with open(os.path.join(os.path.dirname(__file__), f"{os.getpid()}.json"), "w") as file:
             json.dump([os.environ.get(name) for name in ("FROM_CONFIG", "HF_FROM_DRIVER")], file)
 sys.addaudithook(note)

@@ -6,16 +6,16 @@ import asyncio
 import time
 from typing import TYPE_CHECKING, Any
 
-from baton.actors.rollout import user_calls
-from baton.actors.rollout.outbox import News, Outbox
+from baton.actors.rollout.episodes import user_calls
+from baton.actors.rollout.outbox import Outbox, Results
 from baton.actors.rollout.reward_actor import RewardActors
 from baton.actors.worker import Setup, Worker
 from baton.types import GroupRequest, Metrics, Receipt, Transcript
 
 if TYPE_CHECKING:
-    from baton.actors.rollout.engine import Engine
-    from baton.actors.rollout.prompting import Prompter
-    from baton.actors.weights import Address
+    from baton.actors.rollout.engines.interface import Engine
+    from baton.actors.rollout.episodes.prompting import Prompter
+    from baton.actors.weights.link import Address
 
 
 class RolloutActor(Worker):
@@ -29,7 +29,7 @@ class RolloutActor(Worker):
     async def start(self) -> tuple[int, bool]:
         """Loads the model. Returns how many ranks will receive weights, and whether a reward needs whole groups."""
         await self.prepare()
-        from baton.actors.rollout.episodes import EpisodeRunner
+        from baton.actors.rollout.episodes.runner import EpisodeRunner
         from baton.rewards.pool import RewardPool
 
         config = self.setup.config
@@ -50,7 +50,7 @@ class RolloutActor(Worker):
         self._models.update(actors)
 
     async def open_endpoint(self) -> str:
-        from baton.actors.rollout.endpoint import Endpoint
+        from baton.actors.rollout.server.endpoint import Endpoint
 
         self._runner.endpoint = Endpoint(self.setup.config, self.engine, self._prompter)
         return await self._runner.endpoint.start(self.setup.host)
@@ -58,7 +58,7 @@ class RolloutActor(Worker):
     def submit(self, requests: dict[int, GroupRequest]) -> None:
         self._outbox.start(requests)
 
-    async def collect(self) -> tuple[News, list[Transcript]]:
+    async def collect(self) -> tuple[Results, list[Transcript]]:
         return await self._outbox.take()
 
     async def connect(self, address: Address) -> None:
@@ -104,15 +104,15 @@ class RolloutActor(Worker):
         return self._engine
 
     def _load(self) -> tuple[Engine, Prompter]:
-        from baton.actors.rollout.prompting import Prompter
-        from baton.chat import ChatFormat
+        from baton.actors.rollout.episodes.prompting import Prompter
+        from baton.models.chat import ChatFormat
 
         config = self.setup.config
         chat = ChatFormat(config.model, config.data.chat_template_kwargs)
         if self.setup.engine == "vllm":
-            from baton.actors.rollout.vllm_engine import VllmEngine
+            from baton.actors.rollout.engines.vllm_engine import VllmEngine
 
             return VllmEngine(config, self.device, chat.max_context, self.setup.colocated), Prompter(chat)
-        from baton.actors.rollout.torch_engine import TorchEngine
+        from baton.actors.rollout.engines.torch_engine import TorchEngine
 
         return TorchEngine(config.model, self.device, **config.rollout.engine_args), Prompter(chat)

@@ -17,17 +17,17 @@ Play = Callable[[GroupRequest], AsyncGenerator[list[tuple[Episode, Transcript]],
 
 
 @dataclass
-class News:
+class Results:
     episodes: dict[int, list[Episode]] = field(default_factory=dict)  # newly finished, by their request's ticket
     complete: dict[int, int] = field(default_factory=dict)  # by ticket: where its transcripts start in the bundle
 
 
 class Outbox:
-    """News is due when it frees an eighth of the replica's `capacity`, or when a step's last group here is done."""
+    """Results are sent once an eighth of the replica's `capacity` is free, or when a step's last group here is done."""
 
     def __init__(self, play: Play, capacity: int) -> None:
         self._play, self._enough = play, max(1, capacity // 8)
-        self._news, self._bundle = News(), list[Transcript]()
+        self._results, self._bundle = Results(), list[Transcript]()
         self._running: Counter[int] = Counter()  # requests, by step
         self._tasks: set[asyncio.Task[None]] = set()
         self._due, self._failure = asyncio.Event(), list[Exception]()
@@ -38,13 +38,13 @@ class Outbox:
             self._tasks.add(task := asyncio.create_task(self._run(ticket, request)))
             task.add_done_callback(self._tasks.discard)
 
-    async def take(self) -> tuple[News, list[Transcript]]:
-        """Waits for news. With it come the transcripts of the requests that it completes, each in index order."""
+    async def take(self) -> tuple[Results, list[Transcript]]:
+        """Waits for results. With them come the transcripts of the requests that they complete, each in index order."""
         await self._due.wait()
         if self._failure:
             raise self._failure[0]
         self._due.clear()
-        taken, self._news, self._bundle = (self._news, self._bundle), News(), []
+        taken, self._results, self._bundle = (self._results, self._bundle), Results(), []
         return taken
 
     async def _run(self, ticket: int, request: GroupRequest) -> None:
@@ -53,10 +53,10 @@ class Outbox:
             async with aclosing(self._play(request)) as group:
                 async for finished in group:
                     transcripts |= {episode.index: transcript for episode, transcript in finished}
-                    self._news.episodes.setdefault(ticket, []).extend(episode for episode, _ in finished)
-                    if sum(map(len, self._news.episodes.values())) >= self._enough:
+                    self._results.episodes.setdefault(ticket, []).extend(episode for episode, _ in finished)
+                    if sum(map(len, self._results.episodes.values())) >= self._enough:
                         self._due.set()
-            self._news.complete[ticket] = len(self._bundle)
+            self._results.complete[ticket] = len(self._bundle)
             self._bundle += [transcripts[index] for index in request.indices]
         except Exception as error:
             self._failure.append(error)

@@ -66,7 +66,7 @@ class RewardActor(Worker):
         return [results[place] for place in range(len(conversations))]
 
     def _load(self, index: int) -> Classifier:
-        from baton.actors.models import compute_dtype
+        from baton.models.loading import compute_dtype
         from baton.rewards.calling import Reward
         from baton.rewards.classifier import Classifier
 

@@ -13,11 +13,11 @@ import ray
 
 from baton.actors.worker import Setup, Worker, on_node
 from baton.errors import ConfigError, DamagedCheckpoint
-from baton.storage import replace_file
+from baton.support.storage import replace_file
 from baton.types import Batch, Receipt, StepResult, Transcript, fetch
 
 if TYPE_CHECKING:
-    from baton.actors.weights import Address, Link
+    from baton.actors.weights.link import Address, Link
 
 T = TypeVar("T")
 
@@ -42,7 +42,7 @@ class TrainActor(Worker):
 
     async def listen(self, replica: int | None) -> Address:
         """Hosts the rendezvous for a rollout replica's link, or with None for the train group."""
-        from baton.actors.weights import host_store
+        from baton.actors.weights.link import host_store
 
         self._stores[replica], address = host_store(self.setup.host, self.patience)
         return address
@@ -54,7 +54,7 @@ class TrainActor(Worker):
 
     async def connect(self, replica: int, ranks: int) -> bool:
         """Off the working thread, so that a replica which never arrives holds up nothing."""
-        from baton.actors.weights import Link
+        from baton.actors.weights.link import Link
 
         store = self._stores[replica]
         try:
@@ -87,7 +87,7 @@ class TrainActor(Worker):
 
     async def send_weights(self, version: int, replicas: list[int]) -> tuple[Receipt, list[int]]:
         """Collective. Returns what this rank sent, and the replicas whose links broke."""
-        from baton.actors.weights import send_weights
+        from baton.actors.weights.link import send_weights
 
         def weights() -> Any:
             for weight in self._backend.weights(self._backend.dtype, file_layout=self.setup.engine == "vllm"):
@@ -104,12 +104,12 @@ class TrainActor(Worker):
             self._links[replica].close()
 
     async def save(self, folder: str) -> str | None:
-        from baton.actors.train.shard_files import save_tensors
+        from baton.actors.train.parallel.shard_files import save_tensors
 
         return await self._work(lambda: save_tensors(self._learner.tensors(), folder, self._beat))
 
     async def load(self, folder: str) -> None:
-        from baton.actors.train.shard_files import load_tensors
+        from baton.actors.train.parallel.shard_files import load_tensors
 
         if damage := await self._work(lambda: load_tensors(self._learner.tensors(), folder, self._beat)):
             raise DamagedCheckpoint(damage)
@@ -133,7 +133,7 @@ class TrainActor(Worker):
     def _before_pass(self) -> None:
         import torch
 
-        from baton.actors.train.sharding import all_reduce
+        from baton.actors.train.parallel.sharding import all_reduce
 
         self._beat()
         if all_reduce(torch.tensor(int(self._abandoning and not self._learner.updating), device=self.device), "MAX"):
@@ -155,9 +155,9 @@ class TrainActor(Worker):
         import torch.distributed as dist
 
         from baton.actors.threads import half_the_threads
-        from baton.actors.train.backend import open_backend
+        from baton.actors.train.backends.interface import open_backend
         from baton.actors.train.learner import Learner
-        from baton.actors.weights import join_store
+        from baton.actors.weights.link import join_store
 
         config, size = self.setup.config, self.setup.config.train.replicas
         dist.init_process_group(

@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from baton.actors.train import losses
-from baton.actors.train.packing import Pack
-from baton.actors.train.policy import Scores
-from baton.actors.train.sharding import all_reduce, load_policy
-from baton.actors.train.share import Piece, Share
-from baton.actors.train.torch_backend import TorchBackend
+from baton.actors.train.backends.torch_backend import TorchBackend
+from baton.actors.train.batching.packing import Pack
+from baton.actors.train.batching.rank_batch import Microbatch, RankBatch
+from baton.actors.train.parallel.sharding import all_reduce, load_policy
+from baton.actors.train.policy import TokenOutputs
+from baton.algorithms import losses
 from baton.config.schema import Config
 from baton.types import Metrics
 
@@ -29,12 +29,12 @@ class Critic(TorchBackend):
         self.before_pass()
         return self.policy(pack).logprobs
 
-    def fit(self, share: Share, values: np.ndarray, returns: np.ndarray, step: int) -> Metrics:
+    def fit(self, share: RankBatch, values: np.ndarray, returns: np.ndarray, step: int) -> Metrics:
         """Makes the step's updates. The variance is explained by the `values` from before them."""
         old, targets, settings = share.tensor(values), share.tensor(returns), self.config.algorithm
         total = old.new_zeros(())
 
-        def loss(piece: Piece, count: int, scores: Scores) -> Tensor:
+        def loss(piece: Microbatch, count: int, scores: TokenOutputs) -> Tensor:
             found = scores.logprobs[: len(piece.at)]
             term = losses.value_loss(found, old[piece.at], targets[piece.at], settings.value_clip).sum() / count
             total.add_(term.detach())

@@ -13,8 +13,8 @@ import safetensors.torch
 import torch
 
 from baton.actors.train import lora
-from baton.actors.train.backend import Backend
-from baton.actors.train.sharding import whole
+from baton.actors.train.backends.interface import Backend
+from baton.actors.train.parallel.sharding import whole
 
 SHARD_BYTES = 1 << 30
 

@@ -11,15 +11,15 @@ import torch
 from torch import Tensor
 
 from baton.actors.train import lora
-from baton.actors.train.advantages import overlong_penalty, scored_groups, weighted_rewards
-from baton.actors.train.backend import Backend
+from baton.actors.train.backends.interface import Backend
+from baton.actors.train.batching.packing import Pack
+from baton.actors.train.batching.rank_batch import Fetch, RankBatch
 from baton.actors.train.critic import Critic
 from baton.actors.train.objective import Objective
-from baton.actors.train.packing import Pack
+from baton.actors.train.parallel.sharding import all_reduce, load_policy, place
 from baton.actors.train.policy import Policy
-from baton.actors.train.recipe import Recipe
-from baton.actors.train.sharding import all_reduce, load_policy, place
-from baton.actors.train.share import Fetch, Share
+from baton.algorithms.advantages import overlong_penalty, scored_groups, weighted_rewards
+from baton.algorithms.parts import Algorithm
 from baton.config.schema import Config
 from baton.errors import BatonError
 from baton.rewards.calling import reward_weights
@@ -28,15 +28,15 @@ from baton.types import Episode, Metrics, StepResult
 
 class Learner:
     def __init__(self, config: Config, backend: Backend) -> None:
-        self._recipe, self._backend, self._weights = Recipe(config), backend, reward_weights(config.rewards)
-        self._settings = self._recipe.settings
+        self._algorithm, self._backend, self._weights = Algorithm(config), backend, reward_weights(config.rewards)
+        self._settings = self._algorithm.settings
         self._budget = config.train.max_tokens_per_microbatch if backend.policy.takes_trees else 0
         self._kl_factor = torch.ones((), dtype=torch.float64)  # by which kl_target has changed kl_coef
         self.updating = False  # the weights are partway between two steps
         self._reference: Policy | None = None
         if self._settings.needs_reference and not config.lora.rank:
             self._reference = place(load_policy(config).requires_grad_(False), backend.device, backend.dtype)
-        self._critic = Critic(config, backend.device) if self._recipe.needs_values else None
+        self._critic = Critic(config, backend.device) if self._algorithm.needs_values else None
         if self._critic:
             self._critic.before_pass = lambda: backend.before_pass()
 
@@ -47,11 +47,11 @@ class Learner:
 
     def step(self, step: int, episodes: Sequence[Episode], fetch: Fetch) -> StepResult:
         _check_order(episodes)
-        recipe, settings = self._recipe, self._settings
+        algorithm, settings = self._algorithm, self._settings
         kl_coef = settings.kl_coef * self._kl_factor.item()
         lengths = np.array([episode.sampled_tokens for episode in episodes])
         rewards = weighted_rewards(episodes, self._weights)
-        shaped = rewards + overlong_penalty(lengths, recipe.max_tokens, settings.overlong_share)
+        shaped = rewards + overlong_penalty(lengths, algorithm.max_tokens, settings.overlong_share)
         shaped[[episode.dropped is not None for episode in episodes]] = np.nan
         advantages = self._episode_advantages(episodes, shaped)
 
@@ -59,18 +59,18 @@ class Learner:
         weights, trained = self._plan_updates(counted, lengths, advantages)
         # With none left, one still goes through, so that sampler and trainer are compared on every step.
         shown = trained if any(trained) else [np.flatnonzero(lengths)[:1].tolist()]
-        share = Share(episodes, shown, fetch, self._budget, self._backend.device)
+        share = RankBatch(episodes, shown, fetch, self._budget, self._backend.device)
 
         # The first update finds its own old log-probs, unless they are needed before it.
-        old = share.evaluate(self._logprobs, first=int(any(trained) and not recipe.kl_in_reward))
+        old = share.evaluate(self._logprobs, first=int(any(trained) and not algorithm.kl_in_reward))
         reference = share.evaluate(self._reference_logprobs) if settings.needs_reference else None
         values = _array(share.evaluate(self._critic.values) if self._critic else torch.zeros_like(old))
         costs = np.zeros(len(old))
-        if recipe.kl_in_reward:
-            costs = kl_coef * _array(recipe.kl(logprobs=old, reference_logprobs=reference))
-        if recipe.per_token:
+        if algorithm.kl_in_reward:
+            costs = kl_coef * _array(algorithm.kl(logprobs=old, reference_logprobs=reference))
+        if algorithm.per_token:
             by_token = self._token_advantages(share, np.nan_to_num(shaped), costs, values)
-        elif recipe.kl_in_reward:
+        elif algorithm.kl_in_reward:
             known = np.isin(np.arange(len(episodes)), counted)  # a masked episode's KL is not, so it is no baseline
             penalised = np.where(known, shaped - share.sums(costs, len(episodes)), np.nan)
             by_token = share.spread(self._episode_advantages(episodes, penalised))
@@ -80,11 +80,11 @@ class Learner:
         if settings.whiten:
             mean, variance = share.moments(by_token)
             by_token = (by_token - mean) / math.sqrt(variance + 1e-8)
-        if recipe.per_token or recipe.kl_in_reward or settings.whiten:
+        if algorithm.per_token or algorithm.kl_in_reward or settings.whiten:
             advantages = share.sums(by_token, len(episodes)) / np.maximum(lengths, 1) * any(trained)
 
         columns = share.tensor(share.spread(weights)), share.tensor(by_token), share.sampler_logprobs
-        objective = Objective(recipe, kl_coef, *columns, share.versions == step - 1, old, reference)
+        objective = Objective(algorithm, kl_coef, *columns, share.versions == step - 1, old, reference)
         metrics = self._update(objective, share, trained, step) | objective.comparison()
         if self._critic and any(trained):
             metrics |= self._critic.fit(share, values, returns, step)
@@ -106,8 +106,8 @@ class Learner:
         """Each episode's weight in the loss, and each update's episodes. One with no gradient skips the model."""
         weights, trained = np.zeros(len(lengths)), []
         for part in filter(len, np.array_split(counted, self._settings.minibatches)):
-            weights[part] = self._recipe.normalizer(lengths=lengths[part])
-            trained.append([i for i in part.tolist() if advantages[i] or not self._recipe.may_skip])
+            weights[part] = self._algorithm.normalizer(lengths=lengths[part])
+            trained.append([i for i in part.tolist() if advantages[i] or not self._algorithm.may_skip])
         return weights, trained
 
     def _adapt_kl_coef(self, kl_over_target: float) -> None:
@@ -122,19 +122,21 @@ class Learner:
     def _episode_advantages(self, episodes: Sequence[Episode], rewards: np.ndarray) -> np.ndarray:
         """An unscored episode gets 0, and is no part of any baseline."""
         advantages, scored = np.zeros(len(episodes)), ~np.isnan(rewards)
-        if scored.any() and not self._recipe.per_token:
+        if scored.any() and not self._algorithm.per_token:
             groups, lengths = np.array([(episode.group, episode.sampled_tokens) for episode in episodes])[scored].T
-            advantages[scored] = self._recipe.advantage(rewards=rewards[scored], groups=groups, lengths=lengths)
+            advantages[scored] = self._algorithm.advantage(rewards=rewards[scored], groups=groups, lengths=lengths)
         return advantages
 
-    def _token_advantages(self, share: Share, rewards: np.ndarray, costs: np.ndarray, values: np.ndarray) -> np.ndarray:
+    def _token_advantages(
+        self, share: RankBatch, rewards: np.ndarray, costs: np.ndarray, values: np.ndarray
+    ) -> np.ndarray:
         """An episode's reward comes with its last token."""
         token_rewards = -costs
         token_rewards[np.cumsum(share.lengths) - 1] += rewards[share.places]
         episodes = zip(share.split(token_rewards), share.split(values))
-        return np.concatenate([[], *(self._recipe.advantage(token_rewards=r, values=v) for r, v in episodes)])
+        return np.concatenate([[], *(self._algorithm.advantage(token_rewards=r, values=v) for r, v in episodes)])
 
-    def _update(self, objective: Objective, share: Share, trained: list[list[int]], step: int) -> Metrics:
+    def _update(self, objective: Objective, share: RankBatch, trained: list[list[int]], step: int) -> Metrics:
         """The mean over the step's updates of what each reports.
 
         An update's passes show how far the earlier ones have moved the policy, so a single update has no `step_kl`.
@@ -176,7 +178,7 @@ class Learner:
         self._backend.before_pass()
         return self._reference(pack).logprobs
 
-    def _sizes(self, share: Share, episodes: Sequence[Episode], rewards: np.ndarray) -> Metrics:
+    def _sizes(self, share: RankBatch, episodes: Sequence[Episode], rewards: np.ndarray) -> Metrics:
         flat = [np.ptp(rewards[members]) == 0 for members in scored_groups(rewards, [e.group for e in episodes])]
         packed, unpacked = all_reduce(
             torch.tensor([share.packed, share.unpacked], device=self._backend.device)

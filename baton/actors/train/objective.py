@@ -8,11 +8,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from baton.actors.train import losses
-from baton.actors.train.policy import Scores
-from baton.actors.train.recipe import Recipe
-from baton.actors.train.sharding import all_reduce
-from baton.actors.train.share import Piece
+from baton.actors.train.batching.rank_batch import Microbatch
+from baton.actors.train.parallel.sharding import all_reduce
+from baton.actors.train.policy import TokenOutputs
+from baton.algorithms import losses
+from baton.algorithms.parts import Algorithm
 from baton.types import Metrics
 
 
@@ -20,7 +20,7 @@ from baton.types import Metrics
 class Objective:
     """Each tensor has an entry for every sampled token of the rank's share."""
 
-    recipe: Recipe
+    algorithm: Algorithm
     kl_coef: float
     weights: Tensor  # from the normaliser
     advantages: Tensor
@@ -32,20 +32,20 @@ class Objective:
     def __post_init__(self) -> None:
         self._tally: dict[str, Tensor] = defaultdict(lambda: self.weights.new_zeros(()))
 
-    def loss(self, piece: Piece, moved: bool, scores: Scores) -> Tensor:
+    def loss(self, piece: Microbatch, moved: bool, scores: TokenOutputs) -> Tensor:
         """A micro-batch's term of the loss. Until the weights have `moved`, its log-probs are the old ones too."""
-        recipe, settings, at, logprobs = self.recipe, self.recipe.settings, piece.at, scores.logprobs
+        algorithm, settings, at, logprobs = self.algorithm, self.algorithm.settings, piece.at, scores.logprobs
         if not len(at):
             return logprobs.sum() * 0
         if not moved:
             self.old_logprobs[at] = logprobs.detach()
         old = self.old_logprobs[at]
         given = {"old_logprobs": old, "advantages": self.advantages[at], "sequences": piece.sequences}
-        loss = recipe.loss(logprobs=logprobs, **given)
+        loss = algorithm.loss(logprobs=logprobs, **given)
         if settings.max_correction is not None:
             loss = loss * self._correction(at)
         if self.reference_logprobs is not None and self.kl_coef and settings.kl_in == "loss":
-            loss = loss + self.kl_coef * recipe.kl(logprobs=logprobs, reference_logprobs=self.reference_logprobs[at])
+            loss = loss + self.kl_coef * algorithm.kl(logprobs=logprobs, reference_logprobs=self.reference_logprobs[at])
         if scores.entropy is not None:
             loss = loss - settings.entropy_coef * scores.entropy
         total = (loss * self.weights[at]).sum()
@@ -55,7 +55,7 @@ class Objective:
         if moved:
             self._tally["step_kl"] += losses.k3(old, logprobs.detach()).sum()
             probe = logprobs.detach().requires_grad_()
-            (slope,) = torch.autograd.grad(recipe.loss(logprobs=probe, **given).sum(), probe)
+            (slope,) = torch.autograd.grad(algorithm.loss(logprobs=probe, **given).sum(), probe)
             self._tally["clipped"] += ((slope == 0) & (given["advantages"] != 0)).sum()
         return total
 
@@ -67,7 +67,7 @@ class Objective:
 
     def comparison(self) -> Metrics:
         """Collective. How the weights from before the step stand to the sampler and to the reference."""
-        old, cap = self.old_logprobs, self.recipe.settings.max_correction
+        old, cap = self.old_logprobs, self.algorithm.settings.max_correction
         error = (old - self.sampler_logprobs).abs()
         metrics = {"entropy": _mean(-old)}
         for prefix, chosen in (("", self.fresh), ("stale_", ~self.fresh)):
@@ -76,11 +76,11 @@ class Objective:
             metrics[f"logprob_error/{prefix}mean"] = _mean(error[chosen])
         metrics["correction/clipped"] = 0.0 if cap is None else _mean(self._correction(slice(None)) >= cap)
         if self.reference_logprobs is not None:
-            metrics["kl"] = _mean(self.recipe.kl(logprobs=old, reference_logprobs=self.reference_logprobs))
+            metrics["kl"] = _mean(self.algorithm.kl(logprobs=old, reference_logprobs=self.reference_logprobs))
         return metrics
 
     def _correction(self, at: Tensor | slice) -> Tensor:
-        cap = self.recipe.settings.max_correction
+        cap = self.algorithm.settings.max_correction
         return losses.sampler_correction(self.old_logprobs[at], self.sampler_logprobs[at], self.fresh[at], cap)
 
 

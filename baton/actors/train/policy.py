@@ -10,16 +10,16 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from baton.actors.attention import eager_attention, run_packed, use_packed_attention
-from baton.actors.models import agrees, probe_tokens
-from baton.actors.train.packing import Pack, pack_sequences
-from baton.actors.train.tree_attention import TreeAttention
+from baton.actors.train.batching.packing import Pack, pack_sequences
+from baton.models.attention.packed import eager_attention, run_packed, use_packed_attention
+from baton.models.attention.tree import TreeAttention
+from baton.models.loading import agrees, probe_tokens
 from baton.types import TokenSequence
 
 LOGITS_PER_CHUNK = 1 << 26  # on a GPU, four times as many
 
 
-class Scores(NamedTuple):
+class TokenOutputs(NamedTuple):
     """For each sampled token of a pack, in float32 and at the sampling temperature."""
 
     logprobs: Tensor  # from a value model, the values
@@ -65,12 +65,12 @@ class Policy(torch.nn.Module):
         self._after_head, self._gives_values = lambda values: values, True
         return self
 
-    def forward(self, pack: Pack) -> Scores:
+    def forward(self, pack: Pack) -> TokenOutputs:
         """Logits exist only for one chunk of rows at a time."""
         device = self.model.device
         if self._gives_values:
             states = self._states(pack)[torch.as_tensor(pack.sources, device=device)]
-            return Scores(self.model.get_output_embeddings()(states)[:, 0].float())
+            return TokenOutputs(self.model.get_output_embeddings()(states)[:, 0].float())
         rows, row_of_token = np.unique(pack.sources, return_inverse=True)
         states = self._states(pack)[torch.as_tensor(rows, device=device)]
         vocabulary = self.model.config.get_text_config().vocab_size
@@ -83,7 +83,7 @@ class Policy(torch.nn.Module):
                 parts.append(checkpoint(self._pick, chunk, picks, use_reentrant=False))
             else:  # the backward pass starts with the last chunk, so it is kept
                 parts.append(self._pick(chunk, picks))
-        return Scores(*torch.cat(parts, 1)[:, torch.as_tensor(np.argsort(np.concatenate(order)), device=device)])
+        return TokenOutputs(*torch.cat(parts, 1)[:, torch.as_tensor(np.argsort(np.concatenate(order)), device=device)])
 
     def _states(self, pack: Pack) -> Tensor:
         """For each token, the output head's input; or the logits, where what follows the head is not understood."""

@@ -1,0 +1,1 @@
+"""Engines sample tokens: the built-in one, and vLLM. Private."""

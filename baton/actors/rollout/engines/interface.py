@@ -1,0 +1,61 @@
+"""The interface that both engines implement: token ids in, token ids and log-probs out."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncGenerator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+from baton.types import Metrics, Receipt
+
+if TYPE_CHECKING:
+    from baton.actors.weights.link import Address
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: list[int]
+    max_tokens: int
+    temperature: float  # 0 is greedy, with log-probs at temperature 1
+    seed: tuple[int, ...]
+    stop_ids: frozenset[int] = frozenset()
+    top_logprobs: int = 0
+    keep_cache: bool = False  # another turn is likely to continue this one
+
+
+class Token(NamedTuple):
+    id: int
+    logprob: float  # at the request's temperature, over the whole vocabulary
+    version: int
+    top: tuple[tuple[int, float], ...] = ()
+
+
+class EngineError(RuntimeError):
+    """The engine itself has failed. This costs the replica, and is never taken for an episode's own error."""
+
+
+class Engine(Protocol):
+    ranks: int  # processes that hold a part of the weights
+
+    def generate(self, request: Request) -> AsyncGenerator[Token, None]:
+        """Tokens as they are sampled, up to and including a stop token. Closing the generator cancels the request."""
+
+    async def connect(self, address: Address, host: str, timeout: float) -> None:
+        """Joins the link that a train rank hosts at `address`."""
+
+    async def load_weights(self) -> list[Receipt]:
+        """Receives an update, and returns a receipt for each rank.
+
+        Requests in flight go on afterwards from a fresh prefill, so a token's log-prob is that of its version alone.
+        """
+
+    async def sleep(self) -> None:
+        """Gives device memory to a trainer that shares the device, until the next update."""
+
+    def counters(self) -> Metrics:
+        """`requests` in flight; and since the start, `busy` seconds, `sampled_tokens` and `prefilled_tokens`.
+
+        Raises EngineError if the engine has died.
+        """
+
+    async def close(self) -> None: ...

@@ -1,0 +1,201 @@
+"""The built-in engine: any transformers causal model, on a CPU or a GPU.
+
+One task owns the decoder. It runs each step on the engine's thread and hands out tokens on the event loop. A weight
+update takes the same lock as a step, so it falls between two of them.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import AsyncGenerator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from baton.actors.rollout.engines.decoder import BatchDecoder
+from baton.actors.rollout.engines.fused_llama import FusedLlama
+from baton.actors.rollout.engines.interface import EngineError, Request, Token
+from baton.actors.rollout.engines.plain_decoder import PlainDecoder
+from baton.actors.rollout.engines.sampler import sample
+from baton.actors.threads import half_the_threads
+from baton.actors.weights.link import Address, Link, join_store, receive_into
+from baton.config.schema import ModelConfig
+from baton.models.attention.packed import eager_attention, use_packed_attention
+from baton.models.loading import agrees, compute_dtype, load_model, probe_tokens
+from baton.types import Metrics, Receipt
+
+T = TypeVar("T")
+Decoder = BatchDecoder | PlainDecoder
+
+
+@dataclass(eq=False)
+class _Job:
+    request: Request
+    rng: np.random.Generator
+    output: asyncio.Queue[Token | BaseException] = field(default_factory=asyncio.Queue)
+    sampled: list[int] = field(default_factory=list)
+    cancelled: bool = False
+
+    def ends_with(self, token: int, count: int) -> bool:
+        return token in self.request.stop_ids or count >= self.request.max_tokens
+
+
+class TorchEngine:
+    ranks = 1
+
+    def __init__(self, config: ModelConfig, device: torch.device, cache_gb: float | None = None) -> None:
+        self._device = device
+        self._thread = ThreadPoolExecutor(1, "engine")
+        self.model, self.decoder = self._thread.submit(self._load, config, cache_gb).result()
+        self._waiting: deque[_Job] = deque()
+        self._running: list[_Job] = []
+        self._lock = asyncio.Lock()
+        self._driver: asyncio.Task[None] | None = None
+        self._version, self._sampled, self._busy = 0, 0, 0.0
+
+    async def generate(self, request: Request) -> AsyncGenerator[Token, None]:
+        job = _Job(request, np.random.default_rng(request.seed))
+        self._waiting.append(job)
+        if self._driver is None or self._driver.done():
+            self._driver = asyncio.create_task(self._drive())
+        try:
+            for count in range(1, request.max_tokens + 1):
+                token = await job.output.get()
+                if isinstance(token, BaseException):
+                    raise EngineError(f"The engine failed: {token!r}") from token
+                yield token
+                if job.ends_with(token.id, count):
+                    return
+        finally:
+            job.cancelled = True
+
+    async def connect(self, address: Address, host: str, timeout: float) -> None:
+        self._link = await self._call(lambda: Link(join_store(address, timeout), 1, 2, host, self._device, timeout))
+
+    async def load_weights(self) -> list[Receipt]:
+        async with self._lock:
+            self._restart_running()
+            receipt = await self._call(lambda: receive_into(self.model, self._link))
+            self._version = receipt.version
+        return [receipt]
+
+    async def sleep(self) -> None:
+        async with self._lock:
+            self._restart_running()
+            await self._call(torch.cuda.empty_cache)
+
+    def counters(self) -> Metrics:
+        tokens = {"sampled_tokens": self._sampled, "prefilled_tokens": self.decoder.prefilled}
+        return {"busy": self._busy, "requests": len(self._waiting) + len(self._running), **tokens}
+
+    async def close(self) -> None:
+        if self._driver:
+            self._driver.cancel()
+        self._thread.shutdown(wait=False)
+
+    async def _call(self, function: Callable[[], T]) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._thread, function)
+
+    def _restart_running(self) -> None:
+        self._waiting.extendleft(reversed(self._running))
+        self._running = []
+        self.decoder.clear()
+
+    async def _drive(self) -> None:
+        while self._waiting or self._running:
+            async with self._lock:
+                started = time.perf_counter()
+                try:
+                    for job, token in await self._call(self._step):
+                        job.output.put_nowait(token)
+                except Exception as error:
+                    self._restart_running()
+                    while self._waiting:
+                        self._waiting.popleft().output.put_nowait(error)
+                self._busy += time.perf_counter() - started
+
+    @torch.inference_mode()
+    def _step(self) -> list[tuple[_Job, Token]]:
+        for job in [job for job in self._running if job.cancelled]:
+            self._finish(job)
+        self._admit()
+        jobs, logits = self.decoder.step() if self._running else ([], torch.empty(0))
+        if not jobs:
+            return []
+        ids, logprobs = sample(logits, [job.request.temperature for job in jobs], [job.rng for job in jobs])
+        chosen = logprobs.gather(1, ids[:, None])[:, 0]
+        if not chosen.isfinite().all():
+            raise FloatingPointError("the model's logits are not finite")
+        tokens = []
+        for row, (job, token, logprob) in enumerate(zip(jobs, ids.tolist(), chosen.tolist())):
+            tokens.append((job, Token(token, logprob, self._version, _top(logprobs, row, job.request.top_logprobs))))
+            job.sampled.append(token)
+            self.decoder.append(job, token)
+            if job.ends_with(token, len(job.sampled)):
+                self._finish(job)
+        self._sampled += len(jobs)
+        return tokens
+
+    def _admit(self) -> None:
+        while self._waiting:
+            job = self._waiting[0]
+            if not job.cancelled:
+                left = job.request.max_tokens - len(job.sampled)
+                if not self.decoder.add(job, job.request.prompt + job.sampled, left):
+                    return
+                self._running.append(job)
+            self._waiting.popleft()
+
+    def _finish(self, job: _Job) -> None:
+        self._running.remove(job)
+        self.decoder.remove(job, keep=job.request.keep_cache)
+
+    @torch.no_grad()
+    @half_the_threads()
+    def _load(self, config: ModelConfig, cache_gb: float | None) -> tuple[Any, Decoder]:
+        model = load_model(config, compute_dtype(config.dtype, self._device)).to(self._device).requires_grad_(False)
+        default = torch.cuda.mem_get_info(self._device)[0] // 5 if self._device.type == "cuda" else 2 << 30
+        cache_bytes = int(cache_gb * 2**30) if cache_gb else default
+        tokens = probe_tokens(model, 8)
+        with eager_attention(model):
+            expected = model(torch.tensor([tokens], device=self._device), use_cache=False).logits[0, -3:]
+
+        def matches(decoder: Decoder) -> bool:
+            decoder.add(0, tokens[2::-1], 3)  # a neighbour, which must not leak
+            decoder.add(1, tokens[:-2], 3)
+            rows = []
+            for token in [*tokens[-2:], tokens[0]]:
+                keys, logits = decoder.step()
+                rows.append(logits[keys.index(1)])
+                for key in keys:
+                    decoder.append(key, token)
+            decoder.clear()
+            decoder.prefilled = 0
+            return agrees(torch.stack(rows).float().log_softmax(-1), expected.float().log_softmax(-1), model.dtype)
+
+        batched: list[BatchDecoder] = []
+
+        def batching_matches(fuse: bool) -> bool:
+            batched.append(BatchDecoder(model, cache_bytes, fuse))
+            return matches(batched[-1])
+
+        for fuse in (True, False) if FusedLlama.suits(model) else (False,):
+            if use_packed_attention(model, partial(batching_matches, fuse)):
+                return model, batched[-1]
+        try:
+            return model, PlainDecoder(model, cached=matches(PlainDecoder(model, cached=True)))
+        except (TypeError, ValueError, AttributeError, RuntimeError):  # its cache takes arguments of its own
+            return model, PlainDecoder(model, cached=False)
+
+
+def _top(logprobs: torch.Tensor, row: int, count: int) -> tuple[tuple[int, float], ...]:
+    if not count:
+        return ()
+    values, ids = logprobs[row].topk(count)
+    return tuple(zip(ids.tolist(), values.tolist()))

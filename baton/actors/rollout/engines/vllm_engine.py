@@ -1,0 +1,180 @@
+"""vLLM's async engine behind the engine interface.
+
+A weight update cancels what vLLM is running, and each request is then sent again with its tokens so far. Every vLLM
+request thus sees one version, which makes the version of each token exact and lets the prefix cache be cleared.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import time
+import uuid
+from collections.abc import AsyncGenerator
+from typing import Any
+
+import numpy as np
+import torch
+
+from baton.actors.rollout.engines.interface import EngineError, Request, Token
+from baton.actors.weights.link import Address
+from baton.config.schema import Config
+from baton.errors import WeightUpdateError
+from baton.models.loading import compute_dtype
+from baton.types import Metrics, Receipt
+
+_CPU_VARIABLES = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind", "TORCHDYNAMO_DISABLE": "1"}
+_RESET_ATTEMPTS = 50
+
+
+class VllmEngine:
+    def __init__(self, config: Config, device: torch.device, max_context: int, colocated: bool) -> None:
+        rollout, on_gpu = config.rollout, device.type == "cuda"
+        variables = {"VLLM_WORKER_MULTIPROC_METHOD": "spawn", **({} if on_gpu else _CPU_VARIABLES)}
+        os.environ |= {name: value for name, value in variables.items() if name not in os.environ}
+        from vllm import AsyncEngineArgs
+        from vllm.config import WeightTransferConfig
+        from vllm.v1.engine.async_llm import AsyncLLM
+
+        self.ranks = rollout.tensor_parallel * rollout.pipeline_parallel
+        defaults: dict[str, Any] = {"enable_prefix_caching": True, "revision": config.model.revision}
+        if not on_gpu:  # there, a seeded request whose prompt is prefilled in chunks crashes vLLM
+            defaults |= {
+                "enforce_eager": True,
+                "enable_chunked_prefill": False,
+                "max_num_batched_tokens": max(max_context, 2048),
+            }
+        if colocated and on_gpu:
+            defaults |= {"enable_sleep_mode": True, "gpu_memory_utilization": 0.4}
+        arguments = AsyncEngineArgs(
+            model=config.model.name,
+            dtype=str(compute_dtype(config.model.dtype, device)).removeprefix("torch."),
+            trust_remote_code=config.model.trust_remote_code,
+            max_model_len=max_context,
+            tensor_parallel_size=rollout.tensor_parallel,
+            pipeline_parallel_size=rollout.pipeline_parallel,
+            distributed_executor_backend="mp" if self.ranks > 1 else "uni",
+            logprobs_mode="processed_logprobs",  # at the sampling temperature
+            generation_config="vllm",  # none of the model's own sampling defaults
+            skip_tokenizer_init=True,
+            worker_extension_cls="baton.actors.rollout.engines.vllm_worker.Extension",
+            weight_transfer_config=WeightTransferConfig(backend="baton"),
+            **{"disable_log_stats": True, **defaults, **rollout.engine_args},
+        )
+        self.llm = AsyncLLM.from_engine_args(arguments)
+        self._open = asyncio.Event()  # cleared during an update, after a failed one, and while asleep
+        self._open.set()
+        self._asleep = False
+        self._prepared: asyncio.Future[Any] | None = None
+        self._pumps: set[asyncio.Task[None]] = set()
+        self._version, self._sampled, self._prefilled = 0, 0, 0
+        self._busy, self._counted_to = 0.0, time.perf_counter()
+
+    async def generate(self, request: Request) -> AsyncGenerator[Token, None]:
+        self._prepared = self._prepared or asyncio.ensure_future(self.llm.collective_rpc("baton_prepare"))
+        await asyncio.shield(self._prepared)
+        sampled: list[int] = []
+        queue: asyncio.Queue[Token | None] = asyncio.Queue()
+        while True:
+            while not self._open.is_set():
+                await self._open.wait()
+            self._count_time()
+            self._pumps.add(pump := asyncio.create_task(self._pump(request, list(sampled), queue)))
+            pump.add_done_callback(lambda task: self._pump_ended(task, queue))
+            try:
+                while (token := await queue.get()) is not None:
+                    sampled.append(token.id)
+                    yield token
+                    if token.id in request.stop_ids or len(sampled) == request.max_tokens:
+                        return
+            finally:
+                pump.cancel()
+            if not pump.cancelled():
+                raise EngineError(f"vLLM ended a request early: {pump.exception()!r}") from pump.exception()
+
+    async def connect(self, address: Address, host: str, timeout: float) -> None:
+        from vllm.distributed.weight_transfer.base import WeightTransferInitRequest
+
+        link = {"store_host": address.host, "store_port": address.port, "host": host, "timeout": timeout}
+        await self.llm.init_weight_transfer_engine(WeightTransferInitRequest(link))
+
+    async def load_weights(self) -> list[Receipt]:
+        from vllm.distributed.weight_transfer.base import WeightTransferUpdateRequest
+
+        await self._hold_requests()
+        if self._asleep:
+            await self.llm.wake_up(["weights"])
+        await self.llm.start_weight_update()
+        await self.llm.update_weights(WeightTransferUpdateRequest({}))
+        await self.llm.finish_weight_update()
+        reports = await self.llm.collective_rpc("baton_report")
+        if problems := [report["problem"] for report in reports if report["problem"]]:
+            raise WeightUpdateError(f"The weight update did not take in vLLM. {problems[0]}")
+        if self._asleep:
+            await self.llm.wake_up()
+        await self._reset_cache()
+        self._version, self._asleep = reports[0]["version"], False
+        self._open.set()
+        return [Receipt(report["version"], report["checksum"]) for report in reports]
+
+    async def sleep(self) -> None:
+        if not self._asleep:
+            await self._hold_requests()
+            self._asleep = True
+            await self.llm.sleep(level=1)
+
+    def counters(self) -> Metrics:
+        if self.llm.errored:  # calls that were under way when it died may never return
+            raise EngineError("vLLM's engine process has died. Its last words are in this replica's log.")
+        self._count_time()
+        tokens = {"sampled_tokens": self._sampled, "prefilled_tokens": self._prefilled}
+        return {"busy": self._busy, "requests": len(self._pumps), **tokens}
+
+    async def close(self) -> None:
+        await asyncio.to_thread(self.llm.shutdown)
+
+    async def _hold_requests(self) -> None:
+        self._open.clear()
+        for pump in self._pumps:
+            pump.cancel()
+        await asyncio.gather(*self._pumps, return_exceptions=True)
+
+    async def _reset_cache(self) -> None:
+        """vLLM refuses while cancelled requests still hold blocks, which they do for a moment."""
+        for _ in range(_RESET_ATTEMPTS):
+            if await self.llm.reset_prefix_cache():
+                return
+            await asyncio.sleep(0.1)
+        raise WeightUpdateError("vLLM did not clear its prefix cache, so prompts would be served from old weights.")
+
+    async def _pump(self, request: Request, sampled: list[int], queue: asyncio.Queue[Token | None]) -> None:
+        from vllm.sampling_params import RequestOutputKind, SamplingParams
+
+        settings = SamplingParams(
+            temperature=request.temperature,
+            max_tokens=request.max_tokens - len(sampled),
+            seed=int(np.random.default_rng((*request.seed, len(sampled))).integers(2**63)),
+            stop_token_ids=list(request.stop_ids),
+            ignore_eos=True,
+            logprobs=request.top_logprobs,
+            detokenize=False,
+            output_kind=RequestOutputKind.DELTA,
+        )
+        prompt, version, first = request.prompt + sampled, self._version, True
+        async for output in self.llm.generate({"prompt_token_ids": prompt}, settings, uuid.uuid4().hex):
+            self._prefilled += len(prompt) - (output.num_cached_tokens or 0) if first else 0
+            first = False
+            for token, entries in zip(output.outputs[0].token_ids, output.outputs[0].logprobs or []):
+                ranked = sorted(((other, entry.logprob) for other, entry in entries.items()), key=lambda pair: -pair[1])
+                queue.put_nowait(Token(token, entries[token].logprob, version, tuple(ranked[: request.top_logprobs])))
+                self._sampled += 1
+
+    def _pump_ended(self, pump: asyncio.Task[None], queue: asyncio.Queue[Token | None]) -> None:
+        self._count_time()
+        self._pumps.discard(pump)
+        queue.put_nowait(None)
+
+    def _count_time(self) -> None:
+        now = time.perf_counter()
+        self._busy += now - self._counted_to if self._pumps else 0
+        self._counted_to = now

@@ -1,0 +1,1 @@
+"""Playing an episode: turns, tools, environments and agents. Private."""

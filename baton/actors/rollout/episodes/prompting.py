@@ -1,0 +1,157 @@
+"""From messages to prompt ids, keeping the tokens that were really sampled.
+
+Rendering a history and tokenising it again rarely gives back the sampled tokens: the model splits words its own way,
+and templates trim replies and rewrite tool calls. So when a history continues an earlier turn, that turn's ids are
+kept and only the text after its reply is tokenised.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from baton.actors.rollout.engines.interface import Token
+from baton.models.tool_calls import Schemas, ToolFormat
+from baton.types import Message
+
+if TYPE_CHECKING:
+    from baton.models.chat import ChatFormat
+
+_MAX_CHARACTERS_PER_TOKEN = 64
+_ALWAYS_TOKENISED = 100_000  # tokens
+_PIECE = 1 << 16  # characters
+
+
+class ContextFull(Exception):
+    """The prompt leaves no room for a reply."""
+
+
+@dataclass
+class Context:
+    """A request's history, as the template renders it and as the model will see it."""
+
+    messages: list[Message]
+    schemas: Schemas
+    options: dict[str, Any]
+    text: str
+    ids: list[int] = field(default_factory=list)
+
+
+@dataclass
+class Turn:
+    context: Context
+    tokens: list[Token]
+    message: Message
+    cut_off: bool
+    text: str  # the whole reply as rewards see it, tool calls included
+    problem: str | None = None  # with a malformed tool call
+
+    @property
+    def ids(self) -> list[int]:
+        return self.context.ids + [token.id for token in self.tokens]
+
+
+class Prompter:
+    def __init__(self, chat: ChatFormat) -> None:
+        self.chat, self.tools = chat, ToolFormat(chat)
+        self._turn_ends = chat.stop_ids & set(chat.tokenizer.added_tokens_decoder)
+        markers = [re.escape(chat.decode([token])) for token in self._turn_ends]
+        self._stop_pattern = re.compile("|".join(markers) or "(?!)")
+
+    def context(
+        self,
+        messages: list[Message],
+        schemas: Schemas,
+        earlier: Sequence[Turn] = (),
+        required_prefix: list[int] | None = None,
+        **options: Any,
+    ) -> Context:
+        context = Context(list(messages), schemas, options, self.tools.render(messages, schemas, **options))
+        self._refuse_huge(context.text)
+        if required_prefix:
+            context.ids = self._join(
+                required_prefix, context.text[self._end_of_prefix(required_prefix, context.text) :]
+            )
+            return context
+        for turn in sorted(earlier, key=lambda turn: len(turn.context.messages))[::-1]:
+            if (end := self._end_of_reply(turn, context)) is not None:
+                context.ids = self._join(turn.ids, context.text[end:])
+                return context
+        context.ids = self.chat.encode(context.text)
+        return context
+
+    def text_ids(self, text: str, required_prefix: list[int] | None, special: bool) -> list[int]:
+        """For text that goes through no template."""
+        self._refuse_huge(text)
+        if required_prefix:
+            return self._join(required_prefix, text[self._end_of_prefix(required_prefix, text) :])
+        return self.chat.tokenizer.encode(text, add_special_tokens=special, verbose=False)
+
+    def too_long(self, observations: list[Message], limit: int | None) -> bool:
+        """Whether tool results or an environment's messages exceed `limit` tokens or, with none, the whole context."""
+        text, limit = "".join(message["content"] for message in observations), limit or self.chat.max_context
+        if len(text.encode()) < limit:
+            return False
+        return len(text) > _MAX_CHARACTERS_PER_TOKEN * limit or len(self.chat.encode(text, start=False)) > limit
+
+    def ends_a_turn(self, text: str) -> bool:
+        return self._stop_pattern.search(text) is not None
+
+    def _refuse_huge(self, text: str) -> None:
+        if len(text) > _MAX_CHARACTERS_PER_TOKEN * self.chat.max_context:
+            raise ContextFull(f"The prompt has {len(text):,} characters, far more than fit in the context.")
+        # Tokenising takes over a hundred bytes of memory for each character, so long text is first counted in pieces.
+        most, count = max(2 * self.chat.max_context, _ALWAYS_TOKENISED), 0
+        if len(text.encode()) <= most:  # a token is at least a byte
+            return
+        for start in range(0, len(text), _PIECE):
+            count += len(self.chat.encode(text[start : start + _PIECE], start=False))
+            if count > most:
+                raise ContextFull(f"The prompt has over {most:,} tokens, far more than fit in the context.")
+
+    def _join(self, kept: list[int], rest: str) -> list[int]:
+        """`rest` starts where a reply's text ends, so with the end-of-turn token that `kept` may already have."""
+        new = self.chat.encode(rest, start=False)
+        ended = kept[-1] in self._turn_ends and new and new[0] in self.chat.stop_ids
+        return kept + (new[1:] if ended else new)
+
+    def _without_stop(self, ids: list[int]) -> str:
+        return self.chat.decode(ids[:-1] if ids and ids[-1] in self.chat.stop_ids else ids)
+
+    def _end_of_reply(self, turn: Turn, context: Context) -> int | None:
+        """Where `turn`'s reply ends in the new text, or None if the client or the template has rewritten history."""
+        before, count = turn.context, len(turn.context.messages)
+        if len(context.messages) <= count or context.messages[:count] != before.messages:
+            return None
+        if context.schemas != before.schemas or _gist(context.messages[count]) != _gist(turn.message):
+            return None
+        start, said = len(before.text.rstrip()), self._without_stop([token.id for token in turn.tokens])
+        if not context.text.startswith(before.text[:start]):
+            return None
+        if not self.chat.has_template:
+            return len(before.text + said) if context.text.startswith(before.text + said) else None
+        # The template may have changed the reply's spelling. That is harmless unless it has also dropped something.
+        ends = self._ends_of_turns(context.text, start)[len(self._ends_of_turns(said)) :]
+        pieces = re.split(r"</?think>", turn.message["content"])
+        return ends[0] if ends and all(piece.strip() in context.text[start : ends[0]] for piece in pieces) else None
+
+    def _ends_of_turns(self, text: str, start: int = 0) -> list[int]:
+        return [match.start() for match in self._stop_pattern.finditer(text, start)]
+
+    def _end_of_prefix(self, prefix: list[int], text: str) -> int:
+        """Where the text that a client's own ids stand for ends."""
+        if text.startswith(verbatim := self._without_stop(prefix)):
+            return len(verbatim)
+        # The spelling differs, so go by turns: the prefix ends at the same end-of-turn token, counted from the start.
+        ends = self._ends_of_turns(text)
+        finished = sum(token in self._turn_ends for token in prefix[:-1])
+        if finished >= len(ends):
+            raise ValueError("required_prefix_token_ids holds more turns than messages does.")
+        return ends[finished]
+
+
+def _gist(message: Message) -> tuple[Any, ...]:
+    calls = [call["function"] for call in message.get("tool_calls") or []]
+    return message["role"], (message.get("content") or "").strip(), calls

@@ -1,0 +1,83 @@
+"""The user's tools, environments and agent, loaded and checked."""
+
+from collections.abc import Collection
+from typing import Any
+
+from baton import user_code
+from baton.actors.rollout.episodes.tool_environments import ToolEnvironment, takes_turns
+from baton.actors.rollout.episodes.tools import Toolbox
+from baton.config.schema import RolloutConfig
+from baton.errors import ConfigError
+from baton.user_code import Parameters
+
+CHOICE = "environment"  # the column that chooses among several
+
+
+class Task:
+    def __init__(self, config: RolloutConfig) -> None:
+        self._toolbox = Toolbox(config.tools, config.tool_timeout)
+        self.agent: Any = config.agent and user_code.load(config.agent, "rollout.agent")
+        self.chooses = isinstance(config.environment, dict)
+        self.environments: dict[str, Any] = {}  # each is a ToolEnvironment, or a class with step(reply)
+        self._askers = {"rollout.agent": Parameters(self.agent)} if self.agent else {}  # by config key
+        self.notes: list[str] = []
+        named = config.environment if isinstance(config.environment, dict) else {"": config.environment}
+        for name, code in named.items():
+            if code is not None:
+                key = f"rollout.environment.{name}".rstrip(".")
+                kind = config.environment_kind
+                kind = kind.get(name) if isinstance(kind, dict) else kind
+                self.environments[name] = self._open(user_code.load(code, key), key, kind, config)
+        self._offered = ["row", "prompt", *(["base_url", "model", "api_key", "messages"] if self.agent else [])]
+
+    def _open(self, found: Any, key: str, kind: str | None, config: RolloutConfig) -> Any:
+        has_step = isinstance(found, type) and hasattr(found, "step")
+        if kind == "turns" and not has_step:
+            raise ConfigError(f"{key}: rollout.environment_kind is turns, which needs a class with step(reply).")
+        if kind is None:
+            kind = "turns" if takes_turns(found) else "tools"
+            if has_step and "reply" not in Parameters(found.step).names:
+                taken = "gets each reply" if kind == "turns" else "is a tool"
+                self.notes.append(f"{key}: taking it that `step` {taken}. To choose, set rollout.environment_kind.")
+        if kind == "turns":
+            askers = {key: Parameters(found)}
+            if hasattr(found, "reset"):
+                askers[f"{key}.reset"] = Parameters(found.reset, skip_self=True)
+        else:
+            found = ToolEnvironment(found, key, config)
+            askers = {f"{key}.reset": found.reset}
+        self._askers |= {} if self.chooses else askers  # each of several has columns that only its own rows need
+        return found
+
+    def environment_for(self, row: dict[str, Any]) -> Any:
+        return self.environments[row[CHOICE]] if self.chooses else self.environments.get("")
+
+    def toolbox_for(self, row: dict[str, Any]) -> Toolbox:
+        environment = self.environment_for(row)
+        return environment.toolbox if isinstance(environment, ToolEnvironment) else self._toolbox
+
+    def schemas_for(self, row: dict[str, Any], listed: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """What the model is shown: the run's tools, and those `listed` in the row. Of two alike, the row's."""
+        schemas = [*self.toolbox_for(row).schemas, *listed]
+        return list({schema["function"]["name"]: schema for schema in schemas}.values())
+
+    @property
+    def required_columns(self) -> list[str]:
+        asked = [name for asker in self._askers.values() for name in asker.required if name not in self._offered]
+        return asked + [CHOICE] * self.chooses
+
+    @property
+    def lends_environments(self) -> bool:
+        """Whether rewards can ask for `environments`."""
+        return any(isinstance(environment, ToolEnvironment) for environment in self.environments.values())
+
+    @property
+    def scores(self) -> bool:
+        kinds = self.environments.values()
+        return bool(self.agent) or any(not isinstance(kind, ToolEnvironment) or kind.scores for kind in kinds)
+
+    def check(self, columns: Collection[str]) -> None:
+        if self.chooses and CHOICE not in columns:
+            raise ConfigError(f"rollout.environment: to choose among several, the data needs a column '{CHOICE}'.")
+        for key, asker in self._askers.items():
+            asker.check([*self._offered, *columns], key)

@@ -1,0 +1,115 @@
+"""Plain Python functions as tools."""
+
+import asyncio
+import inspect
+import json
+import re
+import typing
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pydantic
+
+from baton import user_code
+from baton.actors.rollout.episodes.user_calls import UserThread
+from baton.errors import ConfigError, one_line
+from baton.models.messages import is_content_parts, text_of_parts
+from baton.types import Code
+
+
+@dataclass
+class Owner:
+    """An environment whose methods are tools, and the thread that all of its calls run on."""
+
+    instance: Any
+    thread: UserThread
+    reusable: bool = True  # fit for another episode
+
+
+class Toolbox:
+    def __init__(self, tools: Sequence[Code], timeout: float) -> None:
+        self._timeout = timeout
+        self._tools: dict[str, tuple[Callable[..., Any] | None, Any]] = {}  # None for a method of the owner's
+        self.schemas: list[dict[str, Any]] = []
+        for i, code in enumerate(tools):
+            self.add(user_code.name_of(code), user_code.load(code, f"rollout.tools.{i}"), f"rollout.tools.{i}")
+
+    def add(self, name: str, function: Callable[..., Any], key: str, is_method: bool = False) -> None:
+        if name in self._tools:
+            raise ConfigError(f"{key}: there are two tools named '{name}'. Rename one.")
+        try:
+            description, model = _describe(function, is_method)
+            parameters = _without_titles(model.model_json_schema())
+        except (pydantic.PydanticUserError, NameError, TypeError) as error:
+            raise ConfigError(f"{key}: its parameters cannot be given in JSON. {one_line(error)}") from None
+        self._tools[name] = None if is_method else function, model
+        schema = {"name": name, "description": description, "parameters": parameters}
+        self.schemas.append({"type": "function", "function": schema})
+
+    async def call(
+        self, name: str, arguments: dict[str, Any], owner: Owner | None = None, failures: dict[str, str] | None = None
+    ) -> tuple[str, bool]:
+        """The text for the model, and whether the call failed. If the tool itself failed, `failures` is told how."""
+        if name not in self._tools:
+            return f"Error: there is no tool '{name}'. The tools are: {', '.join(self._tools)}.", True
+        function, model = self._tools[name]
+        try:
+            checked = model.model_validate(arguments)
+        except pydantic.ValidationError as error:
+            problems = "; ".join(f"{'.'.join(map(str, entry['loc']))}: {entry['msg']}" for entry in error.errors())
+            return f"Error: wrong arguments. {problems}", True
+        given = {model.model_fields[field].alias: getattr(checked, field) for field in checked.model_fields_set}
+        try:
+            with UserThread() as thread:
+                async with asyncio.timeout(self._timeout) as limit:
+                    if function is None:
+                        assert owner is not None
+                        result = await owner.thread.call(getattr(owner.instance, name), **given)
+                    else:
+                        result = await thread.call(function, **given)
+            return _as_text(result).encode(errors="replace").decode(), False
+        except Exception as error:
+            if owner and function is None and limit.expired():
+                owner.reusable = False
+            if failures is not None:
+                overran = f"It ran past rollout.tool_timeout ({self._timeout:g} s)."
+                failures.setdefault(name, overran if limit.expired() else _explained(error))
+            reason = f"timed out after {self._timeout:g} s." if limit.expired() else one_line(error)
+            return f"Error: {reason}", True
+
+
+def _as_text(result: Any) -> str:
+    if is_content_parts(result):
+        return text_of_parts(result, gap="")
+    return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
+
+
+def _explained(error: Exception) -> str:
+    advice = "\nTools do not run on the main thread. Remove the alarm, and set rollout.tool_timeout instead."
+    return user_code.user_traceback(error) + advice * ("signal only works in main thread" in str(error))
+
+
+def _describe(function: Callable[..., Any], skip_self: bool) -> tuple[str, Any]:
+    """The docstring's summary, and a model of the signature with descriptions from `Args:` or `:param` lines."""
+    doc = inspect.getdoc(function) or ""
+    summary, *rest = re.split(r"(?m)^(?=(?:Args|Arguments|Returns|Raises):|:param )", doc, maxsplit=1)
+    entries = re.findall(r"(?m)^( +|:param )(\w+)(?: \(.*?\))?: *(.*(?:\n\1 +.*)*)", "".join(rest))
+    meanings = {name: " ".join(text.split()) for _, name, text in entries}
+    hints = typing.get_type_hints(function, include_extras=True) if inspect.isroutine(function) else {}
+    fields: dict[str, Any] = {}
+    for name, parameter in list(inspect.signature(function).parameters.items())[skip_self:]:
+        if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            default = ... if parameter.default is parameter.empty else parameter.default
+            described: dict[str, Any] = {"description": meanings[name]} if name in meanings else {}
+            # Aliases, because a parameter may be called `json` or `schema`, which a pydantic field may not.
+            fields[f"field_{name}"] = hints.get(name, Any), pydantic.Field(default, alias=name, **described)
+    settings = pydantic.ConfigDict(extra="forbid", coerce_numbers_to_str=True)
+    return summary.strip(), pydantic.create_model("Arguments", __config__=settings, **fields)
+
+
+def _without_titles(schema: dict[str, Any]) -> dict[str, Any]:
+    for entry in (schema, *schema["properties"].values()):
+        entry.pop("title", None)
+    del schema["additionalProperties"]
+    return schema

@@ -1,0 +1,1 @@
+"""A replica's OpenAI-compatible HTTP server. Private."""

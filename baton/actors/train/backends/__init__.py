@@ -1,0 +1,1 @@
+"""Backends make the update: plain torch, and Composer. Private."""

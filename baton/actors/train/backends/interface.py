@@ -1,0 +1,154 @@
+"""The interface of a train backend, with the parts that do not depend on who makes the update."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from baton.actors.train import lora
+from baton.actors.train.batching.packing import Pack, filler_pack
+from baton.actors.train.parallel.sharding import all_reduce, load_policy, local, reshard, whole
+from baton.actors.train.policy import Policy, TokenOutputs
+from baton.actors.weights.link import NamedWeight
+from baton.config.schema import Config, TrainConfig
+from baton.models.loading import compute_dtype
+from baton.types import Metrics
+
+# A pack, and its term of the loss as a function of its log-probs. The batch's loss is the sum over packs and ranks.
+PackAndLoss = tuple[Pack, Callable[[TokenOutputs], Tensor]]
+
+
+def filler_microbatch() -> PackAndLoss:
+    """For a rank that has run out of work, since sharded ranks must all make the same number of passes."""
+    return filler_pack(), lambda scores: scores.logprobs.sum() * 0
+
+
+class Backend(ABC):
+    """Every method is collective: all ranks call it, in the same order."""
+
+    policy: Policy
+    optimizer: torch.optim.Optimizer
+
+    def __init__(self, config: Config, device: torch.device) -> None:
+        self.config, self.device = config, device
+        self.dtype = compute_dtype(config.model.dtype, device)
+        self.before_pass: Callable[[], None] = lambda: None  # may raise, on all ranks at once, to give up the update
+
+    @abstractmethod
+    def update(
+        self, microbatches: Sequence[PackAndLoss], step: int, number: int, accept: Callable[[], bool]
+    ) -> Metrics:
+        """One optimizer step, the `number`-th of its batch. Every rank has the same number of micro-batches.
+
+        It is skipped if `accept`, called after the passes, says no, or if the gradient is not finite. Returns at least
+        `lr` and `grad_norm`, which is from before clipping.
+        """
+
+    def precision(self) -> AbstractContextManager[Any]:
+        """Makes a pass outside `update` compute as one inside it does."""
+        return nullcontext()
+
+    def weights(self, dtype: torch.dtype, file_layout: bool = False) -> Iterator[NamedWeight]:
+        """Whole tensors, a few at a time, with any adapters merged in.
+
+        `file_layout` gives them the names and shapes that they have in a saved model.
+        """
+        from transformers.core_model_loading import revert_weight_conversion
+
+        reshard(self.policy)
+        adapted = {layer.weight: layer for layer in lora.adapted_layers(self.policy)}
+
+        def gathered(parameter: Tensor) -> Tensor:
+            if (layer := adapted.get(parameter)) is None:
+                return whole(parameter, dtype)
+            parts = (whole(part, torch.float32) for part in (parameter, *lora.factors(layer)))
+            return lora.merged(layer, *parts).to(dtype)
+
+        aliases: dict[Tensor, list[str]] = {}
+        for name, parameter in self.policy.model.named_parameters(remove_duplicate=False):
+            if plain := lora.base_name(name):
+                aliases.setdefault(parameter, []).append(plain)
+        for _, block in groupby(aliases.items(), key=lambda item: item[1][0].rsplit(".", 2)[0]):
+            untied = {}
+            for parameter, names in block:
+                if file_layout and len(names) == 1:
+                    untied[names[0]] = gathered(parameter)
+                else:
+                    yield names, gathered(parameter)
+            if untied:
+                yield from (([name], t) for name, t in revert_weight_conversion(self.policy.model, untied).items())
+
+    def trained(self) -> dict[str, torch.nn.Parameter]:
+        """The parameters that are not frozen, sharded as they are held."""
+        reshard(self.policy)
+        return {name: parameter for name, parameter in self.policy.model.named_parameters() if parameter.requires_grad}
+
+    def tensors(self) -> dict[str, Tensor]:
+        """The trained weights and optimizer state by name. Loading a checkpoint fills these in."""
+        tensors = {}
+        for name, parameter in self.trained().items():
+            tensors[f"model/{name}"] = parameter.detach()
+            if isinstance(self.optimizer, torch.optim.AdamW):
+                state = self.optimizer.state[parameter]
+                if not state:
+                    state["step"] = torch.zeros((), device=self.device)
+                    state["exp_avg"], state["exp_avg_sq"] = torch.zeros_like(parameter), torch.zeros_like(parameter)
+                tensors |= {f"optimizer/{name}/{part}": tensor for part, tensor in state.items()}
+        return tensors
+
+    def weights_are_finite(self) -> bool:
+        """A sum is not finite if any of its terms is not, and takes one pass with no copy."""
+        shards = [local(parameter.detach()) for parameter in self.trained().values()]
+        return math.isfinite(all_reduce(torch.stack([shard.sum() for shard in shards]).double().sum()))
+
+    def make_optimizer(self) -> torch.optim.Optimizer:
+        train, parameters = self.config.train, list(self.trained().values())
+        if train.optimizer == "sgd":  # its fused form does not take sharded tensors
+            return torch.optim.SGD(parameters, train.lr, weight_decay=train.weight_decay)
+        return torch.optim.AdamW(parameters, train.lr, weight_decay=train.weight_decay, fused=True)
+
+    def set_learning_rate(self, rate: float) -> None:
+        for group in self.optimizer.param_groups:
+            group["lr"] = rate
+
+    def clip_gradients(self) -> float:
+        """Returns the norm from before clipping. A parameter with no gradient gets zeros, as it would if sharded."""
+        gradients, sharded = [], False
+        for parameter in self.trained().values():
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+            gradients.append(local(parameter.grad))
+            sharded = sharded or gradients[-1] is not parameter.grad
+        # On CPUs, torch's own norm of a large float32 tensor is off by 0.2%; a dot product is much closer.
+        squares = torch.stack([gradient.flatten() @ gradient.flatten() for gradient in gradients]).double().sum()
+        norm, limit = math.sqrt(all_reduce(squares) if sharded else squares), self.config.train.max_grad_norm
+        if limit is not None and limit < norm < math.inf:
+            torch._foreach_mul_(gradients, limit / (norm + 1e-6))
+        return norm
+
+
+def open_backend(config: Config, device: torch.device) -> Backend:
+    policy = load_policy(config)
+    policy.with_entropy = bool(config.algorithm.entropy_coef)
+    if config.train.backend == "composer":
+        from baton.actors.train.backends.composer_backend import ComposerBackend
+
+        return ComposerBackend(config, device, policy)
+    from baton.actors.train.backends.torch_backend import TorchBackend
+
+    return TorchBackend(config, device, policy)
+
+
+def learning_rate(train: TrainConfig, step: int) -> float:
+    """For steps from 1. The decay is such that the last step still learns."""
+    if step <= train.warmup_steps:
+        return train.lr * step / train.warmup_steps
+    done = (step - 1 - train.warmup_steps) / (train.steps - train.warmup_steps)
+    return train.lr * {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[train.schedule]

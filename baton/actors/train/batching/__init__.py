@@ -1,0 +1,1 @@
+"""From a batch of episodes to each rank's packed micro-batches. Private."""

@@ -1,0 +1,92 @@
+"""Putting a policy on the train ranks' devices: FSDP2, mixed precision and activation checkpointing."""
+
+from __future__ import annotations
+
+from functools import partial
+
+import torch
+import torch.distributed as dist
+from torch.utils.checkpoint import checkpoint
+
+from baton.actors.train.lora import add_adapters
+from baton.actors.train.policy import Policy
+from baton.config.schema import Config
+from baton.models.loading import load_model
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def load_policy(config: Config) -> Policy:
+    """On the CPU. With several ranks the weights stay mapped from their files, until each rank copies out its shard."""
+    model = load_model(config.model, torch.float32 if world_size() == 1 else "auto")
+    policy = Policy(model, config.rollout.temperature).probe()
+    if config.lora.rank:
+        add_adapters(model, layers(policy), config)
+    if config.train.activation_checkpointing:
+        for layer in layers(policy):
+            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+    return policy
+
+
+def layers(module: torch.nn.Module) -> list[torch.nn.Module]:
+    """The repeated blocks: the members of the outermost module lists."""
+    if isinstance(module, torch.nn.ModuleList):
+        return list(module)
+    return [layer for child in module.children() for layer in layers(child)]
+
+
+def place(policy: Policy, device: torch.device, dtype: torch.dtype) -> Policy:
+    """Gives the policy float32 master weights on `device`, and makes it compute in `dtype`."""
+    if world_size() == 1 and dtype == torch.float32:
+        return policy.to(device)
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+    assert dist.group.WORLD is not None, "sharding and mixed precision need a process group, even of one rank"
+    mesh = DeviceMesh.from_group(dist.group.WORLD, device.type)
+    precision = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    for layer in layers(policy):
+        fully_shard(_master(layer), mesh=mesh, mp_policy=precision, reshard_after_forward=world_size() > 1)
+    # The root stays gathered through a pass, which is what lets the policy call the output head by itself.
+    fully_shard(_master(policy), mesh=mesh, mp_policy=precision, reshard_after_forward=False)
+    return policy
+
+
+def reshard(policy: Policy) -> None:
+    """A pass without a backward leaves the gathered parameters in place of the master ones."""
+    for module in policy.modules():
+        if hasattr(module, "reshard"):
+            module.reshard()  # type: ignore[operator]
+
+
+def _master(module: torch.nn.Module) -> torch.nn.Module:
+    for parameter in module.parameters():
+        if parameter.dtype != torch.float32:
+            parameter.data = parameter.data.float()
+    return module
+
+
+def whole(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """A parameter gathered from every rank's shard, which makes this a collective call."""
+    tensor = tensor.detach().to(dtype)
+    if not hasattr(tensor, "to_local"):
+        return tensor
+    shard, rows = tensor.to_local(), -(-len(tensor) // world_size())
+    if world_size() == 1:
+        return shard
+    gathered = shard.new_empty(rows * world_size(), *shard.shape[1:])
+    padded = shard if len(shard) == rows else torch.cat([shard, shard.new_zeros(rows - len(shard), *shard.shape[1:])])
+    dist.all_gather(list(gathered.split(rows)), padded)
+    return gathered[: len(tensor)]
+
+
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
+
+def all_reduce(values: torch.Tensor, op: str = "SUM") -> torch.Tensor:
+    if world_size() > 1:
+        dist.all_reduce(values, getattr(dist.ReduceOp, op))
+    return values

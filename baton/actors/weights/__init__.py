@@ -1,0 +1,1 @@
+"""Moving weights from the trainers to the engines. Private."""

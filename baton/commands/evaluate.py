@@ -1,0 +1,122 @@
+"""`baton eval`: scoring one model on `data.eval`, in a folder of its own inside `output_dir`."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import math
+import time
+from contextlib import suppress
+from dataclasses import replace
+from itertools import count
+from pathlib import Path
+
+from baton.algorithms.advantages import weighted_rewards
+from baton.config.save import public_tree
+from baton.config.schema import Config, LoraConfig
+from baton.config.tree import dump_yaml
+from baton.controller.cluster.launch import Connect
+from baton.controller.data.draws import CheckedRows, eval_block
+from baton.controller.fleet.http_access import with_api_key
+from baton.controller.fleet.supervision import Fleet
+from baton.controller.health import Health
+from baton.controller.outputs.console import Console
+from baton.controller.outputs.metrics import eval_metrics
+from baton.controller.outputs.run_folder import RunFolder, episode_lines, finite
+from baton.controller.preflight import folder_checks, inputs
+from baton.controller.preflight.readiness import check_task, place
+from baton.controller.schedule.dispatch import WorkerLost
+from baton.controller.signals import first_of, run_stoppable, unless_stopped
+from baton.errors import BatonError, ConfigError
+from baton.rewards.calling import reward_weights
+from baton.support.storage import replace_file
+
+
+def run(config: Config, connect: Connect, trained: bool = False) -> None:
+    config, console, problems = eval_config(config, trained), Console(), inputs.Problems()
+    checked = check_task(config, problems)
+    with problems.collect():
+        folder_checks.check_writable(config)
+    problems.raise_any()
+    assert checked is not None and checked.eval is not None
+    data, health = checked.eval, Health(config, lambda _, message: console.say(message))
+
+    async def until_scored(stop: asyncio.Event) -> None:
+        own = with_api_key(in_own_folder(config), console)
+        fleet = Fleet(own, placement, lambda loss: health.worker_lost(loss, "Replacing it"), lambda _: None)
+        try:
+            await unless_stopped(stop, first_of(score(own, data, fleet, console), fleet.supervise()))
+        finally:
+            await fleet.close()
+
+    with connect():
+        placement = place(config, with_trainers=False)
+        folder_checks.check_nodes(config, placement)
+        for note in checked.notes:
+            console.say(note)
+        announce(config, len(data.usable), console)
+        try:
+            run_stoppable(until_scored)
+        except (OSError, WorkerLost) as error:
+            raise BatonError(f"The evaluation cannot go on: {error}") from error
+
+
+def eval_config(config: Config, trained: bool) -> Config:
+    """With the model to be scored, and without what only training or serving needs."""
+    folder, problems = RunFolder(config), []
+    if config.data.eval is None:
+        problems.append("data.eval: there are no held-out rows to score. Name them, as in data.eval=test.jsonl.")
+    if trained and not _has_trained_model(config):
+        problems.append(f"--trained: {folder.path} holds no finished run. Set output_dir to one that has finished.")
+    if problems:
+        raise ConfigError(*problems)
+    model = replace(config.model, name=str(folder.model), revision=None) if trained else config.model
+    return replace(config, model=model, lora=LoraConfig(), rollout=replace(config.rollout, http=False))
+
+
+def announce(config: Config, rows: int, console: Console) -> None:
+    name, trained = config.model.name, RunFolder(config).model
+    console.say(f"Evaluating {name} on {config.data.eval}: {rows:,} rows x {config.eval.generations} samples.")
+    if _has_trained_model(config) and trained.resolve() != Path(name).resolve():
+        console.say(f"That is not the model that this run trained. Add --trained to evaluate {trained}.")
+
+
+def in_own_folder(config: Config) -> Config:
+    """Makes a new folder for the results and the workers' logs, so a run in `output_dir` can go on undisturbed."""
+    parent = Path(config.output_dir, "evals")
+    parent.mkdir(parents=True, exist_ok=True)
+    name = time.strftime("%Y%m%d-%H%M%S")
+    for folder in (parent / (f"{name}-{attempt}" if attempt > 1 else name) for attempt in count(1)):
+        with suppress(FileExistsError):
+            folder.mkdir()
+            break
+    (folder / "logs").mkdir()
+    replace_file(folder / "config.yaml", dump_yaml(public_tree(config)).encode())
+    return replace(config, output_dir=str(folder))
+
+
+async def score(config: Config, data: CheckedRows, fleet: Fleet, console: Console) -> None:
+    await fleet.open(0)
+    batch = await fleet.dispatcher.submit(eval_block(config, data, 0), 0)
+    rewards = weighted_rewards(batch.episodes, reward_weights(config.rewards))
+    metrics = eval_metrics(batch, rewards, config.eval)
+    del metrics["step"]
+
+    folder, scored = Path(config.output_dir), [None if math.isnan(reward) else reward for reward in rewards.tolist()]
+    lines = episode_lines(batch, scored, [None] * len(scored))
+    await asyncio.to_thread(replace_file, folder / "episodes.jsonl", lines)
+    about = {"model": config.model.name, "data": config.data.eval, "rows": len(data.usable)}
+    replace_file(folder / "result.json", json.dumps(about | finite(metrics), indent=1).encode())
+
+    why = next((f" Row {e.row}:\n{e.error}" for e in batch.episodes if e.error), "")
+    if (unscored := scored.count(None)) == len(scored):
+        raise BatonError(f"No episode got a score. They are in {folder / 'episodes.jsonl'}.{why}")
+    if unscored:
+        console.say(f"Warning: {unscored} of {len(scored)} episodes are unscored, and are not in the figures.{why}")
+    console.evaluation(f"Held-out reward of {config.model.name}", metrics)
+    console.say(f"Figures and episodes: {folder}")
+
+
+def _has_trained_model(config: Config) -> bool:
+    folder = RunFolder(config)
+    return (folder.path / "run.json").is_file() and bool(folder.state().get("finished")) and folder.model.is_dir()

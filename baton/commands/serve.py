@@ -1,0 +1,51 @@
+"""`baton serve`: the rollout replicas and their endpoints, without training."""
+
+from __future__ import annotations
+
+import asyncio
+from dataclasses import replace
+
+from baton.config.schema import Config
+from baton.controller.cluster.launch import Connect
+from baton.controller.fleet.http_access import check_http_host, with_api_key
+from baton.controller.fleet.supervision import Fleet
+from baton.controller.health import Health
+from baton.controller.outputs.console import Console
+from baton.controller.outputs.run_folder import RunFolder
+from baton.controller.outputs.run_lock import exclusive
+from baton.controller.preflight import folder_checks, model_checks
+from baton.controller.preflight.readiness import place
+from baton.controller.signals import first_of, run_stoppable
+from baton.errors import ConfigError
+
+
+def run(config: Config, connect: Connect) -> None:
+    rollout = replace(config.rollout, http=True, tools=[], environment=None, agent=None)
+    config, console = replace(config, rollout=rollout, rewards=[]), Console()
+    folder, health = RunFolder(config), Health(config, lambda _, message: console.say(message))
+
+    def publish(urls: list[str]) -> None:
+        folder.publish_endpoints(urls)
+        console.say("\n".join(["Serving at:", *urls]))
+
+    async def until_stopped(stop: asyncio.Event) -> None:
+        placement, keyed = place(config, with_trainers=False), with_api_key(config, console)
+        fleet = Fleet(keyed, placement, lambda loss: health.worker_lost(loss, "Replacing it"), publish)
+        try:
+            await first_of(stop.wait(), fleet.supervise())
+        finally:
+            folder.publish_endpoints(None)
+            await fleet.close()
+
+    chat = model_checks.open_model(config)
+    if problems := list(model_checks.misfits(config, chat)):
+        raise ConfigError(*problems)
+    for warning in model_checks.check_files(config, chat):
+        console.say(warning)
+    folder_checks.check_writable(config)
+    check_http_host(config)
+    with exclusive(folder.path):
+        folder.publish_endpoints(None)
+        (folder.path / "logs").mkdir(exist_ok=True)
+        with connect():
+            run_stoppable(until_stopped)

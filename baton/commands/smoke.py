@@ -1,0 +1,77 @@
+"""`baton check --smoke`: the real workers meet the longest sequences that the config allows, before a run does."""
+
+from __future__ import annotations
+
+import asyncio
+import secrets
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import ray
+
+from baton.config.schema import Config
+from baton.controller.checkpoints import Checkpoints
+from baton.controller.cluster.placement import Placement
+from baton.controller.data.draws import PromptSource
+from baton.controller.fleet.supervision import Fleet
+from baton.controller.outputs.console import Console
+from baton.controller.preflight.inputs import Checked
+from baton.controller.schedule.dispatch import WorkerLost
+from baton.controller.signals import first_of, unless_stopped
+from baton.errors import BatonError
+from baton.types import Batch, Episode, Stored, TokenSequence, Transcript
+
+
+async def smoke_test(
+    config: Config, checked: Checked, placement: Placement, console: Console, stop: asyncio.Event
+) -> None:
+    root = config.checkpoint.dir or str(Path(config.output_dir))
+    scratch = Checkpoints(
+        replace(config, checkpoint=replace(config.checkpoint, dir=f"{root}/smoke-{secrets.token_hex(4)}"))
+    )
+
+    def give_up(loss: WorkerLost) -> None:
+        raise loss
+
+    async def exercise() -> None:
+        await fleet.load(None)
+        await fleet.open(0)
+        batch = await fleet.dispatcher.submit(PromptSource(config, checked.train).block(1)[:1], 0)
+        if error := next((episode.error for episode in batch.episodes if episode.error), None):
+            raise BatonError(f"An episode failed.\n{error}")
+        console.say(f"Sampled and scored a group of {len(batch.episodes)}.")
+        for step in (1, 2):  # the optimizer's state exists only from the second on
+            await fleet.train(longest := _longest_batch(config, checked, step))
+            await fleet.publish()
+        console.say(f"Trained on sequences of {longest.episodes[0].total_tokens:,} tokens, and sent the weights.")
+        if problem := await fleet.save(scratch.folder(0)):
+            raise BatonError(f"checkpoint.dir: saving failed. {problem}")
+        console.say("Saved a checkpoint.")
+
+    fleet = Fleet(replace(config, rollout=replace(config.rollout, http=False)), placement, give_up, print)
+    try:
+        await unless_stopped(stop, first_of(exercise(), fleet.supervise()))
+    except WorkerLost as loss:
+        raise BatonError(str(loss)) from None
+    finally:
+        await fleet.close()
+        scratch.remove_all()
+
+
+def _longest_batch(config: Config, checked: Checked, step: int) -> Batch:
+    """Random tokens, enough to fill a micro-batch on every rank."""
+    rollout, context = config.rollout, checked.chat.max_context
+    single_turn = rollout.max_turns == 1 and not rollout.environment and not rollout.agent
+    length = min(checked.train.longest + rollout.max_new_tokens, context) if single_turn else context
+    count = max(2, config.train.replicas * max(1, config.train.max_tokens_per_microbatch // length))
+    mask = np.arange(length) >= max(1, length - rollout.max_new_tokens * rollout.max_turns)
+    episodes, transcripts = [], []
+    for index, ids in enumerate(
+        np.random.default_rng(step).integers(len(checked.chat.tokenizer), size=(count, length))
+    ):
+        sizes = {"sampled_tokens": int(mask.sum()), "total_tokens": length}
+        episodes.append(Episode(step, 0, 0, index, scores={"smoke": index**2}, **sizes))  # type: ignore[arg-type]
+        transcripts.append(Transcript("", [], [TokenSequence(ids, mask, np.zeros(length, np.float32), ids * 0)]))
+    bundle = ray.put(transcripts)
+    return Batch(step, episodes, [Stored(bundle, place) for place in range(count)])

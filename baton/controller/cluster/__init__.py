@@ -1,0 +1,1 @@
+"""Nodes and devices: launchers, Ray, placement and environment variables. Private."""

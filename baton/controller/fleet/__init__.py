@@ -1,0 +1,1 @@
+"""The running actors: starting, calling and replacing them. Private."""

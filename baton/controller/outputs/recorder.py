@@ -1,0 +1,139 @@
+"""Where a run's news goes: the run folder, MLflow and the terminal."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import deque
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from baton.config.schema import Config
+from baton.config.secrets import SecretFilter
+from baton.controller.cluster.placement import Placement
+from baton.controller.health import Health
+from baton.controller.outputs.console import Console
+from baton.controller.outputs.run_folder import RunFolder
+from baton.controller.outputs.tracking import Tracker
+from baton.errors import one_line
+from baton.types import Batch, Metrics, StepResult, Transcript
+
+if TYPE_CHECKING:
+    from baton.models.chat import ChatFormat
+
+_SAMPLED_STEPS = 20  # about this many steps put a group in MLflow's table, and send traces
+_SAMPLE_CHARACTERS = 4000
+_STATUS_WORDS = {"FINISHED": "finished", "FAILED": "failed", "KILLED": "stopped"}
+
+
+class Recorder:
+    def __init__(
+        self, config: Config, folder: RunFolder, console: Console, chat: ChatFormat, trains: bool = True
+    ) -> None:
+        """`trains` is false for a run that had already finished, whose settings are then not logged."""
+        self._config, self.folder, self.console, self._chat = config, folder, console, chat
+        self.tracker = Tracker(config, folder, console.say, log_settings=trains)
+        self._hide_secrets = SecretFilter(config)
+        self.health = Health(config, self.event)
+        self._step = 0
+        self._placement: list[str] = []
+        self._caught_up = False
+
+    def event(self, kind: str, message: str, step: int | None = None) -> None:
+        step, message = self._step if step is None else step, self._hide_secrets(message)
+        self.console.say(message if kind == "resume" else f"Warning: {message}")
+        self.tracker.log_event(step, kind, message)
+        with suppress(OSError):  # the event may be that the disk is full
+            self.folder.add_event(step, kind, message)
+
+    def show_placement(self, placement: Placement) -> None:
+        if placement.describe() != self._placement:
+            self._placement = placement.describe()
+            self.console.say(f"Engine: {placement.engine}. " + "\n  ".join(["Placement:", *self._placement]))
+
+    async def rewind(self, step: int) -> None:
+        self._step = step
+        await self.folder.rewind(step)
+        if not self._caught_up:
+            self.tracker.catch_up()
+            self._caught_up = True
+
+    async def step(self, batch: Batch, result: StepResult, metrics: Metrics) -> None:
+        step, last = batch.step, self._config.train.steps
+        self._step = step
+        self.folder.append("metrics.jsonl", metrics)
+        self.tracker.log_metrics(metrics)
+        await self.folder.write_episodes(batch, result)
+        self.console.step(metrics, last)
+        if step in (1, last) or step % -(-last // _SAMPLED_STEPS) == 0:
+            first = [stored for e, stored in zip(batch.episodes[:8], batch.transcripts) if e.group == 0]
+            transcripts = await asyncio.gather(*(stored.read() for stored in first))
+            self.tracker.log_samples(_table(batch, result, transcripts))
+            self._send_traces(batch, result)
+            if step in (1, last) and self._config.data.eval is None:
+                self._show_sample(step == last, transcripts[0])
+        self.health.check_episodes(batch)
+        self.health.check_step(metrics)
+
+    def has_evaluated(self, step: int) -> bool:
+        return any(record["step"] == step for record in self.folder.records("eval.jsonl"))
+
+    async def evaluation(self, batch: Batch, metrics: Metrics) -> None:
+        self.folder.append("eval.jsonl", metrics)
+        self.tracker.log_metrics(metrics)
+        if batch.step in (0, self._config.train.steps):
+            self._show_sample(batch.step > 0, await batch.transcripts[0].read())
+        if failed := [episode for episode in batch.episodes if episode.error]:
+            message = f"{len(failed)} held-out episodes failed. Row {failed[0].row}:"
+            self.event("episode_error", f"{message}\n{failed[0].error}")
+        self.console.evaluation(f"Held-out reward at step {batch.step}", metrics)
+
+    def final_metrics(self) -> Metrics:
+        final: Metrics = {}
+        for name in ("eval.jsonl", "metrics.jsonl"):
+            for record in deque(self.folder.records(name), maxlen=1):
+                final |= {key: float("nan") if value is None else value for key, value in record.items()}
+        return final
+
+    def close(self, status: str) -> Path | None:
+        """Ends the MLflow run with one of its statuses. Returns the report, if there is one."""
+        self.console.close()
+        report = None
+        try:
+            if any((self.folder.path / name).exists() for name in ("metrics.jsonl", "eval.jsonl")):
+                from baton.report.page import write_report
+
+                tokenizer = getattr(self._chat.tokenizer, "backend_tokenizer", None)
+                report, _ = write_report(self.folder.path, None, tokenizer, _STATUS_WORDS[status])
+        except Exception as error:  # no report is worth a run
+            self.console.say(f"Warning: the report could not be written. {one_line(error)}")
+        finally:
+            self.tracker.close(status, report)
+        return report
+
+    def _send_traces(self, batch: Batch, result: StepResult) -> None:
+        if self._config.mlflow.traces and any(episode.turns > 1 for episode in batch.episodes):
+            from baton.controller.outputs.traces import sampled_traces
+
+            for trace in sampled_traces(batch, result, self._config.mlflow.traces, self._chat.decode):
+                self.tracker.log_trace(trace.send)
+
+    def _show_sample(self, after: bool, transcript: Transcript) -> None:
+        if after:
+            self.console.close()
+        self.console.sample("After" if after else "Before", _question(transcript), transcript.text)
+
+
+def _question(transcript: Transcript) -> str:
+    return next((message["content"] for message in reversed(transcript.messages) if message["role"] == "user"), "")
+
+
+def _table(batch: Batch, result: StepResult, transcripts: list[Transcript]) -> dict[str, list[Any]]:
+    episodes = batch.episodes[: len(transcripts)]
+    return {
+        **{name: [getattr(e, name) for e in episodes] for name in ("step", "row", "index", "finish_reason")},
+        "prompt": [_question(transcript)[-_SAMPLE_CHARACTERS:] for transcript in transcripts],
+        "text": [transcript.text[-_SAMPLE_CHARACTERS:] for transcript in transcripts],
+        "reward": result.rewards[: len(episodes)],
+        "advantage": result.advantages[: len(episodes)],
+    }

@@ -1,0 +1,150 @@
+"""The files in `output_dir`."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import math
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from baton.actors.worker import on_node
+from baton.config.save import changed_keys, public_tree
+from baton.config.schema import Config
+from baton.config.tree import dump_yaml, parse_yaml
+from baton.controller.cluster.ray_runtime import this_node
+from baton.errors import ConfigError
+from baton.support.storage import append_file, replace_file
+from baton.types import Batch, StepResult, fetch
+
+FORMAT = 1
+_OUR_NAMES = ("config.yaml", "metrics.jsonl", "eval.jsonl", "episodes", "checkpoints", "model")
+_MAX_PENDING_WRITES = 2
+
+
+class RunFolder:
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self.path = Path(config.output_dir)
+        self.model = self.path / "model"
+        self._state_lock = threading.Lock()
+        self._writes: deque[Any] = deque()
+
+    def state(self) -> dict[str, Any]:
+        """`run.json`, or nothing for a new run. Refuses a folder with files that a new run would overwrite."""
+        try:
+            state = json.loads((self.path / "run.json").read_bytes())
+        except (FileNotFoundError, NotADirectoryError):
+            if taken := [name for name in _OUR_NAMES if _holds_something(self.path / name)]:
+                raise ConfigError(
+                    f"output_dir: {self.path} holds {taken[0]} but is not a Baton run. Choose another folder."
+                ) from None
+            return {}
+        except ValueError:
+            raise ConfigError(f"output_dir: {self.path / 'run.json'} is damaged. Choose another folder.") from None
+        if state.get("format") != FORMAT:
+            raise ConfigError(f"output_dir: {self.path} was not written by this version of Baton. Upgrade Baton.")
+        return state
+
+    def update_state(self, **changes: Any) -> None:
+        with self._state_lock:  # the tracker's thread writes here too
+            state = self.state() | {"format": FORMAT} | changes
+            replace_file(self.path / "run.json", json.dumps(state, indent=1).encode())
+
+    def begin(self, identity: dict[str, str], finished: bool, mlflow_run_id: str | None) -> None:
+        """`mlflow_run_id` is the checkpoint's, for a run whose folder was on a disk that is gone."""
+        if finished:  # the saved config stays the one that made the model
+            return
+        self.update_state(
+            identity=identity, finished=None, mlflow_run_id=self.state().get("mlflow_run_id", mlflow_run_id)
+        )
+        for name in ("episodes", "logs"):
+            (self.path / name).mkdir(exist_ok=True)
+        replace_file(self.path / "config.yaml", dump_yaml(public_tree(self._config)).encode())
+
+    def unused_changes(self) -> list[str]:
+        """The keys in which the config differs from the one that a finished run was trained with."""
+        try:
+            saved = parse_yaml((self.path / "config.yaml").read_text(), "config.yaml")
+        except (OSError, ConfigError):  # it has been removed or edited
+            return []
+        return [key for key in changed_keys(saved, self._config) if key != "output_dir"]
+
+    def append(self, name: str, record: dict[str, Any]) -> None:
+        append_file(self.path / name, json.dumps(finite(record)).encode() + b"\n")
+
+    def add_event(self, step: int, kind: str, message: str) -> None:
+        self.append("events.jsonl", {"time": time.time(), "step": step, "kind": kind, "message": message})
+
+    def records(self, name: str) -> Iterator[dict[str, Any]]:
+        """A last line that a crash cut short is left out."""
+        if (self.path / name).exists():
+            with (self.path / name).open("rb") as file:
+                yield from (json.loads(line) for line in file if line.endswith(b"\n"))
+
+    async def rewind(self, step: int) -> None:
+        """Forgets the steps after `step`, which are about to be trained again."""
+        await asyncio.gather(*self._writes, return_exceptions=True)
+        self._writes.clear()
+        for name in ("metrics.jsonl", "eval.jsonl"):
+            if (self.path / name).exists():
+                kept = (json.dumps(record) + "\n" for record in self.records(name) if record["step"] <= step)
+                replace_file(self.path / name, "".join(kept).encode())
+        for file in (self.path / "episodes").iterdir():
+            if file.suffix == ".partial" or (file.stem.isdecimal() and int(file.stem) > step):
+                file.unlink()
+
+    async def write_episodes(self, batch: Batch, result: StepResult) -> None:
+        """In a Ray task on this node, so that the controller never holds the tokens."""
+        every, keep = self._config.episodes.every, self._config.episodes.keep
+        if every and batch.step % every == 0:
+            await self.flush(_MAX_PENDING_WRITES - 1)
+            folder = (self.path / "episodes").absolute()
+            self._writes.append(on_node(_write_episodes, this_node()).remote(folder, batch, result, keep))
+
+    async def flush(self, leave: int = 0) -> None:
+        while len(self._writes) > leave:
+            await self._writes.popleft()
+
+    def publish_endpoints(self, urls: list[str] | None) -> None:
+        if urls is None:
+            (self.path / "endpoints.json").unlink(missing_ok=True)
+        else:
+            replace_file(self.path / "endpoints.json", json.dumps(urls).encode())
+
+
+def other_run(folder: str, ours: Path) -> dict[str, Any] | None:
+    """The state of the run in `folder`, if there is one there and it is not `ours`."""
+    try:
+        return None if ours.exists() and ours.samefile(folder) else json.loads(Path(folder, "run.json").read_bytes())
+    except (OSError, ValueError):
+        return None
+
+
+def finite(record: dict[str, Any]) -> dict[str, Any]:
+    """JSON has null, but no NaN or infinity."""
+    return {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in record.items()}
+
+
+def episode_lines(batch: Batch, rewards: Sequence[float | None], advantages: Sequence[float | None]) -> Iterator[bytes]:
+    """Fetches the transcripts a few hundred at a time."""
+    parts = (batch.transcripts[start : start + 256] for start in range(0, len(batch.episodes), 256))
+    transcripts = (transcript for part in parts for transcript in fetch(part))
+    for episode, transcript, reward, advantage in zip(batch.episodes, transcripts, rewards, advantages):
+        yield json.dumps(episode.as_json(transcript, reward=reward, advantage=advantage), default=str).encode() + b"\n"
+
+
+def _holds_something(path: Path) -> bool:
+    return any(path.iterdir()) if path.is_dir() else path.exists()
+
+
+def _write_episodes(folder: Path, batch: Batch, result: StepResult, keep: int | None) -> None:
+    lines = episode_lines(batch, result.rewards, result.advantages)
+    replace_file(folder / f"{batch.step:06d}.jsonl", lines)
+    files = sorted((file for file in folder.glob("*.jsonl") if file.stem.isdecimal()), key=lambda file: int(file.stem))
+    for old in files[:-keep] if keep else []:
+        old.unlink(missing_ok=True)

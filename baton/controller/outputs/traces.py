@@ -1,0 +1,193 @@
+"""Multi-turn episodes as MLflow traces. Imported only once there is one to send.
+
+MLflow's own span calls export to the process's global tracking URI and swallow errors. A notebook's URI is not Baton's
+to change, and the tracker must see an outage to try again, so the trace is built here and handed over whole.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import secrets
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
+
+from baton.config.secrets import without_passwords
+from baton.controller.outputs.tracking import is_outage
+from baton.types import Batch, Episode, Message, StepResult, Transcript
+
+_MAX_CHARACTERS = 8000  # of one text
+_MAX_SPANS = 500
+_FETCH_SECONDS = 10
+_TICK_NS = 1_000_000  # turns are not timed, so spans get a millisecond each, which keeps them in order
+
+Decode = Callable[[list[int]], str]
+
+
+@dataclass
+class _Part:
+    name: str
+    kind: str
+    inputs: Any
+    outputs: Any
+
+
+def sampled_traces(batch: Batch, result: StepResult, count: int, decode: Decode) -> Iterator[EpisodeTrace]:
+    """Multi-turn episodes, evenly from the best to the worst. Their transcripts are fetched in the background."""
+    ranked = [i for i, episode in enumerate(batch.episodes) if episode.turns > 1]
+    ranked.sort(key=lambda i: math.inf if (reward := result.rewards[i]) is None else -reward)
+    count = min(count, len(ranked))
+    for i in (ranked[n * (len(ranked) - 1) // max(count - 1, 1)] for n in range(count)):
+        bundle, place = batch.transcripts[i]
+        yield EpisodeTrace(batch.episodes[i], result.rewards[i], result.advantages[i], bundle.future(), place, decode)
+
+
+class EpisodeTrace:
+    def __init__(
+        self,
+        episode: Episode,
+        reward: float | None,
+        advantage: float,
+        bundle: Future[list[Transcript]],
+        place: int,
+        decode: Decode,
+    ) -> None:
+        """The id is fixed here, so that a second attempt does not make a second trace."""
+        self._episode, self._reward, self._advantage = episode, reward, advantage
+        self._bundle, self._place, self._decode = bundle, place, decode
+        self._id, self._start = secrets.randbits(128), time.time_ns()
+        self._trace_id = f"tr-{self._id:032x}"
+
+    def send(self, uri: str, experiment: str, run_id: str) -> None:
+        from mlflow.entities import AssessmentSource, Feedback, TraceInfo, TraceLocation, TraceState
+
+        try:
+            transcript = self._bundle.result(_FETCH_SECONDS)[self._place]
+        except Exception:  # it was lost with its node, which the run reports
+            return
+        episode, parts = self._episode, _parts(self._episode, transcript, self._decode)[:_MAX_SPANS]
+        outcome = {name: getattr(episode, name) for name in ("ending", "scores", "extras", "dropped")}
+        outcome |= {"reward": self._reward, "advantage": self._advantage, "text": transcript.text}
+        root = _Part(f"step {episode.step}, row {episode.row}", "AGENT", parts[0].inputs, outcome)
+        spans = [self._span(root, 0, len(parts)), *(self._span(part, i, 1) for i, part in enumerate(parts, 1))]
+        scores = {f"scores/{name}".replace(".", "_"): score for name, score in episode.scores.items()}
+        tags = {name: str(getattr(episode, name)) for name in ("step", "row", "group", "index", "ending")}
+        info = TraceInfo(
+            trace_id=self._trace_id,
+            trace_location=TraceLocation.from_experiment_id(experiment),
+            request_time=self._start // 1_000_000,
+            execution_duration=len(parts),
+            state=TraceState.ERROR if episode.error else TraceState.OK,
+            request_preview=str(root.inputs["messages"][-1].get("content"))[-900:],
+            response_preview=transcript.text[:900],
+            trace_metadata={"mlflow.sourceRun": run_id, "mlflow.trace_schema.version": "3"},
+            tags=tags | {"mlflow.traceName": root.name},
+            assessments=[
+                Feedback(name=name, value=value, source=AssessmentSource("CODE", "baton"), trace_id=self._trace_id)
+                for name, value in ({"reward": self._reward} | scores).items()
+                if value is not None
+            ],
+        )
+        _store(uri, experiment, info, spans)
+
+    def _span(self, part: _Part, number: int, ticks: int) -> Any:
+        """Number 0 is the root."""
+        from mlflow.entities import Span
+        from opentelemetry.sdk.resources import Resource
+        from opentelemetry.sdk.trace import ReadableSpan
+        from opentelemetry.trace import SpanContext, Status, StatusCode
+
+        values = {"traceRequestId": self._trace_id, "spanType": part.kind}
+        values |= {"spanInputs": _shortened(part.inputs), "spanOutputs": _shortened(part.outputs)}
+        start, error = self._start + max(number - 1, 0) * _TICK_NS, None if number else self._episode.error
+        return Span(
+            ReadableSpan(
+                part.name,
+                SpanContext(self._id, number + 1, False),
+                SpanContext(self._id, 1, False) if number else None,
+                Resource.get_empty(),
+                attributes={f"mlflow.{name}": json.dumps(value, default=str) for name, value in values.items()},
+                status=Status(StatusCode.ERROR, _shortened(without_passwords(error)))
+                if error
+                else Status(StatusCode.OK),
+                start_time=start,
+                end_time=start + ticks * _TICK_NS,
+            )
+        )
+
+
+def _store(uri: str, experiment: str, info: Any, spans: list[Any]) -> None:
+    """Spans go in the store's database if it takes them, and else among its artifacts, as MLflow itself does it."""
+    from mlflow.entities import TraceData
+    from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
+    from mlflow.tracing.client import TracingClient
+    from mlflow.utils.uri import add_databricks_profile_info_to_artifact_uri
+
+    client = TracingClient(uri)
+    try:
+        if not uri.startswith("databricks"):
+            client.log_spans(experiment, spans)
+    except Exception as error:  # each store and version refuses in its own way
+        if is_outage(error):
+            raise
+    tags = client.start_trace(info).tags
+    if tags.get("mlflow.trace.spansLocation") != "TRACKING_STORE":
+        location = add_databricks_profile_info_to_artifact_uri(tags["mlflow.artifactLocation"], uri)
+        get_artifact_repository(location, tracking_uri=uri).upload_trace_data(json.dumps(TraceData(spans).to_dict()))
+
+
+def _parts(episode: Episode, transcript: Transcript, decode: Decode) -> list[_Part]:
+    """The model's turns are the last of the assistant's messages: the prompt may have others."""
+    replies = [i for i, message in enumerate(transcript.messages) if message["role"] == "assistant"]
+    if len(replies) < episode.turns or replies[-episode.turns] == 0:  # an agent has rewritten its history
+        return list(_from_tokens(transcript, decode))
+    return list(_from_messages(transcript.messages, replies[-episode.turns]))
+
+
+def _from_messages(messages: list[Message], first: int) -> Iterator[_Part]:
+    """A turn's input is what is new since the last turn."""
+    news, turns, calls = messages[:first], 0, {}
+    for message in messages[first:]:
+        if message["role"] == "assistant":
+            turns, calls = turns + 1, {call.get("id"): call["function"] for call in message.get("tool_calls") or []}
+            yield _turn(turns, news, message)
+            news = []
+            continue
+        news.append(message)
+        if message["role"] == "tool":
+            call = calls.get(message.get("tool_call_id"), {})
+            yield _Part(str(call.get("name", "tool"))[:200], "TOOL", call.get("arguments"), message.get("content"))
+        else:
+            yield _Part("observation", "TOOL", None, message.get("content"))
+
+
+def _from_tokens(transcript: Transcript, decode: Decode) -> Iterator[_Part]:
+    turns = 0
+    for sequence in transcript.sequences:
+        given, runs = "", groupby(zip(sequence.loss_mask.tolist(), sequence.token_ids.tolist()), lambda pair: pair[0])
+        for i, (sampled, pairs) in enumerate(runs):
+            text = decode([token for _, token in pairs])
+            if sampled:
+                turns += 1
+                yield _turn(turns, [{"role": "user", "content": given}], {"role": "assistant", "content": text})
+            elif i:
+                yield _Part("observation", "TOOL", None, text)
+            given = text
+
+
+def _turn(number: int, news: list[Message], reply: Message) -> _Part:
+    return _Part(f"turn {number}", "CHAT_MODEL", {"messages": news}, {"choices": [{"message": reply}]})
+
+
+def _shortened(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _shortened(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_shortened(item) for item in value]
+    if isinstance(value, str) and len(value) > _MAX_CHARACTERS:
+        return f"{value[: _MAX_CHARACTERS // 2]} [...] {value[-_MAX_CHARACTERS // 2 :]}"
+    return value

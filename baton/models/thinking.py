@@ -1,0 +1,147 @@
+"""Telling a reply's thinking from its answer, however the model marks it.
+
+Rewards see marks that the tokenizer would hide, or that only this model uses, as `<think>` and `</think>`.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
+
+from baton.types import Message
+
+OPEN, CLOSE = "<think>", "</think>"
+COMMON_MARKS = {
+    OPEN: CLOSE,
+    "<thinking>": "</thinking>",
+    "<thought>": "</thought>",
+    "[THINK]": "[/THINK]",
+    "<seed:think>": "</seed:think>",
+    "◁think▷": "◁/think▷",
+    "<|begin_of_thought|>": "<|end_of_thought|>",
+    "<|START_THINKING|>": "<|END_THINKING|>",
+    "<|channel>thought": "<channel|>",
+}
+_MARK = re.compile("|".join(map(re.escape, [*COMMON_MARKS, *COMMON_MARKS.values()])))
+_PROMPT_TAIL = 32  # tokens
+
+
+def split_thinking(text: str) -> tuple[str, str]:
+    """The thinking, and the text outside it. Thinking that is never closed runs to the end.
+
+    A closing mark with no opening one closes thinking that the prompt had opened.
+    """
+    thinking, outside, start = list[str](), list[str](), 0
+    awaited = None
+    for mark in _MARK.finditer(text):
+        before = text[start : mark.start()]
+        if awaited is None and mark[0] in COMMON_MARKS:
+            outside.append(before)
+            awaited = COMMON_MARKS[mark[0]]
+        elif awaited is None:
+            thinking += [*outside, before]
+            outside = []
+        elif mark[0] == awaited:
+            thinking.append(before)
+            awaited = None
+        else:
+            continue
+        start = mark.end()
+    (outside if awaited is None else thinking).append(text[start:])
+    if not thinking:
+        return "", text
+    return "\n".join(part.strip() for part in thinking).strip(), "\n".join(outside).strip()
+
+
+def final_text(text: str) -> str:
+    return split_thinking(text)[1]
+
+
+def skip_thinking(text: str, until: str, marks: Mapping[str, str] = COMMON_MARKS) -> int:
+    """The place after all the thinking that opens before the first `until` outside it. Unclosed, that is the end."""
+    opening, at = re.compile("|".join(map(re.escape, [until, *marks]))), 0
+    while (found := opening.search(text, at)) and found[0] in marks:
+        closed = text.find(marks[found[0]], found.end())
+        if closed < 0:
+            return len(text)
+        at = closed + len(marks[found[0]])
+    return at
+
+
+def mentions_mark(pattern: str) -> bool:
+    """Whether a regular expression looks for a mark itself, and so must be given the whole reply."""
+    return _MARK.search(pattern.replace("\\", "")) is not None
+
+
+class _Template(Protocol):
+    """What is needed here of a ChatFormat."""
+
+    tokenizer: Any
+
+    @property
+    def decode(self) -> Callable[..., str]: ...
+
+    @property
+    def render(self) -> Callable[..., str]: ...
+
+
+class ThinkingMarks:
+    """One model's marks: those in the config, else those that its chat template writes, and the common ones."""
+
+    def __init__(self, chat: _Template, configured: Sequence[str] | None = None) -> None:
+        self._chat = chat
+        self._special = {token.content for token in chat.tokenizer.added_tokens_decoder.values() if token.special}
+        own, headers = ({configured[0]: configured[1]}, []) if configured else self._from_template()
+        self.pairs = COMMON_MARKS | own
+        self._respelt = dict.fromkeys(headers, "")
+        for opening, closing in self.pairs.items():
+            if opening not in COMMON_MARKS or self._first_special(opening + closing):
+                self._respelt |= {opening: OPEN, closing: CLOSE}
+        longest_first = sorted(self._respelt, key=len, reverse=True)
+        self._respelling = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+
+    def opened_by(self, prompt_ids: Sequence[int]) -> str:
+        """The opening mark that the prompt ends with, and the space after it; or nothing."""
+        tail = self._chat.decode(prompt_ids[-_PROMPT_TAIL:])
+        opening = next((mark for mark in self.pairs if tail.rstrip().endswith(mark.rstrip())), None)
+        return "" if opening is None else tail[tail.rindex(opening.rstrip()) :]
+
+    def for_rewards(self, opened: str, plain: str, whole: str) -> str:
+        """A reply without special tokens, but with its thinking marked.
+
+        `opened` is from `opened_by`. `plain` is the reply decoded without special tokens, and `whole` with them.
+        """
+        if self._respelt and self._respelling.search(opened + whole):
+            text = self._respelling.sub(lambda mark: self._respelt[mark[0]], opened + whole)
+            for token in self._special - {OPEN, CLOSE}:
+                text = text.replace(token, "")
+            return text
+        return opened + plain
+
+    def _first_special(self, text: str) -> str | None:
+        return min((token for token in self._special if token in text), key=text.index, default=None)
+
+    def _from_template(self) -> tuple[dict[str, str], list[str]]:
+        """Renders a reply with reasoning. Returns the marks round that, and what else comes before an answer."""
+        question: list[Message] = [{"role": "user", "content": "QUESTION"}]
+        reply = {"role": "assistant", "content": "ANSWER"}
+        reasoning = dict.fromkeys(("reasoning_content", "reasoning", "thinking"), "THOUGHT")
+        try:
+            prompt = self._chat.render(question).partition("QUESTION")[2]
+            plain = self._chat.render([*question, reply], reply=False).partition("QUESTION")[2]
+            thoughtful = self._chat.render([*question, reply | reasoning], reply=False).partition("QUESTION")[2]
+        except Exception:  # templates raise whatever they like at what they do not support
+            return {}, []
+        found = re.match(rf"{re.escape(prompt)}(.*?)THOUGHT(.+?)ANSWER", thoughtful, re.S)
+        if not found or _MARK.search(found[2]):
+            return {}, []
+        opened_in_prompt = re.search(r"(<[^<>]+>|\[[^\[\]]+\])\s*\Z", prompt)
+        opening = found[1].strip() or (opened_in_prompt[1] if opened_in_prompt else "")
+        between = found[2].strip()
+        closing = self._first_special(between) or between
+        if not opening or not closing:
+            return {}, []
+        # Harmony, for one, starts a new message for the answer, with a header that is partly plain text.
+        headers = [between.partition(closing)[2], plain.removeprefix(prompt).partition("ANSWER")[0]]
+        return {opening: closing}, [header for header in headers if self._first_special(header)]
