@@ -21,8 +21,8 @@ import baton
 from baton.controller.cluster.env_vars import set_defaults
 
 set_defaults()
-from baton.controller import run
-from baton.controller.fleet import supervision
+from baton.controller import run  # noqa: E402
+from baton.controller.fleet import supervision  # noqa: E402
 
 marks: list[tuple[float, float, float]] = []
 record = run.Run.record

@@ -67,7 +67,7 @@ class BatchDecoder:
         self._tails: list[_Sample] = []  # by row
         self._prefix_rows = Rows(self._shapes, self._model.dtype, self._model.device)
         self._tail_rows = Rows(self._shapes, self._model.dtype, self._model.device)
-        self._prefixes = PrefixCache(self._max_tokens)
+        self._prefix_cache = PrefixCache(self._max_tokens)
 
     def add(self, key: Hashable, prompt: list[int], max_tokens: int) -> bool:
         """Starts a sample, unless the cache is too full for it. A lone sample always starts."""
@@ -133,7 +133,7 @@ class BatchDecoder:
         return prefills
 
     def _longest_match(self, tokens: np.ndarray) -> tuple[int, list[Tensor]]:
-        length, source = self._prefixes.longest_match(tokens)
+        length, source = self._prefix_cache.longest_match(tokens)
         live, row = max((shared_length(other.tokens[: other.filled], tokens), other.row) for other in self._prefixes)
         return (live, self._prefix_rows.read(row, live)) if live > length else (length, source)
 
@@ -162,7 +162,7 @@ class BatchDecoder:
         if sample.row is not None:
             parts.append(self._tail_rows.read(sample.row, tail_length))
         tokens = np.array([*prefix.tokens[: prefix.filled], *sample.tail[:tail_length]])
-        self._prefixes.add(tokens, [torch.cat(pair, dim=1) for pair in zip(*parts)])
+        self._prefix_cache.add(tokens, [torch.cat(pair, dim=1) for pair in zip(*parts)])
 
 
 class _CachedAttention:
