@@ -31,6 +31,10 @@ class WeightUpdateError(BatonError):
     """An engine does not hold the weights that it was sent. Restarting it would hide a fault, so the run stops."""
 
 
+class StepRefused(BatonError):
+    """An update could not be made, such as when a user's loss raised. The trainers are unchanged and still usable."""
+
+
 class StorageError(BatonError):
     """Reading or writing failed. That says nothing about whether the files are good."""
 

@@ -20,6 +20,8 @@ Row = dict[str, Any]
 Metrics = dict[str, float]
 Code = str | Callable[..., Any]  # file.py:name or module:name; from Python, also the object itself
 
+NOT_SAMPLED = -1  # the version of a trained token that was given, as in supervised data. It has no sampler log-prob.
+
 
 class TokenPrompt(str):
     """A prompt that the data gives as token ids. The model gets those very ids, and rewards get their text."""
@@ -82,7 +84,8 @@ class Episode:
     reward_crashed: bool = False  # the error is a reward function's, and not a server's or a reward model's
     tool_failures: dict[str, str] = field(default_factory=dict)  # by tool: its first traceback or time-out
     extras: dict[str, Any] = field(default_factory=dict)  # what rewards reported beside their scores, as JSON values
-    dropped: str | None = None  # why dynamic sampling left its group out of the update: flat, surplus or unscored
+    dropped: str | None = None  # why it is left out of the update, such as flat, surplus, unscored or unused
+    given_reward: float | None = None  # set by the user's step, in place of the weighted sum of its scores
 
     @property
     def finish_reason(self) -> str:
@@ -147,6 +150,19 @@ class Batch:
 
 def _batch_of(step: int, episodes: list[dict[str, Any]], transcripts: list[tuple[Any, int]]) -> Batch:
     return Batch(step, [Episode(**fields) for fields in episodes], list(map(Stored._make, transcripts)))
+
+
+@dataclass
+class TrainOptions:
+    """What a step asks for in place of the config's algorithm.
+
+    Each list has an entry for each episode of the batch: a number, or an array over the episode's trained tokens. The
+    entry of an episode that is `dropped` is None.
+    """
+
+    loss: Code | None = None
+    advantages: list[Any] | None = None  # final: they are not compared within groups or whitened
+    columns: dict[str, list[Any]] = field(default_factory=dict)  # for a loss that asks for them by name
 
 
 @dataclass

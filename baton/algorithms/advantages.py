@@ -18,7 +18,9 @@ def weighted_rewards(episodes: Sequence[Episode], weights: Mapping[str, float]) 
     rewards = np.full(len(episodes), np.nan)
     for i, episode in enumerate(episodes):
         terms = [score * weights.get(name, 1.0) for name, score in episode.scores.items() if score is not None]
-        if terms and episode.error is None:
+        if episode.given_reward is not None:
+            rewards[i] = episode.given_reward
+        elif terms and episode.error is None:
             rewards[i] = sum(terms)
         elif episode.error_reward is not None:
             rewards[i] = episode.error_reward

@@ -19,6 +19,7 @@ _GRPO = {
     "kl_in": "loss",
     "refills": 0,
     "overlong_share": 0.0,
+    "teacher_coef": 0.0,
 }
 _KL_IN_REWARD = {"kl_estimator": "k1", "kl_in": "reward"}
 PRESETS: dict[str, dict[str, Any]] = {
@@ -30,12 +31,16 @@ PRESETS: dict[str, dict[str, Any]] = {
     "rloo": _GRPO | _KL_IN_REWARD | {"advantage": "leave_one_out", "loss": "whole_clipped", "normalizer": "sums"},
     "reinforce_pp": _GRPO | _KL_IN_REWARD | {"advantage": "returns", "whiten": True},
     "ppo": _GRPO | _KL_IN_REWARD | {"advantage": "gae", "whiten": True},
+    "sft": _GRPO | {"loss": "cross_entropy"},
+    "distill": _GRPO | {"teacher_coef": 1.0},
 }
 
 
 @dataclass(kw_only=True)
 class AlgorithmConfig:
-    name: Literal["grpo", "dr_grpo", "dapo", "gspo", "cispo", "rloo", "reinforce_pp", "ppo"] = key("grpo", "A preset.")
+    name: Literal["grpo", "dr_grpo", "dapo", "gspo", "cispo", "rloo", "reinforce_pp", "ppo", "sft", "distill"] = key(
+        "grpo", "A preset."
+    )
     advantage: Code | None = key(None, "The advantage estimator: a built-in name or `file.py:function`.")
     whiten: bool | None = key(None, "Shift and scale the advantages to mean 0 and variance 1 over the batch's tokens.")
     loss: Code | None = key(None, "The policy loss: a built-in name or `file.py:function`.")
@@ -50,6 +55,7 @@ class AlgorithmConfig:
     kl_in: Literal["loss", "reward"] | None = key(None, "Whether the penalty is in the `loss` or the `reward`.")
     kl_target: float | None = key(None, "Adapt `kl_coef` to hold the KL per token here; null keeps it fixed.", gt=0)
     kl_stop: float | None = key(None, "The run finishes early once the KL per token reaches this.", gt=0)
+    teacher_coef: float | None = key(None, "Weight of the per-token reverse KL to `teacher` in the advantage.", ge=0)
     entropy_coef: float = key(0.0, "Weight of the entropy bonus.", ge=0)
     refills: int | None = key(None, "Dynamic sampling: most extra rounds of draws to replace flat groups.", ge=0, le=64)
     overlong_share: float | None = key(None, "The last part of the token budget, which costs up to 1.", ge=0, le=1)

@@ -24,5 +24,5 @@ def map_code(config: Config, change: Callable[[Any], Any]) -> Config:
         rewards=[replace(reward, fn=change(reward.fn)) for reward in config.rewards],
         rollout=replace(rollout, tools=[change(tool) for tool in rollout.tools], **task),
         algorithm=replace(config.algorithm, **{part: change(getattr(config.algorithm, part)) for part in PARTS}),
-        train=replace(config.train, composer=replace(composer, **parts)),
+        train=replace(config.train, step=change(config.train.step), composer=replace(composer, **parts)),
     )

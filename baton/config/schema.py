@@ -4,7 +4,7 @@ algorithm.py.
 The sections are plain dataclasses that pydantic validates in load.py, so engines and backends run without pydantic.
 """
 
-from dataclasses import MISSING, dataclass
+from dataclasses import MISSING, dataclass, replace
 from typing import Any, Literal
 
 from baton.config.algorithm import AlgorithmConfig
@@ -36,6 +36,19 @@ class ModelConfig:
 
 
 @dataclass(kw_only=True)
+class FrozenModelConfig:
+    """A second model, which only gives log-probs. It reads the policy's token ids."""
+
+    name: str | None = key(None, "A hub name or a folder. Its vocabulary must be the policy's.", min_length=1)
+    revision: str | None = key(None, "A hub model's branch, tag or commit; null is `main`.", min_length=1)
+    trust_remote_code: bool = key(False, "Run code from the model's repository.")
+
+    def like(self, policy: ModelConfig) -> ModelConfig:
+        """How to load it: its own files, with the policy's other settings. With no name, it is the policy's model."""
+        return replace(policy, **vars(self)) if self.name else policy
+
+
+@dataclass(kw_only=True)
 class DataConfig:
     train: str = key(
         MISSING, "A JSONL, JSON, Parquet or CSV file, a folder (also MDS) or a hub data set.", min_length=1
@@ -51,6 +64,7 @@ class DataConfig:
     eval_split: str = key("test", "The split of `data.eval`, if it has several.")
     prompt_column: str = key("prompt", "The column with the prompt: text, a message list or token ids.")
     prompt_template: str | None = key(None, "Text with `{column}` fields, used instead of `prompt_column`.")
+    completion_column: str = key("completion", "For `sft`: the column with the reply, if the prompt does not hold it.")
     system_prompt: str | None = key(None, "Added to every prompt that has no system message.")
     chat_template_kwargs: dict[str, Any] = key(dict, "Passed to the chat template, such as `enable_thinking`.")
     long_prompts: Literal["refuse", "skip"] = key("refuse", "What happens to rows that leave no room for a reply.")
@@ -74,7 +88,7 @@ EnvironmentKind = Literal["turns", "tools"]
 @dataclass(kw_only=True)
 class RolloutConfig:
     engine: Literal["auto", "torch", "vllm"] = key("auto", "`auto` is vLLM on GPUs if it is installed.")
-    replicas: int = key(1, "How many RolloutActors.", ge=1, le=4096)
+    replicas: int = key(1, "How many RolloutActors. A step that never samples needs none.", ge=0, le=4096)
     generations_per_prompt: int = key(8, "The size of a group.", ge=1, le=65536)
     max_new_tokens: int = key(256, "Tokens per turn.", ge=1)
     temperature: float = key(1.0, "For sampling, and for the log-probs on both sides.", gt=0)
@@ -122,10 +136,14 @@ class ComposerConfig:
 class TrainConfig:
     backend: Literal["torch", "composer"] = key("torch", "What makes the update.")
     replicas: int = key(1, "How many TrainActors. They shard the model between them.", ge=1, le=4096)
+    step: Code | None = key(None, "[Your own step](python.md), as `file.py:function`; null is the algorithm's.")
     steps: int = key(100, "Batches to train on.", ge=1)
+    passes: float | None = key(None, "Passes over `data.train`, instead of a number of `steps`.", gt=0)
     prompts_per_step: int = key(4, "Groups in a batch.", ge=1, le=1_000_000)
     optimizer: Literal["adamw", "sgd"] = key("adamw", "`sgd` has no momentum.")
     lr: float = key(1e-6, "The learning rate.", ge=0)
+    betas: list[float] = key(lambda: [0.9, 0.999], "AdamW's two decay rates.", min_length=2, max_length=2)
+    eps: float = key(1e-8, "AdamW's epsilon.", gt=0)
     weight_decay: float = key(0.0, "Decoupled weight decay.", ge=0)
     warmup_steps: int = key(0, "Steps over which the learning rate rises to `lr`.", ge=0)
     schedule: Literal["constant", "linear", "cosine"] = key("constant", "How the learning rate falls after that.")
@@ -139,7 +157,10 @@ class TrainConfig:
 class LoraConfig:
     rank: int | None = key(None, "The adapters' rank; null trains every weight.", ge=1, le=4096)
     alpha: float = key(32.0, "An adapter's output is multiplied by `alpha` / `rank`.", gt=0)
-    targets: list[str] = key(list, "Linear layers to adapt, such as `q_proj`; empty is all of those in the blocks.")
+    targets: list[str] | Literal["all-linear"] = key(
+        list, "Linear layers to adapt, such as `q_proj`. Empty, or `all-linear`, is all of those in the blocks."
+    )
+    adapter: str | None = key(None, "A PEFT adapter to start from. It sets the other three keys.", min_length=1)
 
 
 @dataclass(kw_only=True)
@@ -192,6 +213,8 @@ class Config:
     output_dir: str = key("runs/baton", "The run folder. Running again with the same one resumes.", min_length=1)
     seed: int = key(0, "Decides the data order and every sample.", ge=0, lt=2**63)
     model: ModelConfig = key(MISSING, "The model to train.")
+    teacher: FrozenModelConfig = key(FrozenModelConfig, "The model to [distil](algorithms.md#distillation).")
+    reference: FrozenModelConfig = key(FrozenModelConfig, "The KL reference; with no name it is the starting model.")
     data: DataConfig = key(MISSING, "The prompts.")
     rewards: list[RewardConfig] = key(list, "The functions that score an episode.")
     rollout: RolloutConfig = key(RolloutConfig, "How episodes are sampled.")
