@@ -131,7 +131,7 @@ class Run:
         except Stopped:
             await self.save_if_due(fleet, feed, stopping=True)
             raise
-        await export_model(self.config, self._checked.chat, fleet)
+        await export_model(self.config, self._checked.chat, fleet.export, self._recorder.folder.model, fleet.version)
         await self._recorder.folder.flush()
         await self._saver.finish()
         self._recorder.folder.update_state(finished=fleet.version)
