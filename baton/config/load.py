@@ -46,26 +46,33 @@ class _Document:
     config: Config
 
 
-def load_config(source: Source | None, overrides: Sequence[str] = (), parameters: Path | None = None) -> Config:
-    """`parameters` is laid over `source`, and `overrides` over both."""
+def load_config(
+    source: Source | None,
+    overrides: Sequence[str] = (),
+    parameters: Path | None = None,
+    *,
+    extra: Mapping[str, Any] | None = None,
+    needs_data: bool = True,
+) -> Config:
+    """Merges the layers `source`, `parameters`, `overrides` and `extra`, of which a later one wins, and validates them.
+
+    Unless `needs_data` is set, `data.train` may be left out, and is then the empty string.
+    """
     if source is None and parameters is None:
         raise ConfigError("Name a config file, as in: baton train yamls/demo.yaml")
-    tree: dict[str, Any] = {}
-    for layer in (source, parameters):
-        found = {} if layer is None else copy_tree(layer if isinstance(layer, Mapping) else _read(Path(layer)))
-        if not isinstance(found, dict):
-            raise ConfigError(f"{layer}: a config is a mapping of keys such as 'model' and 'data'.")
-        tree = merge(tree, found)
+    base, platform, last = _layer(source), _layer(parameters), _layer(extra)
+    tree = copy_tree(merge(base, platform))
     for override in overrides:
         apply_override(tree, override)
+    tree = merge(tree, last)
     tree = _tidy(map_leaves(resolve_references(tree), _settle))
-    config = _validate(tree)
+    _choose_length(
+        tree, [_train_keys(base), _train_keys(platform), _overridden_train_keys(overrides), _train_keys(last)]
+    )
+    config = _validate(tree) if needs_data else _validate_with_optional_data(tree)
     if problems := list(broken_rules(config)):
         raise ConfigError(*problems)
-    config.output_dir, config.model.name = os.path.expanduser(config.output_dir), os.path.expanduser(config.model.name)
-    config.checkpoint.dir = config.checkpoint.dir and os.path.expanduser(config.checkpoint.dir)
-    config.checkpoint.export_dir = config.checkpoint.export_dir and os.path.expanduser(config.checkpoint.export_dir)
-    config = map_code(config, lambda entry: os.path.expanduser(entry) if isinstance(entry, str) else entry)
+    config = _with_home_expanded(config)
     _keep_origins(tree, config)
     return config
 
@@ -84,6 +91,54 @@ def config_keys(section: Any = Config, prefix: str = "") -> Iterator[tuple[str, 
         inner = typing.get_args(field.type)[0] if typing.get_origin(field.type) is list else field.type
         if dataclasses.is_dataclass(inner):
             yield from config_keys(inner, f"{prefix}{field.name}.")
+
+
+def _layer(source: Source | None) -> dict[str, Any]:
+    if source is None:
+        return {}
+    tree = copy_tree(source if isinstance(source, Mapping) else _read(Path(source)))
+    if not isinstance(tree, dict):
+        raise ConfigError(f"{source}: a config is a mapping of keys such as 'model' and 'data'.")
+    return tree
+
+
+def _train_keys(layer: dict[str, Any]) -> set[str]:
+    """The keys of the `train` section that a layer sets. A reference to a whole section may set any of them."""
+    train = layer.get("train") or {}
+    return set(train) if isinstance(train, dict) else {"steps", "passes"}
+
+
+def _overridden_train_keys(overrides: Sequence[str]) -> set[str]:
+    names = {override.partition("=")[0] for override in overrides}
+    return {key for key in ("steps", "passes") if names & {"train", f"train.{key}"}}
+
+
+def _choose_length(tree: dict[str, Any], keys_by_layer: list[set[str]]) -> None:
+    """`train.steps` and `train.passes` both give the run's length, so only the one from the later layer is kept."""
+    train = tree.get("train")
+    if not isinstance(train, dict) or train.get("passes") is None:
+        return
+    if train.get("steps") is None:
+        train.pop("steps", None)
+        return
+    latest = next(found for keys in reversed(keys_by_layer) if (found := keys & {"steps", "passes"}))
+    if len(latest) == 2:
+        raise ConfigError("train.passes: this and train.steps both give the length of the run. Remove one of them.")
+    del train["passes" if "steps" in latest else "steps"]
+
+
+def _with_home_expanded(config: Config) -> Config:
+    def expand(path: Any) -> Any:
+        return os.path.expanduser(path) if isinstance(path, str) else path
+
+    config.output_dir = expand(config.output_dir)
+    config.model.name = expand(config.model.name)
+    config.teacher.name = expand(config.teacher.name)
+    config.reference.name = expand(config.reference.name)
+    config.lora.adapter = expand(config.lora.adapter)
+    config.checkpoint.dir = expand(config.checkpoint.dir)
+    config.checkpoint.export_dir = expand(config.checkpoint.export_dir)
+    return map_code(config, expand)
 
 
 def _read(path: Path) -> Any:
@@ -144,6 +199,15 @@ def _validate(tree: dict[str, Any]) -> Config:
             problems.setdefault(*_explain(detail))
     if problems:
         raise ConfigError(*(f"{name}: {problem}" for name, problem in problems.items()))
+    return config
+
+
+def _validate_with_optional_data(tree: dict[str, Any]) -> Config:
+    data = tree.get("data", {})
+    if not isinstance(data, dict) or data.get("train"):
+        return _validate(tree)
+    config = _validate(tree | {"data": data | {"train": "none"}})  # the schema itself requires the key
+    config.data.train = ""
     return config
 
 

@@ -10,7 +10,10 @@ from baton.config.tree import KeyPath
 
 def public_tree(config: Config) -> dict[str, Any]:
     """The config as YAML data that loads again. Each secret becomes a reference to an environment variable."""
-    return _public(config, ())
+    tree = _public(config, ())
+    if config.train.passes is not None:
+        del tree["train"]["steps"]  # it is derived from the passes, and a config may give only one of the two
+    return tree
 
 
 def flatten(tree: Any, prefix: str = "") -> dict[str, Any]:
@@ -21,9 +24,27 @@ def flatten(tree: Any, prefix: str = "") -> dict[str, Any]:
 
 
 def changed_keys(saved: dict[str, Any], config: Config) -> list[str]:
-    """Where `config` differs from a saved tree. A key that an older release did not have counts once it is set."""
-    before, now = flatten(saved), flatten(public_tree(config))
-    return [key for key in before | now if before.get(key) != now.get(key) and (key in before or now[key] != "auto")]
+    """Where `config` differs from a saved tree. A key that the tree lacks counts as having its default."""
+    before = flatten(_with_defaults(saved, config))
+    now = flatten(_with_defaults(public_tree(config), config))
+    return [key for key in before | now if before.get(key) != now.get(key)]
+
+
+def _with_defaults(tree: Any, section: Any) -> Any:
+    """`tree`, with the default value for each key of `section` that it lacks."""
+    if isinstance(tree, list) and isinstance(section, list):
+        return [*map(_with_defaults, tree, section), *tree[len(section) :]]
+    if not isinstance(tree, dict) or not dataclasses.is_dataclass(section):
+        return tree
+    filled = dict(tree)
+    for field in dataclasses.fields(section):
+        if field.name in tree:
+            filled[field.name] = _with_defaults(tree[field.name], getattr(section, field.name))
+        elif field.default_factory is not dataclasses.MISSING:
+            filled[field.name] = _public(field.default_factory(), ())
+        elif field.default is not dataclasses.MISSING:
+            filled[field.name] = field.default
+    return filled
 
 
 def _public(value: Any, path: KeyPath) -> Any:

@@ -5,7 +5,7 @@ import yaml
 from harness import BASE, ROOT
 
 from baton.config.load import load_config
-from baton.config.save import public_tree
+from baton.config.save import changed_keys, public_tree
 from baton.config.tree import dump_yaml
 from baton.errors import ConfigError
 
@@ -105,6 +105,41 @@ def test_references_follow_overrides_and_anchors_are_not_shared(load, monkeypatc
 def test_a_mistake_is_refused_with_its_key_and_cause(load, text, message):
     with pytest.raises(ConfigError, match=re.escape(message)):
         load(text)
+
+
+def test_the_length_of_a_run_is_the_latest_layers_steps_or_passes(load):
+    assert load("train: {steps: 7}", "train.passes=2").train.passes == 2
+    by_steps = load("train: {passes: 2}", "train.steps=7").train
+    assert (by_steps.steps, by_steps.passes) == (7, None)
+    assert load("train: {steps: 7, passes: 2}", "train.passes=null").train.steps == 7
+    for layers in (["train: {steps: 7, passes: 2}"], ["", "train.steps=7", "train.passes=2"]):
+        with pytest.raises(ConfigError, match="both give the length of the run"):
+            load(*layers)
+    by_passes = load("train: {passes: 2}")
+    assert load(base=dump_yaml(public_tree(by_passes))) == by_passes
+
+
+def test_a_function_can_be_laid_over_a_config_and_is_saved_by_name():
+    config = load_config(yaml.safe_load(BASE), ["train.step=a.py:f", "train.lr=1"], extra={"train": {"step": re.sub}})
+    assert (config.train.step, config.train.lr) == (re.sub, 1)
+    assert public_tree(config)["train"]["step"] == "re:sub"
+
+
+def test_data_is_required_unless_the_caller_needs_none():
+    tree = {"model": {"name": "m"}, "rewards": ["gsm8k"]}
+    with pytest.raises(ConfigError, match="data: this key is required"):
+        load_config(tree)
+    config = load_config(tree, ["data.system_prompt=Hi"], needs_data=False)
+    assert (config.data.train, config.data.system_prompt) == ("", "Hi")
+    assert load_config(public_tree(config), needs_data=False) == config
+
+
+def test_a_key_that_a_saved_config_lacks_has_changed_only_once_it_is_set():
+    path = ROOT / "tests/fixtures/format-1/run/config.yaml"
+    saved = yaml.safe_load(path.read_text())
+    assert changed_keys(saved, load_config(path)) == []
+    changed = load_config(path, ["train.eps=1e-6", "rewards.0.factory=true", "seed=1"])
+    assert set(changed_keys(saved, changed)) == {"train.eps", "rewards.0.factory", "seed"}
 
 
 def test_merges_of_merges_do_not_multiply(load):
