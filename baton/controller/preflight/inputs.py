@@ -35,6 +35,7 @@ _SAMPLE_REPLIES = ("42", "The answer is 7.")
 
 @dataclass
 class Checked:
+    config: Config  # with its starting point resolved. It replaces the config that was given.
     chat: ChatFormat
     train: CheckedRows
     eval: CheckedRows | None
@@ -111,7 +112,7 @@ def check_inputs(config: Config, problems: Problems) -> Checked | None:
     }
     train, held_out = sets["data.train"], sets.get("data.eval")
     notes += [*warnings, *_overlap(config, train, held_out)]
-    return Checked(prompter.chat, train, held_out, identity, notes)
+    return Checked(config, prompter.chat, train, held_out, identity, notes)
 
 
 def _open_rows(data: DataConfig, key: str, needed: list[str]) -> Rows:
