@@ -57,8 +57,26 @@ def test_colocated_sides_share_each_device():
 
 
 @pytest.mark.parametrize(
+    ("gpus", "overrides", "line"),
+    [
+        ([0], ["algorithm.max_staleness=1", "cluster.colocate=true"], "host0: train 0, 1 (4 CPU threads each)"),
+        ([1], [], "host0: train 0, 1 (1 GPU each)"),
+        ([2], ["rollout.engine=vllm", "rollout.tensor_parallel=4"], "host0: train 0, 1 (1 GPU each)"),
+        ([2], ["cluster.colocate=true"], "host0: train 0, 1 (1 GPU each)"),
+    ],
+)
+def test_without_rollout_replicas_the_trainers_get_everything(gpus, overrides, line):
+    placement = place(gpus, "rollout.replicas=0", "train.replicas=2", *overrides)
+    assert placement.slots == placement.train
+    assert placement.describe() == [line]
+    assert sum(bundle.gpus for bundle in placement.bundles) == gpus[0]
+    assert not placement.colocated
+
+
+@pytest.mark.parametrize(
     ("gpus", "overrides", "message"),
     [
+        ([2], ["rollout.replicas=0", "train.replicas=3"], "needs 3 GPUs, but the nodes have 2"),
         ([2], ["train.replicas=2"], "cluster.colocate: true"),
         ([2], ["train.replicas=3"], "train.replicas"),
         ([2, 2, 2], ["rollout.engine=vllm", "rollout.tensor_parallel=4"], "stays on one node"),

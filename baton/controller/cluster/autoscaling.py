@@ -25,7 +25,8 @@ def plan_when_ready(config: Config, with_trainers: bool = True) -> Placement:
     except ConfigError as error:
         if ray_runtime.is_our_own() or not _could_ever_fit(config, with_trainers):
             raise
-        shortage, limit = error, config.cluster.join_timeout
+        shortage = error
+    limit = config.cluster.join_timeout
     from ray.autoscaler.sdk import request_resources
 
     Console().say(f"{shortage}\nWaiting up to cluster.join_timeout ({limit:g} s) for the cluster to add nodes.")
@@ -51,8 +52,10 @@ def _plan_now(config: Config, with_trainers: bool) -> Placement:
 
 
 def _bundles(config: Config, with_trainers: bool) -> list[dict[str, int]]:
-    rollout, trainers = config.rollout, config.train.replicas * with_trainers
-    models = [args for args in declared_models(config.rewards).values() if args.get("device") != "cpu"]
+    rollout = config.rollout
+    trainers = config.train.replicas if with_trainers else 0
+    declared = declared_models(config.rewards) if rollout.replicas else {}
+    models = [args for args in declared.values() if args.get("device") != "cpu"]
     has_gpus = "GPU" in ray.cluster_resources()
     if config.cluster.device == "cpu" or (config.cluster.device == "auto" and not has_gpus):
         return [{"CPU": math.ceil(config.cluster.cpus_per_actor or 1)}] * (trainers + rollout.replicas + len(models))

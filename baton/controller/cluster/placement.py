@@ -15,6 +15,8 @@ from baton.rewards.model import declared_models
 
 @dataclass(frozen=True)
 class Node:
+    """A machine of the Ray cluster, with all that it offers."""
+
     id: str
     host: str
     cpus: float
@@ -32,6 +34,8 @@ class Bundle:
 
 @dataclass
 class ActorSlot:
+    """Where one actor runs, and with how much of that node."""
+
     name: str
     bundle: Bundle
     gpus: list[int] = field(default_factory=list)  # places among the bundle's GPUs
@@ -40,6 +44,8 @@ class ActorSlot:
 
 @dataclass
 class Placement:
+    """Every actor's slot. `colocated` means that trainers and rollout replicas take turns on the same devices."""
+
     engine: str
     rollout: list[ActorSlot]
     train: list[ActorSlot]
@@ -59,17 +65,28 @@ class Placement:
         return len({(slot.bundle, *slot.gpus) for slot in self.train}) == len(self.train)
 
     def describe(self) -> list[str]:
+        """A line for each node, saying which actors it holds and on what."""
+        roles = [("train", self.train), ("rollout", self.rollout)]
+        roles += [("reward", [slot]) for slot in self.reward.values()]
         lines = []
         for node in dict.fromkeys(bundle.node for bundle in self.bundles):
-            sides = []
-            models = [("reward", [slot]) for slot in self.reward.values()]
-            for side, slots in (("train", self.train), ("rollout", self.rollout), *models):
+            parts = []
+            for role, slots in roles:
                 if here := [slot for slot in slots if slot.bundle.node == node]:
-                    count, unit = (len(here[0].gpus), "GPU") if here[0].gpus else (here[0].threads, "CPU thread")
-                    numbers = ", ".join(slot.name.split("-")[1] for slot in here)
-                    sides.append(f"{side} {numbers} ({count} {unit}{'s' * (count > 1)}{' each' * (len(here) > 1)})")
-            lines.append(f"{node.host}: {'; '.join(sides)}{', sharing GPUs' * bool(self.colocated and node.gpus)}")
+                    parts.append(_describe_slots(role, here))
+            sharing = ", sharing GPUs" if self.colocated and node.gpus else ""
+            lines.append(f"{node.host}: {'; '.join(parts)}{sharing}")
         return lines
+
+
+def _describe_slots(role: str, slots: list[ActorSlot]) -> str:
+    first = slots[0]
+    count = len(first.gpus) or first.threads
+    unit = "GPU" if first.gpus else "CPU thread"
+    plural = "s" if count > 1 else ""
+    each = " each" if len(slots) > 1 else ""
+    numbers = ", ".join(slot.name.split("-")[1] for slot in slots)
+    return f"{role} {numbers} ({count} {unit}{plural}{each})"
 
 
 def plan(config: Config, nodes: Sequence[Node], with_trainers: bool = True) -> Placement:
@@ -77,16 +94,19 @@ def plan(config: Config, nodes: Sequence[Node], with_trainers: bool = True) -> P
     gpus = sum(node.gpus for node in nodes) if config.cluster.device != "cpu" else 0
     if config.cluster.device == "cuda" and not gpus:
         raise ConfigError("cluster.device: cuda was asked for, but the cluster has no GPU. Set cluster.device: auto.")
-    engine = _choose_engine(config, bool(gpus))
-    train = [f"train-{i}" for i in range(config.train.replicas * with_trainers)]
+    train = [f"train-{i}" for i in range(config.train.replicas)] if with_trainers else []
     rollout = [f"rollout-{i}" for i in range(config.rollout.replicas)]
+    if not train and not rollout:
+        raise ConfigError("rollout.replicas: this command only samples, so it needs at least 1.")
+    engine = _choose_engine(config, bool(gpus)) if rollout else "torch"
     if gpus:
         placement = _on_gpus(config, engine, [node for node in nodes if node.gpus], train, rollout)
     else:
         placement = _on_cpus(config, engine, [node for node in nodes if node.cpus] or nodes, train, rollout)
     if gpus and config.train.backend == "composer" and not placement.trainers_own_gpus:
         raise ConfigError("train.replicas: Composer needs a GPU for each. Lower it, or set train.backend: torch.")
-    _seat_reward_models(config, placement, nodes, gpus)
+    if rollout:  # only replicas ask the reward models
+        _place_reward_models(config, placement, nodes, gpus)
     _share_cpus(config, placement)
     return placement
 
@@ -106,11 +126,12 @@ def _on_cpus(config: Config, engine: str, nodes: Sequence[Node], train: list[str
     slots = [
         ActorSlot(name, Bundle(nodes[i * min(len(nodes), len(names)) // len(names)])) for i, name in enumerate(names)
     ]
-    return Placement(engine, slots[len(train) :], slots[: len(train)], config.cluster.colocate)
+    return Placement(engine, slots[len(train) :], slots[: len(train)], config.cluster.colocate and bool(rollout))
 
 
 def _on_gpus(config: Config, engine: str, nodes: Sequence[Node], train: list[str], rollout: list[str]) -> Placement:
-    size, total = config.rollout.tensor_parallel * config.rollout.pipeline_parallel, sum(node.gpus for node in nodes)
+    size = config.rollout.tensor_parallel * config.rollout.pipeline_parallel if rollout else 1
+    total = sum(node.gpus for node in nodes)
     colocated = bool(train) and (config.cluster.colocate or total == 1)
     if size > (most := max(node.gpus for node in nodes)):
         raise ConfigError(
@@ -130,16 +151,23 @@ def _on_gpus(config: Config, engine: str, nodes: Sequence[Node], train: list[str
         return Bundle(node, count) if node else None
 
     def too_few() -> ConfigError:
+        available = " + ".join(str(node.gpus) for node in nodes)
+        if not rollout:
+            return ConfigError(
+                f"train.replicas ({len(train)}) needs {len(train)} GPUs, but the nodes have {available}. Lower it."
+            )
         fix = "Lower rollout.replicas." if colocated else "Lower the replicas, or set cluster.colocate: true."
         return ConfigError(
             f"train.replicas ({len(train)}) needs {len(train)} GPUs and rollout.replicas ({len(rollout)}) needs "
-            f"{len(rollout)} x {size}, but the nodes have {' + '.join(str(node.gpus) for node in nodes)}. {fix}"
+            f"{len(rollout)} x {size}, but the nodes have {available}. {fix}"
         )
 
     train_slots = [ActorSlot(name, bundle, [0]) for name in train if not colocated and (bundle := reserve(1))]
     bundles = [bundle for _ in rollout if (bundle := reserve(size))]
     may_double_up = engine == "torch" and (colocated or total == 1)  # vLLM sizes its cache as if it were alone
     if len(bundles) < len(rollout) and not may_double_up:
+        raise too_few()
+    if not colocated and len(train_slots) < len(train):
         raise too_few()
     if colocated:
         places = [(bundle, gpu) for bundle in bundles for gpu in range(size)]
@@ -148,13 +176,14 @@ def _on_gpus(config: Config, engine: str, nodes: Sequence[Node], train: list[str
         spread = [places[i * min(len(places), len(train)) // len(train)] for i in range(len(train))]
         train_slots = [ActorSlot(name, bundle, [gpu]) for name, (bundle, gpu) in zip(train, spread)]
     rollout_slots = [ActorSlot(name, bundles[i % len(bundles)], list(range(size))) for i, name in enumerate(rollout)]
-    return Placement(engine, rollout_slots, train_slots, colocated)
+    return Placement(engine, rollout_slots, train_slots, colocated and bool(rollout))
 
 
-def _seat_reward_models(config: Config, placement: Placement, nodes: Sequence[Node], gpus: int) -> None:
+def _place_reward_models(config: Config, placement: Placement, nodes: Sequence[Node], gpus: int) -> None:
     """Each takes a GPU that is left over. Where the two sides share GPUs and none is left, it shares one too."""
     for count, (index, args) in enumerate(declared_models(config.rewards).items()):
-        name, last = f"reward-{index}", placement.rollout[-1 - count % len(placement.rollout)].bundle
+        name = f"reward-{index}"
+        last = placement.rollout[-1 - count % len(placement.rollout)].bundle
         free = (node for node in nodes if node.gpus > sum(b.gpus for b in placement.bundles if b.node == node))
         if not gpus or args.get("device") == "cpu":
             placement.reward[index] = ActorSlot(name, Bundle(last.node))
@@ -172,7 +201,8 @@ def _seat_reward_models(config: Config, placement: Placement, nodes: Sequence[No
 def _share_cpus(config: Config, placement: Placement) -> None:
     """On-policy the two sides take turns, so each may use all of a node's cores. Otherwise they split them."""
     ranks = config.rollout.tensor_parallel * config.rollout.pipeline_parallel
-    everyone, wanted = placement.slots, config.cluster.cpus_per_actor
+    everyone = placement.slots
+    wanted = config.cluster.cpus_per_actor
     models = list(placement.reward.values())  # these work while the replicas do
     for side, processes in ((placement.train, 1), (placement.rollout, ranks), (models, 1)):
         together = side if side is placement.train else placement.rollout + models
