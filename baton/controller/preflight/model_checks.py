@@ -220,7 +220,7 @@ def adapter_parameters(config: Config, chat: ChatFormat) -> int:
 def memory_estimate(config: Config, chat: ChatFormat, placement: Placement) -> list[str]:
     """A line for each side."""
     model = _skeleton(config, chat)
-    count, sizes, on_gpu = model.num_parameters(), Counter(chat.model_config.to_dict()), bool(placement.rollout[0].gpus)
+    count, sizes, on_gpu = model.num_parameters(), Counter(chat.model_config.to_dict()), bool(placement.slots[0].gpus)
     width = 2 if config.model.dtype == "bfloat16" or (config.model.dtype == "auto" and on_gpu) else 4
     trained = 8 + 8 * (config.train.optimizer == "adamw")  # bytes for each parameter that learns
     state = 4 * count + trained * adapter_parameters(config, chat) if config.lora.rank else trained * count
