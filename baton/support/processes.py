@@ -3,6 +3,11 @@
 import ctypes
 import signal
 import sys
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+
+import psutil
 
 _PR_SET_PDEATHSIG = 1
 _MALLOC = (
@@ -18,3 +23,25 @@ def die_with_parent() -> None:
     """Holds even if the parent is killed outright, or this process is spinning. Does nothing outside Linux."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def process_trees(pids: Iterable[int]) -> list[psutil.Process]:
+    """These processes and all their descendants, each parent before its children."""
+    found = []
+    for pid in pids:
+        with suppress(psutil.Error):
+            root = psutil.Process(pid)
+            found += [root, *root.children(recursive=True)]
+    return found
+
+
+def kill_and_wait(processes: list[psutil.Process], timeout: float = 10) -> None:
+    """Returns once none of them runs. Reaping them is left to their parents."""
+    for process in processes:
+        with suppress(psutil.Error):
+            process.kill()
+    deadline = time.monotonic() + timeout
+    for process in processes:
+        with suppress(psutil.Error):
+            while process.is_running() and process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+                time.sleep(0.005)

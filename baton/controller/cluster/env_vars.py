@@ -4,13 +4,14 @@ import logging
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from baton.config.code import map_code
 from baton.config.schema import Config
 from baton.errors import ConfigError
+from baton.support.sharing import reference_counted
 
 MAX_SHIPPED_BYTES = 64 << 20
 
@@ -60,23 +61,67 @@ def set_defaults() -> None:
 
 
 @contextmanager
-def defaults_for_a_run() -> Iterator[None]:
-    """Afterwards the caller, such as a notebook, has its variables back, and libraries talk as they did before."""
+def as_in_workers(config: Config) -> Iterator[None]:
+    """Sets the defaults and the config's `env` here, since the controller also runs the user's code and opens files.
+
+    Where two open configs set one variable, the later wins. Once the last has closed, `os.environ` is as it was before
+    the first.
+    """
+    with with_defaults() as overrides, overrides.applied(config.env):
+        yield
+
+
+class _Overrides:
+    """The `env` sections of the open configs, which may close in any order."""
+
+    def __init__(self) -> None:
+        self._open: dict[object, Mapping[str, str]] = {}
+        self._replaced: dict[str, str | None] = {}
+
+    @contextmanager
+    def applied(self, variables: Mapping[str, str]) -> Iterator[None]:
+        for name in variables:
+            self._replaced.setdefault(name, os.environ.get(name))
+        key = object()
+        self._open[key] = variables
+        try:
+            os.environ.update(variables)
+            yield
+        finally:
+            del self._open[key]
+            for name in variables:
+                values = [others[name] for others in self._open.values() if name in others]
+                _set_variable(name, values[-1] if values else self._replaced.pop(name))
+
+
+@reference_counted
+@contextmanager
+def with_defaults() -> Iterator[_Overrides]:
+    """Afterwards the caller, such as a notebook, has its variables back, and libraries log as they did before."""
     before = dict(os.environ)
     imported = {name for name in _LOGGERS if name in sys.modules}
     set_defaults()
     try:
-        yield
+        yield _Overrides()
     finally:
-        _put_back([name for name in os.environ | before if name in _DEFAULTS or name.startswith("RAY_")], before)
+        for name in os.environ | before:  # Ray, torch and MLflow add variables of their own
+            _set_variable(name, before.get(name))
         for library, (variable, level) in _LOGGERS.items():  # each reads its variable once, as it is imported
             if library not in imported and variable not in before:
                 logging.getLogger(library).setLevel(level)
 
 
+def _set_variable(name: str, value: str | None) -> None:
+    if value is None:
+        os.environ.pop(name, None)
+    elif os.environ.get(name) != value:
+        os.environ[name] = value
+
+
+@reference_counted
 @contextmanager
 def no_progress_bars() -> Iterator[None]:
-    """In this process. The workers' go to their logs."""
+    """Hides the libraries' progress bars in this process. Workers write theirs to their log files."""
     import datasets
     import transformers
 
@@ -101,25 +146,6 @@ def worker_variables(config: Config) -> dict[str, str]:
         name: v for name, v in os.environ.items() if _FORWARDED.fullmatch(name) and not _PER_NODE.fullmatch(name)
     }
     return inherited | config.env
-
-
-@contextmanager
-def as_in_workers(config: Config) -> Iterator[None]:
-    """Sets `env` here too, since the controller also imports the user's code and opens the model and checkpoints."""
-    before = dict(os.environ)
-    os.environ.update(config.env)
-    try:
-        yield
-    finally:
-        _put_back(config.env, before)
-
-
-def _put_back(names: Iterable[str], before: dict[str, str]) -> None:
-    for name in names:
-        if name in before:
-            os.environ[name] = before[name]
-        else:
-            os.environ.pop(name, None)
 
 
 def start_variables(config: Config) -> dict[str, str]:

@@ -16,7 +16,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
 from pathlib import Path
@@ -29,7 +29,8 @@ from baton.config.secrets import SecretFilter
 from baton.controller.cluster import env_vars
 from baton.controller.cluster.launchers import Launch, detect
 from baton.errors import BatonError, ConfigError
-from baton.support.processes import die_with_parent
+from baton.support.processes import die_with_parent, kill_and_wait, process_trees
+from baton.support.sharing import reference_counted
 
 _SILENCE_SECONDS = 60
 _GRACE_SECONDS = 120  # for the first node to save, once this one has been told to stop
@@ -41,46 +42,60 @@ Connect = Callable[[], AbstractContextManager[None]]  # to Ray
 
 @contextmanager
 def on_first_node(config: Config) -> Iterator[Connect]:
-    """Sets the first node's process up as the controller, and puts it back afterwards.
+    """Sets the first node's process up as the controller, and puts it back afterwards. Uses may overlap.
 
     On any other node this lends the node's devices until the run ends, and then raises SystemExit.
     """
-    with env_vars.defaults_for_a_run():
-        try:
-            with _as_launched(config) as connect:
-                yield connect
-        except BatonError as error:  # it may quote a traceback from the user's code
-            hide = SecretFilter(config)
-            error.args = tuple(map(hide, error.args))
-            raise
-
-
-@contextmanager
-def _as_launched(config: Config) -> Iterator[Connect]:
-    launch = detect(os.environ)
-    joins_existing = bool(os.environ.get("RAY_ADDRESS"))
-    if launch.local_rank or (launch.node and joins_existing):
-        raise SystemExit(0)  # the launcher goes on waiting for the process that does the work
-    if launch.node:
-        raise SystemExit(_lend_devices(config, launch))
-    head = _Head(config, launch) if launch.nodes > 1 and not joins_existing else None
-    status = 1
-    thresholds = gc.get_threshold()
     try:
-        gc.set_threshold(20_000)  # a large batch is tens of thousands of objects, and none of them is garbage
-        from baton.controller.cluster import ray_runtime
+        launch = detect(os.environ)
+        joins_existing = bool(os.environ.get("RAY_ADDRESS"))
+        if launch.local_rank or (launch.node and joins_existing):
+            raise SystemExit(0)  # the launcher goes on waiting for the process that does the work
+        with ExitStack() as stack:
+            stack.enter_context(env_vars.with_defaults())
+            if launch.node:
+                raise SystemExit(_lend_devices(config, launch))
+            head = None
+            if launch.nodes > 1 and not joins_existing:
+                head = stack.enter_context(_as_head(config, launch))
+            stack.enter_context(_rare_collections())
+            from baton.controller.cluster import ray_runtime
 
-        with env_vars.as_in_workers(config):
+            stack.enter_context(env_vars.as_in_workers(config))
             yield head.connected if head else ray_runtime.connected
+    except BatonError as error:  # it may quote a traceback from the user's code
+        hide = SecretFilter(config)
+        error.args = tuple(map(hide, error.args))
+        raise
+
+
+@reference_counted
+@contextmanager
+def _rare_collections() -> Iterator[None]:
+    """A large batch is tens of thousands of objects, and none of them is garbage."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(20_000)
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+        gc.set_threshold(*thresholds)
+
+
+@reference_counted
+@contextmanager
+def _as_head(config: Config, launch: Launch) -> Iterator[_Head]:
+    """Lets the other nodes join, and in the end tells them the exit status."""
+    head = _Head(config, launch)
+    status = 1
+    try:
+        yield head
         status = 0
     except ConfigError:
         status = 2
         raise
     finally:
-        gc.unfreeze()
-        gc.set_threshold(*thresholds)
-        if head:
-            head.finish(status)
+        head.finish(status)
 
 
 def _token() -> bytes:
@@ -208,7 +223,8 @@ def _lend_devices(config: Config, launch: Launch) -> int:
             raise KeyboardInterrupt
         finally:
             if ray_node:
-                _end_tree(ray_node)
+                kill_and_wait(process_trees([ray_node.pid]))
+                ray_node.wait()
 
 
 def _meet_head(config: Config, launch: Launch) -> Connection:
@@ -247,11 +263,3 @@ def _start_ray_node(address: str, host: str, node: int, log: Any) -> subprocess.
     ]
     command += ["--dashboard-agent-listen-port=0"]
     return subprocess.Popen(command, stdout=log, stderr=log, start_new_session=True, preexec_fn=die_with_parent)
-
-
-def _end_tree(root: subprocess.Popen[bytes]) -> None:
-    with suppress(psutil.Error):
-        for process in [*psutil.Process(root.pid).children(recursive=True), psutil.Process(root.pid)]:
-            with suppress(psutil.Error):
-                process.kill()
-    root.wait()

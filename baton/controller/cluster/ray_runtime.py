@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import asyncio
+import itertools
 import logging
 import os
 import re
 import secrets
 import signal
+import subprocess
 import sys
 import tempfile
 import threading
@@ -27,33 +29,46 @@ from baton.controller.cluster import env_vars
 from baton.controller.cluster.placement import ActorSlot, Bundle, Node, Placement
 from baton.errors import BatonError, one_line
 from baton.rewards.model import declared_models
-from baton.support.processes import TENSOR_ALLOCATOR
+from baton.support.processes import TENSOR_ALLOCATOR, kill_and_wait, process_trees
+from baton.support.sharing import reference_counted
 
 _QUIET: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.CRITICAL}
 _START_ATTEMPTS = 3
 _TOO_SLOW = re.compile(r"timed out|timeout|deadline|Failed to (start|connect to) GCS", re.I)
 
 
+@reference_counted
 @contextmanager
 def connected(host: str | None = None) -> Iterator[None]:
-    """Uses the caller's connection if there is one, else joins RAY_ADDRESS, else starts Ray on `host` or loopback."""
+    """Uses the caller's connection if there is one, else joins RAY_ADDRESS, else starts Ray on `host` or loopback.
+
+    Overlapping uses share the connection. When the last ends, a Ray that was started here ends with all its processes.
+    """
     if ray.is_initialized():
         yield
         return
-    address, handler = os.environ.get("RAY_ADDRESS") or "local", signal.getsignal(signal.SIGTERM)
+    address = os.environ.get("RAY_ADDRESS") or "local"
     if address.startswith("ray://"):
         raise BatonError("RAY_ADDRESS: the controller must run on a node of the cluster. Submit it with `ray job`.")
     listens_widely = ray._private.ray_constants.ENABLE_RAY_CLUSTER
+    handler = signal.getsignal(signal.SIGTERM)
+    excepthook = sys.excepthook
+    services = []
     try:
         if address == "local":
-            start(host)
+            services = start(host)
         else:
             _join(address)
-        if handler and threading.current_thread() is threading.main_thread():
+        if handler is not None and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, handler)  # Ray has put in its own, which exits without saving
         yield
     finally:
+        processes = process_trees(service.pid for service in services if service.poll() is None)
         ray.shutdown()
+        kill_and_wait(processes)  # workers and agents take seconds to notice that their node is gone
+        for service in services:
+            service.wait()
+        sys.excepthook = excepthook
         ray._private.ray_constants.ENABLE_RAY_CLUSTER = listens_widely
         ray._raylet.AuthenticationTokenLoader.instance().reset_cache()  # a later cluster has another token
 
@@ -65,8 +80,11 @@ def _join(address: str) -> None:
         raise BatonError(f"Could not join Ray at '{address}'. {one_line(error)}") from None
 
 
-def start(host: str | None = None, **options: Any) -> None:
-    """Tries again if Ray gives up, since some of its time limits are too short for a busy machine and are fixed."""
+def start(host: str | None = None, **options: Any) -> list[subprocess.Popen[bytes]]:
+    """Starts Ray on this node, and returns the processes of its services.
+
+    Tries again if Ray gives up, since some of its time limits are too short for a busy machine and are fixed.
+    """
     if host:
         options["_node_ip_address"] = host
     else:  # this switch, whatever its name, is the only way to make Ray listen on loopback alone
@@ -80,11 +98,11 @@ def start(host: str | None = None, **options: Any) -> None:
     cpus = ray._private.utils.get_num_cpus()
     if sys.platform == "linux":
         cpus = min(cpus, len(os.sched_getaffinity(0)))  # Ray's own count ignores this process's affinity
-    for attempt in range(1, _START_ATTEMPTS + 1):
+    for attempt in itertools.count(1):
         with _in_sessions_of_their_own() as started:
             try:
                 ray.init("local", include_dashboard=False, **{"num_cpus": cpus, **_QUIET, **options})
-                return
+                return started
             except Exception as error:  # Ray raises plain Exceptions
                 ray.shutdown()
                 for process in started:
@@ -94,6 +112,7 @@ def start(host: str | None = None, **options: Any) -> None:
                     logs = Path(os.environ.get("RAY_TMPDIR") or tempfile.gettempdir(), "ray/session_latest/logs")
                     raise BatonError(f"Could not start Ray. {one_line(error)}\nIts logs are in {logs}.") from None
         print("Ray was too slow to start. Trying again.", flush=True)
+    raise AssertionError("the last attempt raises")
 
 
 @contextmanager
