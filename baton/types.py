@@ -54,7 +54,7 @@ class GroupRequest:
 
     step: int
     group: int
-    row: int
+    row: int | None  # its number in the data; a row that the user's step made has none
     data: dict[str, Any]
     prompt: Prompt
     indices: range
@@ -67,7 +67,7 @@ class GroupRequest:
 @dataclass
 class Episode:
     step: int
-    row: int
+    row: int | None
     group: int
     index: int
     ending: str = "stop"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import json
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -13,6 +14,7 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from baton.config.schema import ModelConfig
 from baton.models.thinking import ThinkingMarks
+from baton.models.tool_calls import ToolFormat
 from baton.support.text_files import open_text
 from baton.types import Message
 
@@ -21,6 +23,8 @@ _CONTEXT_IF_UNLIMITED = 32768
 
 
 class ChatFormat:
+    """Turns messages into text and text into ids for one model. It loads no weights."""
+
     def __init__(self, model: ModelConfig, template_kwargs: dict[str, Any] | None = None) -> None:
         self.model_config = AutoConfig.from_pretrained(model.name, **model.hub_options).get_text_config()
         self.tokenizer = AutoTokenizer.from_pretrained(model.name, **model.hub_options)
@@ -36,7 +40,11 @@ class ChatFormat:
         with suppress(OSError):  # not every model has the file
             self._generation = GenerationConfig.from_pretrained(model.name, revision=model.revision)
         self.stop_ids = self._find_stop_ids()
+        added = self.tokenizer.added_tokens_decoder
+        self.turn_ends = {self.decode([token]): token for token in self.stop_ids if token in added}  # ids by their text
+        self.turn_end_pattern = re.compile("|".join(map(re.escape, self.turn_ends)) or "(?!)")
         self.thinking = ThinkingMarks(self, model.thinking_marks)
+        self.tools = ToolFormat(self.render)
 
     def render(
         self, messages: list[Message], tools: list[dict[str, Any]] | None = None, *, reply: bool = True, **kwargs: Any

@@ -23,6 +23,7 @@ COMMON_MARKS = {
     "<|START_THINKING|>": "<|END_THINKING|>",
     "<|channel>thought": "<channel|>",
 }
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # where templates look for a message's thinking
 _MARK = re.compile("|".join(map(re.escape, [*COMMON_MARKS, *COMMON_MARKS.values()])))
 _PROMPT_TAIL = 32  # tokens
 
@@ -94,6 +95,8 @@ class ThinkingMarks:
         self._special = {token.content for token in chat.tokenizer.added_tokens_decoder.values() if token.special}
         own, headers = ({configured[0]: configured[1]}, []) if configured else self._from_template()
         self.pairs = COMMON_MARKS | own
+        in_template = [pair for pair in COMMON_MARKS.items() if pair[0] in str(chat.tokenizer.chat_template)]
+        self.own_pair = [*own.items(), *in_template, (OPEN, CLOSE)][0]
         self._respelt = dict.fromkeys(headers, "")
         for opening, closing in self.pairs.items():
             if opening not in COMMON_MARKS or self._first_special(opening + closing):
@@ -126,7 +129,7 @@ class ThinkingMarks:
         """Renders a reply with reasoning. Returns the marks round that, and what else comes before an answer."""
         question: list[Message] = [{"role": "user", "content": "QUESTION"}]
         reply = {"role": "assistant", "content": "ANSWER"}
-        reasoning = dict.fromkeys(("reasoning_content", "reasoning", "thinking"), "THOUGHT")
+        reasoning = dict.fromkeys(REASONING_KEYS, "THOUGHT")
         try:
             prompt = self._chat.render(question).partition("QUESTION")[2]
             plain = self._chat.render([*question, reply], reply=False).partition("QUESTION")[2]

@@ -2,6 +2,8 @@
 
 import numpy as np
 
+MAX_CHARACTERS_PER_TOKEN = 64  # text that is longer than this allows is refused without being tokenized
+
 
 def shared_length(a: np.ndarray, b: np.ndarray) -> int:
     """The length of the longest common prefix."""

@@ -4,17 +4,14 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from baton.models.thinking import COMMON_MARKS, skip_thinking
 from baton.support.strict_json import read_json
 from baton.types import Message
-
-if TYPE_CHECKING:
-    from baton.models.chat import ChatFormat
 
 Form = Literal["hermes", "xml", "llama3"]
 Schemas = list[dict[str, Any]]
@@ -103,21 +100,23 @@ def _xml_call(text: str, schemas: Schemas) -> tuple[tuple[str, dict[str, Any]], 
 class ToolFormat:
     """A model whose template has no tools, or writes calls in a form not known here, is asked for the Hermes form."""
 
-    def __init__(self, chat: ChatFormat) -> None:
-        self._chat = chat
+    def __init__(self, render: Callable[..., str]) -> None:
+        """`render` is `ChatFormat.render`."""
+        self._render = render
         native = self._native_form()
-        self.native, self.form = native is not None, native or "hermes"
+        self.native = native is not None
+        self.form: Form = native or "hermes"
 
     def render(self, messages: list[Message], schemas: Schemas, **options: Any) -> str:
         if self.native:
-            return self._chat.render(messages, schemas, **options)
+            return self._render(messages, schemas, **options)
         messages = [_as_text(message) for message in messages]
         if schemas:
             lines = "\n".join(json.dumps(schema["function"], ensure_ascii=False) for schema in schemas)
             role = messages[0]["role"]  # not every template has a system role
             parts = [messages[0]["content"], _INSTRUCTIONS.format(schemas=lines)]
             messages[0] = {"role": role, "content": "\n\n".join(parts if role == "system" else parts[::-1])}
-        return self._chat.render(messages, **options)
+        return self._render(messages, **options)
 
     def certain_content(self, text: str) -> str:
         """The start of an unfinished reply that cannot turn out to be part of a call."""
@@ -134,7 +133,7 @@ class ToolFormat:
             {"role": "assistant", "content": "", "tool_calls": [call]},
         ]
         try:
-            text = self._chat.render(turns, [schema], reply=False)
+            text = self._render(turns, [schema], reply=False)
         except Exception:  # templates raise whatever they like at what they do not support
             return None
         reply = text.partition("QUESTION")[2]

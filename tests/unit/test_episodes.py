@@ -6,12 +6,16 @@ import sys
 import threading
 
 import openai
+import psutil
 import pytest
 from harness import ROOT
 from scripted import assert_token_exact, parts, play
 
+from baton.actors.rollout.episodes.runner import EpisodeRunner
 from baton.actors.rollout.episodes.tools import Toolbox
 from baton.models.tool_calls import parse_calls
+from baton.rewards.pool import RewardPool
+from baton.types import GroupRequest
 
 CALCULATOR = f"{ROOT}/examples/calculator/tools.py:calculate"
 ARGUMENTS = '{"a":6,  "operation":"*","b":7}'  # spaced as no template would write it
@@ -266,3 +270,20 @@ def test_a_cancellation_inside_a_tool_is_that_tools_error():
         "Error: RuntimeError: CancelledError() was raised",
         True,
     )
+
+
+def test_with_no_rewards_episodes_are_unscored_and_no_process_starts(model_folder):
+    config, engine, prompter = parts(model_folder(stops=0), ["Yes."])
+    request = GroupRequest(step=1, group=0, row=None, data={}, prompt="Hi", indices=range(2), seed=(0,), temperature=1)
+
+    async def main():
+        children = psutil.Process().children()
+        pool = RewardPool([], 1)
+        await pool.start()
+        runner = EpisodeRunner(config, engine, prompter, pool)
+        played = [pair async for finished in runner.run_group(request) for pair in finished]
+        assert psutil.Process().children() == children
+        return played
+
+    found = [(e.row, e.scores, e.error, e.error_reward, transcript.text) for e, transcript in asyncio.run(main())]
+    assert found == [(None, {}, None, None, "Yes.")] * 2

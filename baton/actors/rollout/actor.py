@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import time
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from baton.actors.rollout.episodes import user_calls
 from baton.actors.rollout.outbox import Outbox, Results
@@ -13,6 +13,8 @@ from baton.actors.worker import Setup, Worker
 from baton.types import GroupRequest, Metrics, Receipt, Transcript
 
 if TYPE_CHECKING:
+    from ray.actor import ActorHandle
+
     from baton.actors.rollout.engines.interface import Engine
     from baton.actors.rollout.episodes.prompting import Prompter
     from baton.actors.weights.link import Address
@@ -46,7 +48,8 @@ class RolloutActor(Worker):
         self._engine = engine
         return engine.ranks, self._rewards.compares
 
-    def use_reward_models(self, actors: dict[int, Any]) -> None:
+    def use_reward_models(self, actors: dict[int, ActorHandle]) -> None:
+        """Takes the RewardActor of each reward model, by the reward's index. A replacement comes the same way."""
         self._models.update(actors)
 
     async def open_endpoint(self) -> str:

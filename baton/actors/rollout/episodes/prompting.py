@@ -13,13 +13,13 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from baton.actors.rollout.engines.interface import Token
-from baton.models.tool_calls import Schemas, ToolFormat
+from baton.models.tokens import MAX_CHARACTERS_PER_TOKEN
+from baton.models.tool_calls import Schemas
 from baton.types import Message
 
 if TYPE_CHECKING:
     from baton.models.chat import ChatFormat
 
-_MAX_CHARACTERS_PER_TOKEN = 64
 _ALWAYS_TOKENISED = 100_000  # tokens
 _PIECE = 1 << 16  # characters
 
@@ -55,10 +55,9 @@ class Turn:
 
 class Prompter:
     def __init__(self, chat: ChatFormat) -> None:
-        self.chat, self.tools = chat, ToolFormat(chat)
-        self._turn_ends = chat.stop_ids & set(chat.tokenizer.added_tokens_decoder)
-        markers = [re.escape(chat.decode([token])) for token in self._turn_ends]
-        self._stop_pattern = re.compile("|".join(markers) or "(?!)")
+        self.chat = chat
+        self.tools = chat.tools
+        self._turn_ends = set(chat.turn_ends.values())
 
     def context(
         self,
@@ -94,13 +93,13 @@ class Prompter:
         text, limit = "".join(message["content"] for message in observations), limit or self.chat.max_context
         if len(text.encode()) < limit:
             return False
-        return len(text) > _MAX_CHARACTERS_PER_TOKEN * limit or len(self.chat.encode(text, start=False)) > limit
+        return len(text) > MAX_CHARACTERS_PER_TOKEN * limit or len(self.chat.encode(text, start=False)) > limit
 
     def ends_a_turn(self, text: str) -> bool:
-        return self._stop_pattern.search(text) is not None
+        return self.chat.turn_end_pattern.search(text) is not None
 
     def _refuse_huge(self, text: str) -> None:
-        if len(text) > _MAX_CHARACTERS_PER_TOKEN * self.chat.max_context:
+        if len(text) > MAX_CHARACTERS_PER_TOKEN * self.chat.max_context:
             raise ContextFull(f"The prompt has {len(text):,} characters, far more than fit in the context.")
         # Tokenising takes over a hundred bytes of memory for each character, so long text is first counted in pieces.
         most, count = max(2 * self.chat.max_context, _ALWAYS_TOKENISED), 0
@@ -138,7 +137,7 @@ class Prompter:
         return ends[0] if ends and all(piece.strip() in context.text[start : ends[0]] for piece in pieces) else None
 
     def _ends_of_turns(self, text: str, start: int = 0) -> list[int]:
-        return [match.start() for match in self._stop_pattern.finditer(text, start)]
+        return [match.start() for match in self.chat.turn_end_pattern.finditer(text, start)]
 
     def _end_of_prefix(self, prefix: list[int], text: str) -> int:
         """Where the text that a client's own ids stand for ends."""
