@@ -84,7 +84,7 @@ def _broken_by_algorithm(config: Config) -> Iterator[str]:
         )
     if algorithm.max_step_kl and algorithm.minibatches * algorithm.epochs == 1:
         yield "algorithm.max_step_kl: a step has only one update. Raise algorithm.minibatches or algorithm.epochs."
-    if config.lora.rank is None and config.lora != LoraConfig():
+    if config.lora.rank is None and not config.lora.adapter and config.lora != LoraConfig():
         yield "lora: these settings would be ignored. Set lora.rank, such as 16."
 
 
