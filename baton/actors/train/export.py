@@ -14,12 +14,11 @@ import torch
 
 from baton.actors.train import lora
 from baton.actors.train.backends.interface import Backend
-from baton.actors.train.parallel.sharding import whole
 
 SHARD_BYTES = 1 << 30
 
 
-def model_files(backend: Backend, leader: bool) -> Iterator[tuple[str, bytes]]:
+def model_files(backend: Backend, leader: bool, dtype: torch.dtype = torch.float32) -> Iterator[tuple[str, bytes]]:
     """Names and contents, on the leading rank. The others yield nothing, but must read this to its end.
 
     The float32 master weights are saved, since rounding to bfloat16 would erase much of a small update.
@@ -35,7 +34,7 @@ def model_files(backend: Backend, leader: bool) -> Iterator[tuple[str, bytes]]:
         index.update(dict.fromkeys(shard, file))
         return file, safetensors.torch.save(shard, metadata={"format": "pt"})
 
-    for source in (backend.weights(torch.float32, file_layout=True), buffers):
+    for source in (backend.weights(dtype, file_layout=True), buffers):
         for names, tensor in source:
             if not leader:
                 continue
@@ -44,17 +43,9 @@ def model_files(backend: Backend, leader: bool) -> Iterator[tuple[str, bytes]]:
                 shard = {}
             shard[names[0]] = tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
             total += tensor.nbytes
-    adapters = {
-        lora.saved_name(name): whole(parameter, torch.float32).cpu()
-        for name, parameter in backend.trained().items()
-        if lora.base_name(name) is None
-    }
+    yield from ((f"adapter/{name}", data) for name, data in adapter_files(backend, leader, dtype))
     if not leader:
         return
-    if adapters:
-        (settings,) = model.peft_config.values()
-        yield "adapter/adapter_model.safetensors", safetensors.torch.save(adapters, metadata={"format": "pt"})
-        yield "adapter/adapter_config.json", json.dumps(settings.to_dict(), default=sorted, indent=1).encode()
     yield flush(last=True)
     if len(set(index.values())) > 1:
         yield (
@@ -62,11 +53,24 @@ def model_files(backend: Backend, leader: bool) -> Iterator[tuple[str, bytes]]:
             json.dumps({"metadata": {"total_size": total}, "weight_map": index}).encode(),
         )
     config = copy.deepcopy(model.config)
-    config.dtype, config.architectures = torch.float32, [type(model).__name__]
+    config.dtype, config.architectures = dtype, [type(model).__name__]
     if model.get_output_embeddings().weight is not model.get_input_embeddings().weight:
         config.tie_word_embeddings = False  # transformers overlooks a wrong value here, and vLLM would drop the head
     yield from _own_code(model)
     yield "config.json", config.to_json_string().encode()
+
+
+def adapter_files(backend: Backend, leader: bool, dtype: torch.dtype) -> Iterator[tuple[str, bytes]]:
+    """The same for the PEFT adapter alone. A model without LoRA has no such files."""
+    adapters = {
+        lora.saved_name(name): backend.gather(parameter, dtype).cpu()
+        for name, parameter in backend.trained().items()
+        if lora.base_name(name) is None
+    }
+    if leader and adapters:
+        (settings,) = backend.policy.model.peft_config.values()
+        yield "adapter_model.safetensors", safetensors.torch.save(adapters, metadata={"format": "pt"})
+        yield "adapter_config.json", json.dumps(settings.to_dict(), default=sorted, indent=1).encode()
 
 
 def _own_code(model: Any) -> Iterator[tuple[str, bytes]]:

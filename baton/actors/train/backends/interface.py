@@ -40,6 +40,7 @@ class Backend(ABC):
         self.config, self.device = config, device
         self.dtype = compute_dtype(config.model.dtype, device)
         self.before_pass: Callable[[], None] = lambda: None  # may raise, on all ranks at once, to give up the update
+        self.gather: Callable[[Tensor, torch.dtype], Tensor] = whole  # an export may read from a checkpoint instead
 
     @abstractmethod
     def update(
@@ -67,8 +68,8 @@ class Backend(ABC):
 
         def gathered(parameter: Tensor) -> Tensor:
             if (layer := adapted.get(parameter)) is None:
-                return whole(parameter, dtype)
-            parts = (whole(part, torch.float32) for part in (parameter, *lora.factors(layer)))
+                return self.gather(parameter, dtype)
+            parts = (self.gather(part, torch.float32) for part in (parameter, *lora.factors(layer)))
             return lora.merged(layer, *parts).to(dtype)
 
         aliases: dict[Tensor, list[str]] = {}
