@@ -59,7 +59,7 @@ def test_colocated_sides_share_each_device():
 @pytest.mark.parametrize(
     ("gpus", "overrides", "line"),
     [
-        ([0], ["algorithm.max_staleness=1", "cluster.colocate=true"], "host0: train 0, 1 (4 CPU threads each)"),
+        ([0], ["algorithm.max_staleness=1"], "host0: train 0, 1 (4 CPU threads each)"),
         ([1], [], "host0: train 0, 1 (1 GPU each)"),
         ([2], ["rollout.engine=vllm", "rollout.tensor_parallel=4"], "host0: train 0, 1 (1 GPU each)"),
         ([2], ["cluster.colocate=true"], "host0: train 0, 1 (1 GPU each)"),
