@@ -16,7 +16,7 @@ from baton.actors.train.backends.interface import open_backend
 from baton.actors.train.learner import Learner
 from baton.actors.train.parallel.shard_files import load_tensors, save_tensors
 from baton.actors.weights.link import host_store, join_store
-from baton.types import Episode, TokenSequence, Transcript
+from baton.types import Episode, TokenSequence, TrainOptions, Transcript
 
 LR = 0.5
 
@@ -44,7 +44,12 @@ def make_episodes(model, rewards, lengths=(2, 50, 7, 3), noise=0.0, temperature=
     return episodes
 
 
-def train_on(learner, records, step=1):
+def train_on(learner, records, step=1, **options):
+    return learner.step(step, *as_batch(records, step), TrainOptions(**options))
+
+
+def as_batch(records, step=1):
+    """The episodes, and the function that fetches their transcripts."""
     episodes, transcripts = [], []
     for record in records:
         sequences = [
@@ -53,23 +58,25 @@ def train_on(learner, records, step=1):
             )
             for s in record["sequences"]
         ]
-        episode = Episode(
-            step, 0, record["group"], record["index"], record.get("ending", "stop"), {"r": record["reward"]}
-        )
+        scores = record.get("scores", {"r": record["reward"]})
+        episode = Episode(step, 0, record["group"], record["index"], record.get("ending", "stop"), scores)
+        episode.dropped = record.get("dropped")
         episode.sampled_tokens = sum(int(sequence.loss_mask.sum()) for sequence in sequences)
         episode.prompt_tokens, episode.total_tokens = 11, sum(len(sequence.token_ids) for sequence in sequences)
         episodes.append(episode)
         transcripts.append(Transcript("", [], sequences))
-    return learner.step(step, episodes, lambda places: [transcripts[place] for place in places])
+    return episodes, lambda indices: [transcripts[index] for index in indices]
 
 
 def weights_of(backend):
     return {name: tensor.clone() for names, tensor in backend.weights(torch.float32) for name in names}
 
 
-def start(folder, device="cpu", dtype="float32", rollout=None, algorithm=None, lora=None, **train):
+def start(folder, device="cpu", dtype="float32", **train):
+    """Each keyword is a key of `train`, or one of the other sections that the trainer reads."""
+    sections = {name: train.pop(name, None) or {} for name in ("rollout", "algorithm", "lora", "teacher", "reference")}
     train = {"optimizer": "sgd", "lr": LR, "max_grad_norm": None} | train
-    config = tiny.config(folder, dtype, train=train, rollout=rollout or {}, algorithm=algorithm or {}, lora=lora or {})
+    config = tiny.config(folder, dtype, train=train, **sections)
     backend = open_backend(config, torch.device(device, 0) if device == "cuda" else torch.device(device))
     return backend, Learner(config, backend)
 
@@ -130,7 +137,7 @@ def check_backend(folder, scratch, device, **train):
     (backend, learner), (resumed, resumed_learner) = start(folder, device, **adam), start(folder, device, **adam)
     train_on(learner, episodes)
     assert save_tensors(backend.tensors(), scratch, lambda: None) is None
-    assert load_tensors(resumed.tensors(), scratch, lambda: None) is None
+    load_tensors(resumed.tensors(), scratch, lambda: None)
     for each in (learner, resumed_learner):
         train_on(each, make_episodes(model, mixed, seed=7), 2)
     assert reference.largest_difference(weights_of(backend), weights_of(resumed)) < (

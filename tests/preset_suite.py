@@ -34,7 +34,7 @@ def check_case(case, folder, device, budget, scratch, **train):
         options = {"rollout": {"max_new_tokens": LIMIT}, "algorithm": {"name": name} | more, "steps": 2} | train
         backend, learner = start(folder, device, lr=lr, max_grad_norm=1.0, max_tokens_per_microbatch=budget, **options)
         if step > 1:
-            assert load_tensors(learner.tensors(), f"{scratch}/{case}-1", lambda: None) is None
+            load_tensors(learner.tensors(), f"{scratch}/{case}-1", lambda: None)
         episodes = make_episodes(paper.model, REWARDS, lengths=(2, 12, 7, 3), seed=step, version=step - 1)
         metrics = train_on(learner, episodes, step).metrics
         loss, norm = paper.step(episodes)
@@ -64,7 +64,7 @@ def check_lora(folder, device, scratch, **train):
             drawn = {f"base_model.model.{name}": whole(p, torch.float64) for name, p in backend.trained().items()}
             assert not model.load_state_dict(drawn, strict=False).unexpected_keys
         else:
-            assert load_tensors(learner.tensors(), f"{scratch}/lora-{step - 1}", lambda: None) is None
+            load_tensors(learner.tensors(), f"{scratch}/lora-{step - 1}", lambda: None)
         episodes = make_episodes(model, REWARDS, seed=step, version=step - 1)
         metrics = train_on(learner, episodes, step).metrics
         reference.sgd_step(model, episodes, 0.2, kl=0.3, start=base)

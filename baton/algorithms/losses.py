@@ -45,6 +45,11 @@ def clipped_weight(
     return -(logprobs - old_logprobs).detach().exp().clamp(1 - clip_low, 1 + clip_high) * advantages * logprobs
 
 
+def cross_entropy(logprobs: Tensor) -> Tensor:
+    """The negative log-likelihood, for supervised training."""
+    return -logprobs
+
+
 def k1(logprobs: Tensor, reference_logprobs: Tensor) -> Tensor:
     """This, k2 and k3 estimate KL(policy || reference) from the policy's samples (Schulman 2020)."""
     return logprobs - reference_logprobs
@@ -61,18 +66,18 @@ def k3(logprobs: Tensor, reference_logprobs: Tensor) -> Tensor:
 
 def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float | None) -> Tensor:
     """Half the squared error. Moving further than `clip` from the step's first estimate gains nothing."""
-    held = values if clip is None else values.clamp(old_values - clip, old_values + clip)
-    return (values - returns).square().maximum((held - returns).square()) / 2
+    bounded = values if clip is None else values.clamp(old_values - clip, old_values + clip)
+    return (values - returns).square().maximum((bounded - returns).square()) / 2
 
 
-def sampler_correction(old_logprobs: Tensor, sampler_logprobs: Tensor, fresh: Tensor, cap: float) -> Tensor:
-    """The truncated importance weight from the policy that sampled a token to the one that trains on it.
+def importance_weights(old_logprobs: Tensor, sampler_logprobs: Tensor, on_policy: Tensor, cap: float) -> Tensor:
+    """Truncated importance sampling, from the policy that sampled a token to the one that trains on it.
 
-    A fresh token's is exactly 1 where the gap is only float32 rounding. That rounding depends on how requests happened
-    to be batched, and would otherwise make two runs of the same episodes drift apart.
+    An on-policy token's weight is exactly 1 where the gap is only float32 rounding. That rounding depends on how
+    requests happened to be batched, and would otherwise make two runs of the same episodes drift apart.
     """
     gap = (old_logprobs - sampler_logprobs).detach()
-    return gap.masked_fill(fresh & (gap.abs() < 1e-3), 0).exp().clamp(max=cap)
+    return gap.masked_fill(on_policy & (gap.abs() < 1e-3), 0).exp().clamp(max=cap)
 
 
 def _totals(terms: Tensor, sequences: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ import pytest
 import tiny
 import torch
 
-from baton.actors.train.batching.packing import balanced_shares, pack_sequences
+from baton.actors.train.batching.packing import assign_ranks, pack_sequences
 from baton.models.attention.packed import Layer
 from baton.models.attention.tree import TreeAttention
 from baton.types import TokenSequence
@@ -92,6 +92,6 @@ def test_shares_are_consecutive_and_within_one_item_of_equal():
     rng = np.random.default_rng(0)
     for count in (1, 2, 3, 8, 50):
         costs = rng.integers(1, 100, 40)
-        shares = balanced_shares(costs.tolist(), count)
+        shares = assign_ranks(costs.tolist(), count)
         assert (np.diff(shares) >= 0).all()
         assert np.bincount(shares, costs, count).max() <= costs.sum() / count + costs.max()

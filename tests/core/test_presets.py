@@ -40,7 +40,7 @@ def raises(rewards):
 
 
 def test_every_preset_has_a_case():
-    assert PRESETS.keys() <= CASES.keys()
+    assert PRESETS.keys() - CASES.keys() == {"sft", "distill"}  # test_post_training.py has those two
 
 
 @pytest.mark.parametrize("device", tiny.DEVICES)
@@ -106,12 +106,13 @@ def test_no_other_model_is_loaded_unless_it_is_needed(model_folder, monkeypatch)
 
     def models(name, lora=None, **more):
         loads.clear()
-        start(model_folder(), algorithm={"name": name} | more, lora=lora)
+        teacher = {"name": model_folder()} if name == "distill" else {}
+        start(model_folder(), algorithm={"name": name} | more, lora=lora, teacher=teacher)
         return len(loads)
 
     loads, load = [], sharding.load_model
     monkeypatch.setattr(sharding, "load_model", lambda *given: loads.append(1) or load(*given))
-    assert {name: models(name) for name in PRESETS} == dict.fromkeys(PRESETS, 1) | {"ppo": 2}
+    assert {name: models(name) for name in PRESETS} == dict.fromkeys(PRESETS, 1) | {"ppo": 2, "distill": 2}
     assert (models("grpo", kl_coef=0.1), models("grpo", kl_stop=1), models("ppo", kl_coef=0.1)) == (2, 2, 3)
     assert not importlib.util.find_spec("peft") or models("grpo", {"rank": 2}, kl_coef=0.1) == 1
 

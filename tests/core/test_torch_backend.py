@@ -10,15 +10,15 @@ from backend_suite import LR, check_backend, make_episodes, on_ranks, start, tra
 from baton.actors.train import export, policy
 from baton.actors.train.backends.interface import learning_rate
 from baton.actors.train.parallel.shard_files import load_tensors, save_tensors
-from baton.actors.train.parallel.sharding import local
+from baton.actors.train.parallel.sharding import local_shard
 from baton.config.schema import TrainConfig
-from baton.errors import BatonError
+from baton.errors import BatonError, DamagedCheckpoint
 
 
 @pytest.mark.parametrize("device", tiny.DEVICES)
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_one_rank_makes_the_reference_update(model_folder, tmp_path, family, device):
-    assert start(model_folder(family), device)[0].policy.takes_trees == (family not in tiny.PLAIN)
+    assert start(model_folder(family), device)[0].policy.supports_packing == (family not in tiny.PLAIN)
     check_backend(model_folder(family), str(tmp_path), device)
 
 
@@ -43,7 +43,7 @@ def recurrent_step(folder, scratch):
         torch.cat([(after[name] - before[name]).flatten() for name in before]).double()
         for after in (weights_of(backend), model.state_dict())
     )
-    return backend.policy.takes_trees, ((found - expected).norm() / expected.norm()).item()
+    return backend.policy.supports_packing, ((found - expected).norm() / expected.norm()).item()
 
 
 def test_a_recurrent_model_that_is_stored_in_bfloat16_is_not_packed_on_two_ranks(model_folder, tmp_path):
@@ -86,7 +86,7 @@ def test_bfloat16_keeps_float32_master_weights(model_folder, device):
 def save_and_measure(folder, big, checkpoint, scratch):
     backend, learner = start(folder, optimizer="adamw", lr=1e-3)
     if dist.get_world_size() == 1:
-        assert load_tensors(backend.tensors(), checkpoint, lambda: None) is None
+        load_tensors(backend.tensors(), checkpoint, lambda: None)
     else:
         train_on(learner, make_episodes(reference.load(folder), [[0.0, 1.0]]))
         assert save_tensors(backend.tensors(), checkpoint, lambda: None) is None
@@ -102,7 +102,7 @@ def save_and_measure(folder, big, checkpoint, scratch):
     loaded = private_memory() - before
     backend.clip_gradients()
     held = [*backend.tensors().values(), *(parameter.grad for parameter in backend.policy.parameters())]
-    return weights, sum(local(tensor).untyped_storage().nbytes() for tensor in held), loaded
+    return weights, sum(local_shard(tensor).untyped_storage().nbytes() for tensor in held), loaded
 
 
 def test_two_ranks_hold_half_each_and_their_checkpoint_loads_on_one(model_folder, tmp_path):
@@ -151,7 +151,8 @@ def test_a_damaged_shard_is_reported(model_folder, tmp_path):
     data = bytearray((tmp_path / "rank-0.bin").read_bytes())
     data[1000] ^= 1
     (tmp_path / "rank-0.bin").write_bytes(data)
-    assert "damaged" in load_tensors(backend.tensors(), str(tmp_path), lambda: None)
+    with pytest.raises(DamagedCheckpoint, match=r"rank-0\.bin is damaged"):
+        load_tensors(backend.tensors(), str(tmp_path), lambda: None)
 
 
 def test_the_learning_rate_warms_up_and_decays():
@@ -160,6 +161,8 @@ def test_the_learning_rate_warms_up_and_decays():
             learning_rate(TrainConfig(lr=2, steps=6, warmup_steps=2, schedule=schedule), step) for step in range(1, 7)
         ]
 
+    assert learning_rate(TrainConfig(lr=2, steps=4, schedule="linear"), 9) == 0.5  # past the end it stays as it was
+    assert learning_rate(TrainConfig(lr=2, steps=2, warmup_steps=2, schedule="cosine"), 3) == 2
     assert rates("constant") == [1, 2, 2, 2, 2, 2]
     assert rates("linear") == [1, 2, 2, 1.5, 1, 0.5]
     assert rates("cosine") == pytest.approx([1, 2, 2, 1 + 0.5**0.5, 1, 1 - 0.5**0.5])

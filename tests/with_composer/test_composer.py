@@ -7,7 +7,7 @@ from harness import LR, ROOT, baton, settings
 from preset_suite import check_case, check_lora
 
 from baton.actors.train.backends.composer_parts import build_parts, import_composer
-from baton.actors.train.parallel.sharding import local
+from baton.actors.train.parallel.sharding import local_shard
 from baton.config.schema import ComposerConfig
 from baton.errors import ConfigError
 
@@ -36,7 +36,7 @@ def conformance(folders, device, fsdp, scratch):
     check_case("ppo", folders[0], device, 30, scratch, **options)
     check_lora(folders[0], device, scratch, **options)
     parameters = list(start(folders[0], device, **options)[0].policy.parameters())
-    return sum(local(p).numel() for p in parameters) / sum(p.numel() for p in parameters)
+    return sum(local_shard(p).numel() for p in parameters) / sum(p.numel() for p in parameters)
 
 
 @pytest.mark.parametrize("device", tiny.DEVICES)

@@ -7,16 +7,18 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import ray
 
 from baton.actors.worker import Setup, Worker, on_node
-from baton.errors import ConfigError, DamagedCheckpoint
+from baton.errors import ConfigError
 from baton.support.storage import replace_file
-from baton.types import Batch, Receipt, StepResult, Transcript, fetch
+from baton.types import Batch, Receipt, StepResult, TrainOptions, Transcript, fetch
 
 if TYPE_CHECKING:
+    import numpy as np
+
     from baton.actors.weights.link import Address, Link
 
 T = TypeVar("T")
@@ -32,13 +34,13 @@ class TrainActor(Worker):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self._thread = ThreadPoolExecutor(1, "train")
-        self._last_beat: float | None = None
+        self._last_heartbeat: float | None = None
         self._abandoning = False
         self._stores: dict[int | None, Any] = {}
         self._links: dict[int, Link] = {}
 
     def stalled_for(self) -> float:
-        return 0.0 if (beat := self._last_beat) is None else time.monotonic() - beat
+        return 0.0 if (heartbeat := self._last_heartbeat) is None else time.monotonic() - heartbeat
 
     async def listen(self, replica: int | None) -> Address:
         """Hosts the rendezvous for a rollout replica's link, or with None for the train group."""
@@ -66,19 +68,32 @@ class TrainActor(Worker):
             self._links[replica] = link
         return True
 
-    async def train(self, batch: Batch) -> StepResult | None:
-        """Rank 0 returns the result, unless the step was abandoned."""
+    async def train(self, batch: Batch, options: TrainOptions | None = None) -> StepResult | None:
+        """Collective. Rank 0 returns the result, unless the step was abandoned.
 
-        def transcripts(places: list[int]) -> list[Transcript]:
-            return fetch([batch.transcripts[place] for place in places])
-
+        All ranks raise StepRefused if the user's loss or input fails before any weight has changed.
+        """
         started = time.perf_counter()
+        result = await self._passes(lambda: self._learner.step(batch.step, batch.episodes, _fetcher(batch), options))
+        if result is not None:
+            result.metrics["time/learner"] = time.perf_counter() - started
+        return result
+
+    async def logprobs(
+        self, batch: Batch, model: Literal["policy", "reference", "teacher"], temperature: float
+    ) -> list[np.ndarray] | None:
+        """Collective. Rank 0 returns an array over each episode's trained tokens, unless the call was abandoned."""
+        return await self._passes(lambda: self._learner.logprobs(batch.episodes, _fetcher(batch), model, temperature))
+
+    async def _passes(self, function: Callable[[], T]) -> T | None:
+        """Runs work that `abandon` can interrupt. Only rank 0 returns its result."""
+        self._abandoning = False
         try:
-            result = await self._work(lambda: self._learner.step(batch.step, batch.episodes, transcripts))
+            result = await self._work(function)
         except _Abandoned:
             return None
-        result.metrics["time/learner"] = time.perf_counter() - started
-        await self._work(self._release_memory)
+        finally:
+            await self._work(self._release_memory)
         return result if self._rank == 0 else None
 
     def abandon(self) -> None:
@@ -92,7 +107,7 @@ class TrainActor(Worker):
         def weights() -> Any:
             for weight in self._backend.weights(self._backend.dtype, file_layout=self.setup.engine == "vllm"):
                 # The wait may be for a stuck replica, so give the controller time to blame that one first.
-                self._last_beat = time.monotonic() + 2 * self.setup.config.cluster.stuck_timeout
+                self._last_heartbeat = time.monotonic() + 2 * self.setup.config.cluster.stuck_timeout
                 yield weight
 
         links = {replica: self._links[replica] for replica in replicas}
@@ -106,13 +121,12 @@ class TrainActor(Worker):
     async def save(self, folder: str) -> str | None:
         from baton.actors.train.parallel.shard_files import save_tensors
 
-        return await self._work(lambda: save_tensors(self._learner.tensors(), folder, self._beat))
+        return await self._work(lambda: save_tensors(self._learner.tensors(), folder, self._heartbeat))
 
     async def load(self, folder: str) -> None:
         from baton.actors.train.parallel.shard_files import load_tensors
 
-        if damage := await self._work(lambda: load_tensors(self._learner.tensors(), folder, self._beat)):
-            raise DamagedCheckpoint(damage)
+        await self._work(lambda: load_tensors(self._learner.tensors(), folder, self._heartbeat))
 
     async def export(self, folder: Path, node: str) -> str | None:
         """Writes the model into `folder` on the Ray node `node`. Returns why it could not, if so."""
@@ -122,30 +136,30 @@ class TrainActor(Worker):
             problem = None
             for name, data in model_files(self._backend, leader=self._rank == 0):
                 problem = problem or _write_on(node, folder / name, data)  # the other ranks need this one to go on
-                self._beat()
+                self._heartbeat()
             return problem
 
         return await self._work(write)
 
-    def _beat(self) -> None:
-        self._last_beat = time.monotonic()
+    def _heartbeat(self) -> None:
+        self._last_heartbeat = time.monotonic()
 
     def _before_pass(self) -> None:
         import torch
 
-        from baton.actors.train.parallel.sharding import all_reduce
+        from baton.actors.train.parallel.collectives import all_reduce
 
-        self._beat()
+        self._heartbeat()
         if all_reduce(torch.tensor(int(self._abandoning and not self._learner.updating), device=self.device), "MAX"):
             raise _Abandoned
 
     async def _work(self, function: Callable[[], T]) -> T:
         def watched() -> T:
-            self._beat()
+            self._heartbeat()
             try:
                 return function()
             finally:
-                self._last_beat = None
+                self._last_heartbeat = None
 
         return await asyncio.get_running_loop().run_in_executor(self._thread, watched)
 
@@ -180,6 +194,10 @@ class TrainActor(Worker):
             import torch
 
             torch.cuda.empty_cache()
+
+
+def _fetcher(batch: Batch) -> Callable[[list[int]], list[Transcript]]:
+    return lambda indices: fetch([batch.transcripts[index] for index in indices])
 
 
 def _write_on(node: str, path: Path, data: bytes) -> str | None:

@@ -12,7 +12,8 @@ from torch import Tensor
 from baton.actors.train.backends.torch_backend import TorchBackend
 from baton.actors.train.batching.packing import Pack
 from baton.actors.train.batching.rank_batch import Microbatch, RankBatch
-from baton.actors.train.parallel.sharding import all_reduce, load_policy
+from baton.actors.train.parallel.collectives import all_reduce
+from baton.actors.train.parallel.sharding import load_policy
 from baton.actors.train.policy import TokenOutputs
 from baton.algorithms import losses
 from baton.config.schema import Config
@@ -20,6 +21,8 @@ from baton.types import Metrics
 
 
 class Critic(TorchBackend):
+    """PPO's value model. It is trained on the same micro-batches as the policy, after the policy's updates."""
+
     def __init__(self, config: Config, device: torch.device) -> None:
         rate = 10 * config.train.lr if config.algorithm.value_lr is None else config.algorithm.value_lr
         model = load_policy(config).as_value_model()
@@ -29,26 +32,30 @@ class Critic(TorchBackend):
         self.before_pass()
         return self.policy(pack).logprobs
 
-    def fit(self, share: RankBatch, values: np.ndarray, returns: np.ndarray, step: int) -> Metrics:
-        """Makes the step's updates. The variance is explained by the `values` from before them."""
-        old, targets, settings = share.tensor(values), share.tensor(returns), self.config.algorithm
-        total = old.new_zeros(())
+    def fit(self, batch: RankBatch, values: np.ndarray, returns: np.ndarray, step: int) -> Metrics:
+        """Makes the step's updates. `values` are from before them, and the explained variance is theirs."""
+        settings = self.config.algorithm
+        old_values = batch.tensor(values)
+        targets = batch.tensor(returns)
+        total = old_values.new_zeros(())
 
-        def loss(piece: Microbatch, count: int, scores: TokenOutputs) -> Tensor:
-            found = scores.logprobs[: len(piece.at)]
-            term = losses.value_loss(found, old[piece.at], targets[piece.at], settings.value_clip).sum() / count
+        def loss(microbatch: Microbatch, count: int, outputs: TokenOutputs) -> Tensor:
+            tokens = microbatch.tokens
+            predicted = outputs.logprobs[: len(tokens)]
+            term = losses.value_loss(predicted, old_values[tokens], targets[tokens], settings.value_clip).sum() / count
             total.add_(term.detach())
             return term
 
-        counts = [int(all_reduce(old.new_tensor(sum(len(p.at) for p in of)).long())) for of in share.minibatches]
         norms = []
-        for pieces, count in list(zip(share.minibatches, counts)) * settings.epochs:
-            microbatches = [(piece.pack, partial(loss, piece, count)) for piece in pieces]
-            norms.append(self.update(microbatches, step, number=0, accept=lambda: True)["grad_norm"])
-        spread, left = share.moments(returns)[1], share.moments(returns - values)[1]
+        for minibatch in batch.minibatches * settings.epochs:
+            count = int(all_reduce(torch.tensor(sum(len(each.tokens) for each in minibatch), device=self.device)))
+            passes = [(each.pack, partial(loss, each, count)) for each in minibatch]
+            norms.append(self.update(passes, step, number=0, accept=lambda: True)["grad_norm"])
+        _, variance = batch.moments(returns)
+        _, unexplained = batch.moments(returns - values)
         return {
             "value/loss": all_reduce(total).item() / len(norms),
             "value/grad_norm": float(np.mean(norms)),
-            "value/mean": share.moments(values)[0],
-            "value/explained_variance": 1 - left / spread if spread else float("nan"),
+            "value/mean": batch.moments(values)[0],
+            "value/explained_variance": 1 - unexplained / variance if variance else float("nan"),
         }

@@ -1,41 +1,47 @@
-"""One training step on one rank: from the whole batch's scores to the updates from this rank's share."""
+"""One training step on one rank: from the whole batch's scores to the optimizer's updates."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from baton.actors.train import lora
 from baton.actors.train.backends.interface import Backend
-from baton.actors.train.batching.packing import Pack
-from baton.actors.train.batching.rank_batch import Fetch, RankBatch
+from baton.actors.train.batching.rank_batch import Fetch, RankBatch, as_float64
+from baton.actors.train.credit import Estimates
 from baton.actors.train.critic import Critic
+from baton.actors.train.models import LogprobModel, Models
 from baton.actors.train.objective import Objective
-from baton.actors.train.parallel.sharding import all_reduce, load_policy, place
-from baton.actors.train.policy import Policy
-from baton.algorithms.advantages import overlong_penalty, scored_groups, weighted_rewards
+from baton.actors.train.parallel.collectives import all_reduce, refusing_together
+from baton.actors.train.plan import StepPlan, plan_step
+from baton.algorithms.advantages import scored_groups, weighted_rewards
 from baton.algorithms.parts import Algorithm
 from baton.config.schema import Config
-from baton.errors import BatonError
+from baton.errors import BatonError, StepRefused
 from baton.rewards.calling import reward_weights
-from baton.types import Episode, Metrics, StepResult
+from baton.types import Episode, Metrics, StepResult, TrainOptions
 
 
 class Learner:
+    """Runs the algorithm on one train rank, and has its backend make the updates. It lasts as long as the rank does.
+
+    Every method is collective: all ranks call it with the same arguments, and all return or raise together.
+    """
+
     def __init__(self, config: Config, backend: Backend) -> None:
-        self._algorithm, self._backend, self._weights = Algorithm(config), backend, reward_weights(config.rewards)
+        self._algorithm = Algorithm(config)
         self._settings = self._algorithm.settings
-        self._budget = config.train.max_tokens_per_microbatch if backend.policy.takes_trees else 0
+        self._backend = backend
+        self._reward_weights = reward_weights(config.rewards)
+        self._microbatch_tokens = config.train.max_tokens_per_microbatch
+        self._sampling_temperature = config.rollout.temperature
         self._kl_factor = torch.ones((), dtype=torch.float64)  # by which kl_target has changed kl_coef
-        self.updating = False  # the weights are partway between two steps
-        self._reference: Policy | None = None
-        if self._settings.needs_reference and not config.lora.rank:
-            self._reference = place(load_policy(config).requires_grad_(False), backend.device, backend.dtype)
+        self.updating = False  # whether the step in progress has already changed the weights
+        self._models = Models(config, backend)
         self._critic = Critic(config, backend.device) if self._algorithm.needs_values else None
         if self._critic:
             self._critic.before_pass = lambda: backend.before_pass()
@@ -45,158 +51,161 @@ class Learner:
         critic = {f"value/{name}": tensor for name, tensor in self._critic.tensors().items()} if self._critic else {}
         return self._backend.tensors() | critic | ({"kl_factor": self._kl_factor} if self._settings.kl_target else {})
 
-    def step(self, step: int, episodes: Sequence[Episode], fetch: Fetch) -> StepResult:
-        _check_order(episodes)
-        algorithm, settings = self._algorithm, self._settings
-        kl_coef = settings.kl_coef * self._kl_factor.item()
-        lengths = np.array([episode.sampled_tokens for episode in episodes])
-        rewards = weighted_rewards(episodes, self._weights)
-        shaped = rewards + overlong_penalty(lengths, algorithm.max_tokens, settings.overlong_share)
-        shaped[[episode.dropped is not None for episode in episodes]] = np.nan
-        advantages = self._episode_advantages(episodes, shaped)
+    def logprobs(self, episodes: Sequence[Episode], fetch: Fetch, model: str, temperature: float) -> list[np.ndarray]:
+        """For each episode, the log-probs of its trained tokens under the policy, the reference or the teacher."""
+        source = self._models.get(model)
+        chosen = [i for i, episode in enumerate(episodes) if episode.sampled_tokens]
+        batch = self._distribute(episodes, [chosen], fetch, [source])
+        return batch.gather(source.logprobs(batch, temperature))
 
-        counted = np.array([i for i, episode in enumerate(episodes) if self._counts(episode, shaped[i])], np.int64)
-        weights, trained = self._plan_updates(counted, lengths, advantages)
-        # With none left, one still goes through, so that sampler and trainer are compared on every step.
-        shown = trained if any(trained) else [np.flatnonzero(lengths)[:1].tolist()]
-        share = RankBatch(episodes, shown, fetch, self._budget, self._backend.device)
-
-        # The first update finds its own old log-probs, unless they are needed before it.
-        old = share.evaluate(self._logprobs, first=int(any(trained) and not algorithm.kl_in_reward))
-        reference = share.evaluate(self._reference_logprobs) if settings.needs_reference else None
-        values = _array(share.evaluate(self._critic.values) if self._critic else torch.zeros_like(old))
-        costs = np.zeros(len(old))
-        if algorithm.kl_in_reward:
-            costs = kl_coef * _array(algorithm.kl(logprobs=old, reference_logprobs=reference))
-        if algorithm.per_token:
-            by_token = self._token_advantages(share, np.nan_to_num(shaped), costs, values)
-        elif algorithm.kl_in_reward:
-            known = np.isin(np.arange(len(episodes)), counted)  # a masked episode's KL is not, so it is no baseline
-            penalised = np.where(known, shaped - share.sums(costs, len(episodes)), np.nan)
-            by_token = share.spread(self._episode_advantages(episodes, penalised))
-        else:
-            by_token = share.spread(advantages)
-        returns = by_token + values
-        if settings.whiten:
-            mean, variance = share.moments(by_token)
-            by_token = (by_token - mean) / math.sqrt(variance + 1e-8)
-        if algorithm.per_token or algorithm.kl_in_reward or settings.whiten:
-            advantages = share.sums(by_token, len(episodes)) / np.maximum(lengths, 1) * any(trained)
-
-        columns = share.tensor(share.spread(weights)), share.tensor(by_token), share.sampler_logprobs
-        objective = Objective(algorithm, kl_coef, *columns, share.versions == step - 1, old, reference)
-        metrics = self._update(objective, share, trained, step) | objective.comparison()
-        if self._critic and any(trained):
-            metrics |= self._critic.fit(share, values, returns, step)
-        if settings.kl_target:
-            metrics["kl_coef"] = kl_coef
-            self._adapt_kl_coef(metrics["kl"] / settings.kl_target)
-        if not all(model.weights_are_finite() for model in (self._backend, self._critic) if model):
-            raise BatonError(
-                f"Step {step} made weights that are not finite. They were not sent, saved or exported. Lower train.lr "
-                "or train.weight_decay and run again, which goes on from the last checkpoint."
-            )
+    def step(
+        self, step: int, episodes: Sequence[Episode], fetch: Fetch, options: TrainOptions | None = None
+    ) -> StepResult:
+        """Raises StepRefused if the user's code or input fails while the weights are still unchanged."""
+        try:
+            result = self._step(step, episodes, fetch, options or TrainOptions())
+        except StepRefused as error:
+            if not self.updating:
+                raise
+            raise BatonError(f"Step {step} failed after it had already changed the weights. {error}") from None
         self.updating = False
-        metrics |= self._sizes(share, episodes, rewards) | {"tokens/in_loss": int(lengths[counted].sum())}
-        return StepResult(metrics, [None if math.isnan(r) else r for r in rewards.tolist()], advantages.tolist())
+        return result
 
-    def _plan_updates(
-        self, counted: np.ndarray, lengths: np.ndarray, advantages: np.ndarray
-    ) -> tuple[np.ndarray, list[list[int]]]:
-        """Each episode's weight in the loss, and each update's episodes. One with no gradient skips the model."""
-        weights, trained = np.zeros(len(lengths)), []
-        for part in filter(len, np.array_split(counted, self._settings.minibatches)):
-            weights[part] = self._algorithm.normalizer(lengths=lengths[part])
-            trained.append([i for i in part.tolist() if advantages[i] or not self._algorithm.may_skip])
-        return weights, trained
+    def _step(self, step: int, episodes: Sequence[Episode], fetch: Fetch, options: TrainOptions) -> StepResult:
+        rewards = weighted_rewards(episodes, self._reward_weights)
+        kl_coef = self._settings.kl_coef * self._kl_factor.item()
+        with refusing_together(self._backend.device):
+            plan = plan_step(self._algorithm, episodes, rewards, options, kl_coef)
+
+        frozen = self._frozen_models(plan)
+        minibatches = plan.minibatches if plan.has_gradient else [_one_to_compare(episodes)]
+        batch = self._distribute(episodes, minibatches, fetch, [self._models.policy, *frozen.values()])
+        estimates = self._estimate(plan, batch, frozen)
+        compared = self._logprobs_to_compare(plan, batch, estimates)
+        advantages = plan.credit.assign(batch, estimates)
+        objective = Objective(self._algorithm, plan, batch, estimates, advantages, step)
+
+        with self._backend.policy.at_temperature(self._temperature(plan)):
+            metrics = self._update(plan, batch, objective, step)
+        metrics |= objective.divergence_metrics() | objective.sampler_error_metrics(*compared)
+        if self._critic and plan.has_gradient and estimates.values is not None and advantages.returns is not None:
+            metrics |= self._critic.fit(batch, as_float64(estimates.values), advantages.returns, step)
+        if self._settings.kl_target:
+            metrics["kl_coef"] = kl_coef
+            self._adapt_kl_coef(metrics["kl"] / self._settings.kl_target)
+        self._check_weights(step)
+
+        reported = advantages.by_episode
+        if plan.credit.teacher_coef and plan.has_gradient:
+            reported = reported + batch.episode_means(as_float64(objective.teacher_advantages()))
+        metrics |= self._size_metrics(plan, batch, episodes, rewards)
+        return StepResult(metrics, [None if math.isnan(r) else r for r in rewards.tolist()], reported.tolist())
+
+    def _temperature(self, plan: StepPlan) -> float:
+        return self._sampling_temperature if plan.loss.is_policy_gradient else 1.0
+
+    def _frozen_models(self, plan: StepPlan) -> dict[str, LogprobModel]:
+        """Those that the step needs."""
+        models = {}
+        if self._settings.needs_reference or "reference_logprobs" in plan.loss.asks_for:
+            models["reference"] = self._models.reference
+        if plan.credit.teacher_coef or "teacher_logprobs" in plan.loss.asks_for:
+            models["teacher"] = self._models.teacher
+        return models
+
+    def _distribute(
+        self, episodes: Sequence[Episode], minibatches: list[list[int]], fetch: Fetch, models: Iterable[LogprobModel]
+    ) -> RankBatch:
+        """This rank's part of the batch, which is packed if all the `models` that will read it support that."""
+        budget = self._microbatch_tokens if all(model.policy.supports_packing for model in models) else 0
+        return RankBatch(episodes, minibatches, fetch, budget, self._backend.device)
+
+    def _estimate(self, plan: StepPlan, batch: RankBatch, frozen: dict[str, LogprobModel]) -> Estimates:
+        temperature = self._temperature(plan)
+        # The first update's forward pass gives its own old log-probs, which saves a pass unless they are needed sooner.
+        first_minibatch = 1 if plan.has_gradient and not plan.credit.needs_old_logprobs else 0
+        old_logprobs = self._models.policy.logprobs(batch, temperature, batch.microbatches(first_minibatch))
+        found = {name: model.logprobs(batch, temperature) for name, model in frozen.items()}
+        values = batch.evaluate(self._critic.values) if self._critic and plan.credit.needs_values else None
+        return Estimates(old_logprobs, found.get("reference"), found.get("teacher"), values)
+
+    def _logprobs_to_compare(self, plan: StepPlan, batch: RankBatch, estimates: Estimates) -> tuple[Tensor, Tensor]:
+        """The policy's log-probs at the sampling temperature, and a mask of the sampled tokens for which they hold.
+
+        A step that trains at another temperature spends one more pass on them, over its first micro-batch.
+        """
+        if self._temperature(plan) == self._sampling_temperature or not all_reduce(batch.sampled.sum()):
+            return estimates.old_logprobs, batch.sampled
+        microbatch = batch.microbatches()[0]
+        logprobs = self._models.policy.logprobs(batch, self._sampling_temperature, [microbatch])
+        return logprobs, batch.sampled & torch.zeros_like(batch.sampled).index_fill(0, microbatch.tokens, True)
+
+    def _update(self, plan: StepPlan, batch: RankBatch, objective: Objective, step: int) -> Metrics:
+        """Makes the step's optimizer updates, and returns the mean of what they report.
+
+        An update's passes show how far the earlier ones have moved the policy, so a single update has no `step_kl`.
+        """
+        updates: list[Metrics] = []
+        latest: Metrics = {}
+        failure: str | None = None
+        kl_limit = self._settings.max_step_kl or math.inf
+
+        def accept() -> bool:
+            nonlocal latest, failure
+            latest = objective.take_update_metrics()
+            failure = objective.failure()
+            return failure is None and not latest["step_kl"] > kl_limit
+
+        # With no gradient the optimizer still steps, so that momentum and weight decay act as they otherwise would.
+        minibatches = batch.minibatches if plan.has_gradient else [[] for _ in plan.minibatches]
+        for number, minibatch in enumerate(minibatches * self._settings.epochs):
+            passes = [(each.pack, partial(objective.loss, each, number == 0)) for each in minibatch]
+            reported = self._backend.update(passes, step, number, accept)
+            if failure is not None:
+                raise StepRefused(failure)
+            if latest["step_kl"] > kl_limit:
+                break
+            updates.append(reported | latest)
+            self.updating = True
+
+        metrics = {"loss": 0.0, "grad_norm": 0.0, "lr": 0.0, "clipped": 0.0}
+        for name in dict.fromkeys(name for update in updates for name in update):
+            metrics[name] = float(np.mean([update[name] for update in updates if name in update]))
+        metrics.pop("step_kl", None)
+        if plan.has_gradient and len(minibatches) * self._settings.epochs > 1:
+            metrics["step_kl"] = latest["step_kl"]
+        skipped = not updates or not math.isfinite(metrics["grad_norm"])
+        return metrics | {"updates": len(updates), "update/skipped": float(skipped)}
 
     def _adapt_kl_coef(self, kl_over_target: float) -> None:
         """Ziegler et al. 2019, section 2.2."""
         if math.isfinite(kl_over_target):
             self._kl_factor *= 1 + 0.1 * np.clip(kl_over_target - 1, -0.2, 0.2)
 
-    def _counts(self, episode: Episode, reward: float) -> bool:
-        masked = self._settings.mask_truncated and episode.finish_reason == "length"
-        return episode.sampled_tokens > 0 and not math.isnan(reward) and not masked
+    def _check_weights(self, step: int) -> None:
+        if not all(model.weights_are_finite() for model in (self._backend, self._critic) if model):
+            raise BatonError(
+                f"Step {step} made weights that are not finite. They were not sent, saved or exported. Lower train.lr "
+                "or train.weight_decay and run again, which goes on from the last checkpoint."
+            )
 
-    def _episode_advantages(self, episodes: Sequence[Episode], rewards: np.ndarray) -> np.ndarray:
-        """An unscored episode gets 0, and is no part of any baseline."""
-        advantages, scored = np.zeros(len(episodes)), ~np.isnan(rewards)
-        if scored.any() and not self._algorithm.per_token:
-            groups, lengths = np.array([(episode.group, episode.sampled_tokens) for episode in episodes])[scored].T
-            advantages[scored] = self._algorithm.advantage(rewards=rewards[scored], groups=groups, lengths=lengths)
-        return advantages
-
-    def _token_advantages(
-        self, share: RankBatch, rewards: np.ndarray, costs: np.ndarray, values: np.ndarray
-    ) -> np.ndarray:
-        """An episode's reward comes with its last token."""
-        token_rewards = -costs
-        token_rewards[np.cumsum(share.lengths) - 1] += rewards[share.places]
-        episodes = zip(share.split(token_rewards), share.split(values))
-        return np.concatenate([[], *(self._algorithm.advantage(token_rewards=r, values=v) for r, v in episodes)])
-
-    def _update(self, objective: Objective, share: RankBatch, trained: list[list[int]], step: int) -> Metrics:
-        """The mean over the step's updates of what each reports.
-
-        An update's passes show how far the earlier ones have moved the policy, so a single update has no `step_kl`.
-        """
-        updates: list[Metrics] = []
-        tally: Metrics = {}
-        limit = self._settings.max_step_kl or math.inf
-
-        def near_enough() -> bool:
-            tally.update(objective.take_tally())
-            return not tally["step_kl"] > limit
-
-        minibatches = share.minibatches if any(trained) else [[]] * len(trained)
-        for number, pieces in enumerate(minibatches * self._settings.epochs):
-            microbatches = [(piece.pack, partial(objective.loss, piece, number > 0)) for piece in pieces]
-            reported = self._backend.update(microbatches, step, number, near_enough)
-            if tally["step_kl"] > limit:
-                break
-            updates.append(reported | tally)
-            self.updating = True
-        metrics = {"loss": 0.0, "grad_norm": 0.0, "lr": 0.0, "clipped": 0.0}
-        for name in dict.fromkeys(name for update in updates for name in update):
-            metrics[name] = float(np.mean([update[name] for update in updates if name in update]))
-        metrics.pop("step_kl", None)
-        if any(trained) and len(minibatches) * self._settings.epochs > 1:
-            metrics["step_kl"] = tally["step_kl"]
-        skipped = not updates or not math.isfinite(metrics["grad_norm"])
-        return metrics | {"updates": len(updates), "update/skipped": float(skipped)}
-
-    def _logprobs(self, pack: Pack) -> Tensor:
-        self._backend.before_pass()
-        with self._backend.precision():
-            return self._backend.policy(pack).logprobs
-
-    def _reference_logprobs(self, pack: Pack) -> Tensor:
-        if self._reference is None:  # with LoRA, it is the policy without its adapters
-            with lora.switched_off(self._backend.policy):
-                return self._logprobs(pack)
-        self._backend.before_pass()
-        return self._reference(pack).logprobs
-
-    def _sizes(self, share: RankBatch, episodes: Sequence[Episode], rewards: np.ndarray) -> Metrics:
+    def _size_metrics(
+        self, plan: StepPlan, batch: RankBatch, episodes: Sequence[Episode], rewards: np.ndarray
+    ) -> Metrics:
         flat = [np.ptp(rewards[members]) == 0 for members in scored_groups(rewards, [e.group for e in episodes])]
-        packed, unpacked = all_reduce(
-            torch.tensor([share.packed, share.unpacked], device=self._backend.device)
-        ).tolist()
+        flat_if_unscored = 1.0 if plan.credit.needs_scores else 0.0
+        tokens = torch.tensor([batch.packed_tokens, batch.unpacked_tokens], device=self._backend.device)
+        packed, unpacked = all_reduce(tokens).tolist()
         return {
-            "groups/flat": float(np.mean(flat)) if flat else 1.0,
-            "groups/dropped": len({episode.group for episode in episodes if episode.dropped}),
+            "groups/flat": float(np.mean(flat)) if flat else flat_if_unscored,
+            "groups/dropped": len({episode.group for episode in episodes if episode.dropped not in (None, "unused")}),
             "tokens/packed": packed,
             "tokens/unpacked": unpacked,
-            "microbatches": sum(map(len, share.minibatches)),
+            "microbatches": len(batch.microbatches()),
+            "tokens/in_loss": sum(episodes[i].sampled_tokens for i in np.flatnonzero(plan.credit.trainable).tolist()),
         }
 
 
-def _array(tensor: Tensor) -> np.ndarray:
-    return tensor.double().cpu().numpy()
-
-
-def _check_order(episodes: Sequence[Episode]) -> None:
-    keys = [(episode.group, episode.index) for episode in episodes]
-    if keys != sorted(set(keys)):
-        raise ValueError("A batch must list each group whole and in order (AAAA BBBB), and no episode twice.")
+def _one_to_compare(episodes: Sequence[Episode]) -> list[int]:
+    """A step with no gradient still puts one episode through the model, to compare the sampler with the trainer."""
+    return [i for i, episode in enumerate(episodes) if episode.sampled_tokens][:1]

@@ -1,17 +1,19 @@
-"""LoRA adapters, through peft. The engines get merged weights, so they need know nothing of adapters."""
+"""LoRA adapters, through peft. The engines get merged weights, so they never see an adapter."""
 
 from __future__ import annotations
 
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from baton.config.schema import Config
-from baton.errors import ConfigError, nearest
+from baton.errors import ConfigError, nearest, one_line
+from baton.models.pretrained import some_of
 
 _NAME = "default"
 
@@ -32,24 +34,48 @@ def add_adapters(model: Any, blocks: Sequence[torch.nn.Module], config: Config) 
         warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft sets it for each layer
         peft.inject_adapter_in_model(settings, model, _NAME)
         torch.default_generator.manual_seed(config.seed)
-        for layer in adapted_layers(model):  # again, since peft rounds them to whatever dtype the model was loaded in
+        # They are initialised again in float32, because peft rounds them to the dtype that the model was loaded in.
+        for layer in adapted_layers(model):
             layer.lora_A.float()
             layer.reset_lora_parameters(_NAME, True)
+    if config.lora.adapter:
+        _load_adapters(model, Path(config.lora.adapter))
+
+
+def _load_adapters(model: Any, folder: Path) -> None:
+    """Sets the adapters to a PEFT folder's tensors. They must correspond one to one, so that none is lost or random."""
+    import peft
+
+    try:
+        saved = peft.load_peft_weights(str(folder.absolute()), device="cpu", local_files_only=True)
+    except Exception as error:
+        raise ConfigError(f"lora.adapter: the tensors in {folder} cannot be read. {one_line(error)}") from None
+    adapters = {saved_name(name): parameter for name, parameter in model.named_parameters() if base_name(name) is None}
+    if missing := adapters.keys() - saved.keys():
+        raise ConfigError(f"lora.adapter: {folder} lacks {some_of(missing)}. Was it trained on another model?")
+    if extra := saved.keys() - adapters.keys():
+        raise ConfigError(f"lora.adapter: the layers in lora.targets have no place for {some_of(extra)} in {folder}.")
+    if misshapen := [name for name, parameter in adapters.items() if saved[name].shape != parameter.shape]:
+        raise ConfigError(f"lora.adapter: this model and lora.rank need other shapes for {some_of(misshapen)}.")
+    for name, parameter in adapters.items():
+        parameter.data = saved[name].to(torch.float32, copy=True)
 
 
 def target_names(model: Any, blocks: Sequence[torch.nn.Module], wanted: Sequence[str]) -> list[str]:
+    """The full names of the layers that `lora.targets` stands for."""
     from transformers.pytorch_utils import Conv1D
 
+    wanted = [] if wanted == "all-linear" else wanted
     inside = {module for block in blocks for module in block.modules()}
     linear = [name for name, m in model.named_modules() if m in inside and type(m) in (torch.nn.Linear, Conv1D)]
     kinds = list(dict.fromkeys(name.rpartition(".")[2] for name in linear))
     for target in wanted:
-        if not any(name.endswith(f".{target}") for name in linear):
+        if not any(f".{name}".endswith(f".{target}") for name in linear):
             raise ConfigError(
                 f"lora.targets: the model's blocks have no linear layer '{target}'.{nearest(target, kinds)} "
                 f"They have: {', '.join(kinds)}."
             )
-    return [name for name in linear if name.endswith(tuple(f".{target}" for target in wanted or kinds))]
+    return [name for name in linear if f".{name}".endswith(tuple(f".{target}" for target in wanted or kinds))]
 
 
 def adapted_layers(model: torch.nn.Module) -> list[Any]:
@@ -66,6 +92,7 @@ def factors(layer: Any) -> tuple[Tensor, Tensor]:
 
 
 def merged(layer: Any, weight: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """The layer's weight with its adapter added in."""
     return weight.addmm(*((a.T, b.T) if layer.fan_in_fan_out else (b, a)), alpha=layer.scaling[_NAME])
 
 
@@ -76,7 +103,7 @@ def saved_name(name: str) -> str:
 
 @contextmanager
 def switched_off(model: torch.nn.Module) -> Iterator[None]:
-    """By scale, because peft's own switch changes `requires_grad`, which FSDP does not expect."""
+    """Scales the adapters to 0. peft's own switch changes `requires_grad`, which FSDP does not expect."""
     layers = adapted_layers(model)
     try:
         for layer in layers:

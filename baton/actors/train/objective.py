@@ -3,88 +3,170 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from baton.actors.train.batching.rank_batch import Microbatch
-from baton.actors.train.parallel.sharding import all_reduce
+from baton.actors.train.batching.rank_batch import Microbatch, RankBatch
+from baton.actors.train.credit import Advantages, Estimates
+from baton.actors.train.parallel.collectives import all_reduce, first_failure, refusing_together
+from baton.actors.train.plan import StepPlan
 from baton.actors.train.policy import TokenOutputs
 from baton.algorithms import losses
-from baton.algorithms.parts import Algorithm
+from baton.algorithms.parts import Algorithm, Part
+from baton.errors import StepRefused, one_line
 from baton.types import Metrics
 
 
-@dataclass
 class Objective:
-    """Each tensor has an entry for every sampled token of the rank's share."""
+    """The loss of one step, a micro-batch at a time. Each tensor has an entry for every token of the RankBatch."""
 
-    algorithm: Algorithm
-    kl_coef: float
-    weights: Tensor  # from the normaliser
-    advantages: Tensor
-    sampler_logprobs: Tensor
-    fresh: Tensor  # sampled by the very weights that are being trained
-    old_logprobs: Tensor
-    reference_logprobs: Tensor | None
+    def __init__(
+        self,
+        algorithm: Algorithm,
+        plan: StepPlan,
+        batch: RankBatch,
+        estimates: Estimates,
+        advantages: Advantages,
+        step: int,
+    ) -> None:
+        self._algorithm = algorithm
+        self._plan = plan
+        self._batch = batch
+        self._estimates = estimates
+        self._weights = batch.tensor(batch.per_token(plan.weights))
+        self._advantages = batch.tensor(advantages.by_token)
+        self._on_policy = batch.sampled & (batch.versions == step - 1)  # sampled by the weights that are being trained
+        self._correction_cap = algorithm.settings.max_correction if plan.loss.is_policy_gradient else None
+        self._columns = {name: batch.tensor(batch.per_token(entries)) for name, entries in plan.columns.items()}
+        for name in ("reference_logprobs", "teacher_logprobs"):
+            if name in plan.loss.asks_for:
+                self._columns[name] = getattr(estimates, name)
+        self._sums: dict[str, Tensor] = defaultdict(lambda: self._weights.new_zeros(()))
+        self._failure: str | None = None
 
-    def __post_init__(self) -> None:
-        self._tally: dict[str, Tensor] = defaultdict(lambda: self.weights.new_zeros(()))
+    def loss(self, microbatch: Microbatch, first_update: bool, outputs: TokenOutputs) -> Tensor:
+        """A micro-batch's term of the loss.
 
-    def loss(self, piece: Microbatch, moved: bool, scores: TokenOutputs) -> Tensor:
-        """A micro-batch's term of the loss. Until the weights have `moved`, its log-probs are the old ones too."""
-        algorithm, settings, at, logprobs = self.algorithm, self.algorithm.settings, piece.at, scores.logprobs
-        if not len(at):
-            return logprobs.sum() * 0
-        if not moved:
-            self.old_logprobs[at] = logprobs.detach()
-        old = self.old_logprobs[at]
-        given = {"old_logprobs": old, "advantages": self.advantages[at], "sequences": piece.sequences}
-        loss = algorithm.loss(logprobs=logprobs, **given)
-        if settings.max_correction is not None:
-            loss = loss * self._correction(at)
-        if self.reference_logprobs is not None and self.kl_coef and settings.kl_in == "loss":
-            loss = loss + self.kl_coef * algorithm.kl(logprobs=logprobs, reference_logprobs=self.reference_logprobs[at])
-        if scores.entropy is not None:
-            loss = loss - settings.entropy_coef * scores.entropy
-        total = (loss * self.weights[at]).sum()
+        The other ranks wait for this one in the backward pass, so a failure of the user's function is not raised here.
+        It makes the term 0, and `failure` reports it once the passes are over.
+        """
+        if len(microbatch.tokens) and self._failure is None:
+            try:
+                return self._loss(microbatch, first_update, outputs)
+            except StepRefused as error:
+                self._failure = str(error)
+        return outputs.logprobs.sum() * 0
 
-        self._tally["loss"] += total.detach()
-        self._tally["tokens"] += len(at)
-        if moved:
-            self._tally["step_kl"] += losses.k3(old, logprobs.detach()).sum()
-            probe = logprobs.detach().requires_grad_()
-            (slope,) = torch.autograd.grad(algorithm.loss(logprobs=probe, **given).sum(), probe)
-            self._tally["clipped"] += ((slope == 0) & (given["advantages"] != 0)).sum()
+    def failure(self) -> str | None:
+        """Collective. What went wrong in the user's function on any rank."""
+        return first_failure(self._failure, self._weights.device)
+
+    def _loss(self, microbatch: Microbatch, first_update: bool, outputs: TokenOutputs) -> Tensor:
+        settings = self._algorithm.settings
+        tokens = microbatch.tokens
+        old_logprobs = self._estimates.old_logprobs
+        if first_update:
+            old_logprobs[tokens] = outputs.logprobs.detach()
+        advantages = self._advantages[tokens]
+        if self._plan.credit.teacher_coef:
+            advantages = advantages + self.teacher_advantages(tokens)
+
+        loss, slope = _differentiate(
+            self._plan.loss,
+            outputs.logprobs,
+            old_logprobs=old_logprobs[tokens],
+            advantages=advantages,
+            sequences=microbatch.sequences,
+            **{name: column[tokens] for name, column in self._columns.items()},
+        )
+        if self._correction_cap is not None:
+            loss = loss * self._importance_weights(tokens, self._correction_cap)
+        if self._plan.kl_coef and settings.kl_in == "loss":
+            assert self._estimates.reference_logprobs is not None
+            reference_logprobs = self._estimates.reference_logprobs[tokens]
+            kl, _ = _differentiate(self._algorithm.kl, outputs.logprobs, reference_logprobs=reference_logprobs)
+            loss = loss + self._plan.kl_coef * kl
+        if outputs.entropy is not None:
+            loss = loss - settings.entropy_coef * outputs.entropy
+        total = (loss * self._weights[tokens]).sum()
+
+        self._sums["loss"] += total.detach()
+        self._sums["tokens"] += len(tokens)
+        if not first_update:
+            self._sums["step_kl"] += losses.k3(old_logprobs[tokens], outputs.logprobs.detach()).sum()
+            self._sums["clipped"] += ((slope == 0) & (advantages != 0)).sum()
         return total
 
-    def take_tally(self) -> Metrics:
-        """Collective. For the update that has just been made."""
-        sums = [self._tally.pop(name, self.weights.new_zeros(())) for name in ("loss", "tokens", "step_kl", "clipped")]
+    def teacher_advantages(self, tokens: Tensor | slice = slice(None)) -> Tensor:
+        """Distillation's term of the advantage: minus `teacher_coef` times the per-token reverse KL to the teacher."""
+        assert self._estimates.teacher_logprobs is not None
+        reverse_kl = self._estimates.old_logprobs[tokens] - self._estimates.teacher_logprobs[tokens]
+        return -self._plan.credit.teacher_coef * reverse_kl
+
+    def take_update_metrics(self) -> Metrics:
+        """Collective. Describes the passes since the last call."""
+        sums = [self._sums.pop(name, self._weights.new_zeros(())) for name in ("loss", "tokens", "step_kl", "clipped")]
         loss, tokens, step_kl, clipped = all_reduce(torch.stack(sums)).tolist()
         return {"loss": loss, "step_kl": step_kl / max(tokens, 1), "clipped": clipped / max(tokens, 1)}
 
-    def comparison(self) -> Metrics:
-        """Collective. How the weights from before the step stand to the sampler and to the reference."""
-        old, cap = self.old_logprobs, self.algorithm.settings.max_correction
-        error = (old - self.sampler_logprobs).abs()
-        metrics = {"entropy": _mean(-old)}
-        for prefix, chosen in (("", self.fresh), ("stale_", ~self.fresh)):
+    def divergence_metrics(self) -> Metrics:
+        """Collective. How far the weights from before the step are from the sampler, the reference and the teacher."""
+        estimates = self._estimates
+        old_logprobs = estimates.old_logprobs
+        metrics = {"correction/clipped": 0.0}
+        if all_reduce(self._batch.sampled.sum()):
+            metrics["entropy"] = _mean(-old_logprobs[self._batch.sampled])
+        if (cap := self._correction_cap) is not None:
+            metrics["correction/clipped"] = _mean(self._importance_weights(self._batch.sampled, cap) >= cap)
+        if estimates.reference_logprobs is not None:
+            with refusing_together(old_logprobs.device):
+                kl = self._algorithm.kl(logprobs=old_logprobs, reference_logprobs=estimates.reference_logprobs)
+            metrics["kl"] = _mean(kl)
+        if estimates.teacher_logprobs is not None:
+            metrics["teacher_kl"] = _mean(old_logprobs - estimates.teacher_logprobs)
+        return metrics
+
+    def sampler_error_metrics(self, logprobs: Tensor, compared: Tensor) -> Metrics:
+        """Collective. The gap between the trainer's `logprobs` and the sampler's, on the tokens marked `compared`."""
+        error = (logprobs - self._batch.sampler_logprobs).abs()
+        metrics = {}
+        for prefix, chosen in (("", compared & self._on_policy), ("stale_", compared & ~self._on_policy)):
             largest = torch.cat([error[chosen], error.new_zeros(1)]).max()
             metrics[f"logprob_error/{prefix}max"] = all_reduce(largest, "MAX").item()
             metrics[f"logprob_error/{prefix}mean"] = _mean(error[chosen])
-        metrics["correction/clipped"] = 0.0 if cap is None else _mean(self._correction(slice(None)) >= cap)
-        if self.reference_logprobs is not None:
-            metrics["kl"] = _mean(self.algorithm.kl(logprobs=old, reference_logprobs=self.reference_logprobs))
         return metrics
 
-    def _correction(self, at: Tensor | slice) -> Tensor:
-        cap = self.algorithm.settings.max_correction
-        return losses.sampler_correction(self.old_logprobs[at], self.sampler_logprobs[at], self.fresh[at], cap)
+    def _importance_weights(self, tokens: Tensor, cap: float) -> Tensor:
+        """A token that was given, and not sampled, has weight 1."""
+        weights = losses.importance_weights(
+            self._estimates.old_logprobs[tokens], self._batch.sampler_logprobs[tokens], self._on_policy[tokens], cap
+        )
+        return weights.where(self._batch.sampled[tokens], 1.0)
+
+
+def _differentiate(part: Part, logprobs: Tensor, **inputs: Tensor) -> tuple[Tensor, Tensor]:
+    """`part`'s result and its gradient with respect to `logprobs`.
+
+    Taking the gradient here finds a function that cannot be differentiated before the real backward pass does. It is
+    taken on a copy, because a gradient that reached the model's output would set off FSDP's hooks.
+    """
+    logprobs = logprobs.clone()
+    result = part(logprobs=logprobs, **inputs)
+    if not isinstance(result, Tensor) or not result.requires_grad:
+        raise StepRefused(
+            f"{part.key} returned a result with no gradient. Compute it from `logprobs` with torch's operations, "
+            "and without detaching it."
+        )
+    try:
+        (slope,) = torch.autograd.grad(result.sum(), logprobs, retain_graph=True)
+    except Exception as error:
+        raise StepRefused(f"{part.key} cannot be differentiated. {one_line(error)}") from None
+    return result, slope
 
 
 def _mean(values: Tensor) -> float:
+    """Collective. The mean over all ranks, or 0 if there are no values."""
     values = values.double()
     total, count = all_reduce(torch.stack([values.sum(), values.new_tensor(len(values))])).tolist()
     return total / max(count, 1)

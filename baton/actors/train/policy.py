@@ -1,8 +1,9 @@
-"""A causal model as a function from a pack to the log-probs of its sampled tokens."""
+"""A causal model as a function from a pack to the log-probs of its trained tokens."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,25 +21,39 @@ LOGITS_PER_CHUNK = 1 << 26  # on a GPU, four times as many
 
 
 class TokenOutputs(NamedTuple):
-    """For each sampled token of a pack, in float32 and at the sampling temperature."""
+    """For each trained token of a pack, in float32 and at the policy's temperature."""
 
     logprobs: Tensor  # from a value model, the values
     entropy: Tensor | None = None
 
 
 class Policy(torch.nn.Module):
-    """If `takes_trees` is false, each pack must hold a single sequence."""
+    """Wraps a transformers model for the trainer. Unless it `supports_packing`, a pack must hold one sequence."""
 
     def __init__(self, model: Any, temperature: float) -> None:
         super().__init__()
-        self.model, self._temperature = model, temperature
+        self.model = model
+        self._temperature = temperature
         self._after_head: Callable[[Tensor], Tensor] | None = None
-        self.takes_trees = self.with_entropy = self._gives_values = False
+        self._gives_values = False
+        self.supports_packing = False
+        self.with_entropy = False
+
+    @contextmanager
+    def at_temperature(self, temperature: float) -> Iterator[None]:
+        """The block must include any backward pass, which computes logits again."""
+        previous = self._temperature
+        self._temperature = temperature
+        try:
+            yield
+        finally:
+            self._temperature = previous
 
     @torch.no_grad()
     def probe(self) -> Policy:
         """Turns on each fast path that gives this model's own results."""
-        model, tokens = self.model, probe_tokens(self.model, 14)
+        model = self.model
+        tokens = probe_tokens(model, 14)
         branches = np.array([tokens[:9], tokens[:4] + tokens[9:]])
         sequences = [TokenSequence(ids, np.arange(9) > 1, np.zeros(9), np.zeros(9)) for ids in branches]
         (pack,) = pack_sequences(sequences, budget=100)
@@ -50,8 +65,8 @@ class Policy(torch.nn.Module):
         except (ValueError, RuntimeError, NotImplementedError):  # its kernels need a GPU, which it is not on yet
             return self
         expected = logits.log_softmax(-1).gather(2, ids[:, 2:, None]).flatten() * self._temperature
-        self.takes_trees = True
-        self.takes_trees = use_packed_attention(
+        self.supports_packing = True
+        self.supports_packing = use_packed_attention(
             model, lambda: agrees(self(pack).logprobs * self._temperature, expected, model.dtype)
         )
         return self
@@ -62,7 +77,8 @@ class Policy(torch.nn.Module):
         for parameter in head.parameters():
             torch.nn.init.zeros_(parameter)
         self.model.set_output_embeddings(head)
-        self._after_head, self._gives_values = lambda values: values, True
+        self._after_head = lambda values: values
+        self._gives_values = True
         return self
 
     def forward(self, pack: Pack) -> TokenOutputs:
@@ -77,7 +93,8 @@ class Policy(torch.nn.Module):
         size = max(1, LOGITS_PER_CHUNK * (4 if states.is_cuda else 1) // vocabulary)
         parts, order = [], []
         for i, chunk in enumerate(states.split(size)):
-            order.append(tokens := np.flatnonzero(row_of_token // size == i))
+            tokens = np.flatnonzero(row_of_token // size == i)
+            order.append(tokens)
             picks = torch.as_tensor(np.stack([row_of_token[tokens] % size, pack.targets[tokens]]), device=device)
             if (i + 1) * size < len(rows):
                 parts.append(checkpoint(self._pick, chunk, picks, use_reentrant=False))
@@ -92,7 +109,7 @@ class Policy(torch.nn.Module):
         )
 
         def run() -> Tensor:
-            if self.takes_trees:
+            if self.supports_packing:
                 return run_packed(self.model, ids, positions, TreeAttention(positions, ends))
             return self.model(ids[None], use_cache=False).logits[0]
 

@@ -20,7 +20,8 @@ import torch.distributed as dist
 
 from baton.actors.train.backends.composer_parts import build_parts, fsdp_settings, import_composer
 from baton.actors.train.backends.interface import Backend, PackAndLoss, filler_microbatch, learning_rate
-from baton.actors.train.parallel.sharding import layers, world_size
+from baton.actors.train.parallel.collectives import world_size
+from baton.actors.train.parallel.sharding import layers
 from baton.actors.train.policy import Policy, TokenOutputs
 from baton.config.schema import Config
 from baton.types import Metrics

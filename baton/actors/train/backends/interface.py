@@ -14,7 +14,8 @@ from torch import Tensor
 
 from baton.actors.train import lora
 from baton.actors.train.batching.packing import Pack, filler_pack
-from baton.actors.train.parallel.sharding import all_reduce, load_policy, local, reshard, whole
+from baton.actors.train.parallel.collectives import all_reduce
+from baton.actors.train.parallel.sharding import load_policy, local_shard, reshard, whole
 from baton.actors.train.policy import Policy, TokenOutputs
 from baton.actors.weights.link import NamedWeight
 from baton.config.schema import Config, TrainConfig
@@ -27,17 +28,21 @@ PackAndLoss = tuple[Pack, Callable[[TokenOutputs], Tensor]]
 
 def filler_microbatch() -> PackAndLoss:
     """For a rank that has run out of work, since sharded ranks must all make the same number of passes."""
-    return filler_pack(), lambda scores: scores.logprobs.sum() * 0
+    return filler_pack(), lambda outputs: outputs.logprobs.sum() * 0
 
 
 class Backend(ABC):
-    """Every method is collective: all ranks call it, in the same order."""
+    """Holds one rank's shard of the policy and its optimizer, and makes the updates that the Learner asks for.
+
+    Every method is collective: all ranks call it, in the same order.
+    """
 
     policy: Policy
     optimizer: torch.optim.Optimizer
 
     def __init__(self, config: Config, device: torch.device) -> None:
-        self.config, self.device = config, device
+        self.config = config
+        self.device = device
         self.dtype = compute_dtype(config.model.dtype, device)
         self.before_pass: Callable[[], None] = lambda: None  # may raise, on all ranks at once, to give up the update
         self.gather: Callable[[Tensor, torch.dtype], Tensor] = whole  # an export may read from a checkpoint instead
@@ -49,7 +54,8 @@ class Backend(ABC):
         """One optimizer step, the `number`-th of its batch. Every rank has the same number of micro-batches.
 
         It is skipped if `accept`, called after the passes, says no, or if the gradient is not finite. Returns at least
-        `lr` and `grad_norm`, which is from before clipping.
+        `lr` and `grad_norm`, which is from before clipping. If `before_pass` raises, the gradient so far is dropped
+        and the backend stays usable.
         """
 
     def precision(self) -> AbstractContextManager[Any]:
@@ -106,14 +112,16 @@ class Backend(ABC):
 
     def weights_are_finite(self) -> bool:
         """A sum is not finite if any of its terms is not, and takes one pass with no copy."""
-        shards = [local(parameter.detach()) for parameter in self.trained().values()]
+        shards = [local_shard(parameter.detach()) for parameter in self.trained().values()]
         return math.isfinite(all_reduce(torch.stack([shard.sum() for shard in shards]).double().sum()))
 
     def make_optimizer(self) -> torch.optim.Optimizer:
-        train, parameters = self.config.train, list(self.trained().values())
+        train = self.config.train
+        parameters = list(self.trained().values())
         if train.optimizer == "sgd":  # its fused form does not take sharded tensors
             return torch.optim.SGD(parameters, train.lr, weight_decay=train.weight_decay)
-        return torch.optim.AdamW(parameters, train.lr, weight_decay=train.weight_decay, fused=True)
+        beta1, beta2 = train.betas
+        return torch.optim.AdamW(parameters, train.lr, (beta1, beta2), train.eps, train.weight_decay, fused=True)
 
     def set_learning_rate(self, rate: float) -> None:
         for group in self.optimizer.param_groups:
@@ -121,15 +129,17 @@ class Backend(ABC):
 
     def clip_gradients(self) -> float:
         """Returns the norm from before clipping. A parameter with no gradient gets zeros, as it would if sharded."""
-        gradients, sharded = [], False
+        gradients = []
+        sharded = False
         for parameter in self.trained().values():
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
-            gradients.append(local(parameter.grad))
+            gradients.append(local_shard(parameter.grad))
             sharded = sharded or gradients[-1] is not parameter.grad
         # On CPUs, torch's own norm of a large float32 tensor is off by 0.2%; a dot product is much closer.
         squares = torch.stack([gradient.flatten() @ gradient.flatten() for gradient in gradients]).double().sum()
-        norm, limit = math.sqrt(all_reduce(squares) if sharded else squares), self.config.train.max_grad_norm
+        norm = math.sqrt(all_reduce(squares) if sharded else squares)
+        limit = self.config.train.max_grad_norm
         if limit is not None and limit < norm < math.inf:
             torch._foreach_mul_(gradients, limit / (norm + 1e-6))
         return norm
@@ -148,7 +158,8 @@ def open_backend(config: Config, device: torch.device) -> Backend:
 
 
 def learning_rate(train: TrainConfig, step: int) -> float:
-    """For steps from 1. The decay is such that the last step still learns."""
+    """For steps from 1. The decay is such that the last step still learns, and any later step has the last's rate."""
+    step = min(step, train.steps)
     if step <= train.warmup_steps:
         return train.lr * step / train.warmup_steps
     done = (step - 1 - train.warmup_steps) / (train.steps - train.warmup_steps)

@@ -8,7 +8,8 @@ from collections.abc import Callable, Sequence
 import torch
 
 from baton.actors.train.backends.interface import Backend, PackAndLoss, learning_rate
-from baton.actors.train.parallel.sharding import place, world_size
+from baton.actors.train.parallel.collectives import world_size
+from baton.actors.train.parallel.sharding import shard
 from baton.actors.train.policy import Policy
 from baton.config.schema import Config
 from baton.types import Metrics
@@ -17,18 +18,21 @@ from baton.types import Metrics
 class TorchBackend(Backend):
     def __init__(self, config: Config, device: torch.device, policy: Policy) -> None:
         super().__init__(config, device)
-        self.policy = place(policy, device, self.dtype)
+        self.policy = shard(policy, device, self.dtype)
         self.optimizer = self.make_optimizer()
 
     def update(
         self, microbatches: Sequence[PackAndLoss], step: int, number: int, accept: Callable[[], bool]
     ) -> Metrics:
-        for pack, loss in microbatches:
-            self.before_pass()
-            (loss(self.policy(pack)) * world_size()).backward()  # FSDP averages over ranks, and the loss is a sum
-        norm, rate = self.clip_gradients(), learning_rate(self.config.train, step)
-        if accept() and math.isfinite(norm):
-            self.set_learning_rate(rate)
-            self.optimizer.step()
-        self.optimizer.zero_grad()
+        rate = learning_rate(self.config.train, step)
+        try:
+            for pack, loss in microbatches:
+                self.before_pass()
+                (loss(self.policy(pack)) * world_size()).backward()  # FSDP averages over ranks, and the loss is a sum
+            norm = self.clip_gradients()
+            if accept() and math.isfinite(norm):
+                self.set_learning_rate(rate)
+                self.optimizer.step()
+        finally:
+            self.optimizer.zero_grad()
         return {"grad_norm": norm, "lr": rate}

@@ -16,16 +16,18 @@ from baton.types import TokenSequence
 
 @dataclass
 class Pack:
+    """Several sequences as one prefix tree, with no padding."""
+
     ids: np.ndarray  # [tokens]
     positions: np.ndarray  # [tokens]
     ends: np.ndarray  # [tokens]
-    sources: np.ndarray  # [sampled]: the token whose logits predict each sampled token
-    targets: np.ndarray  # [sampled]: the sampled ids, member after member
+    sources: np.ndarray  # [trained]: the token whose logits predict each trained token
+    targets: np.ndarray  # [trained]: the trained ids, member after member
     members: list[int]  # the sequences in this pack, as indices into the caller's list
 
 
 def pack_sequences(sequences: Sequence[TokenSequence], budget: int) -> list[Pack]:
-    """Packs of at most `budget` distinct tokens. A longer sequence has one to itself, and so has every one at 0."""
+    """Packs of at most `budget` distinct tokens. A longer sequence gets a pack to itself."""
     sampled = {i: at for i, sequence in enumerate(sequences) if len(at := np.flatnonzero(sequence.loss_mask))}
     inputs = {i: sequences[i].token_ids[: at[-1]].astype(np.int64) for i, at in sampled.items()}
     order = sorted(inputs, key=lambda i: inputs[i].tobytes())  # neighbours in this order share the most
@@ -36,11 +38,15 @@ def pack_sequences(sequences: Sequence[TokenSequence], budget: int) -> list[Pack
     def build(plan: list[tuple[int, int]]) -> Pack:
         total = sum(len(inputs[i]) - shared for i, shared in plan)
         ids, positions, ends = (np.full(total, total) for _ in range(3))
-        path, used, sources = np.zeros(0, np.int64), 0, []
+        path = np.zeros(0, np.int64)  # where the tokens of the latest sequence are in the pack
+        used = 0
+        sources = []
         for i, shared in plan:
             ends[path[shared:]] = used
-            new = np.arange(used, used := used + len(inputs[i]) - shared)
-            ids[new], positions[new] = inputs[i][shared:], np.arange(shared, len(inputs[i]))
+            new = used + np.arange(len(inputs[i]) - shared)
+            used += len(new)
+            ids[new] = inputs[i][shared:]
+            positions[new] = np.arange(shared, len(inputs[i]))
             path = np.concatenate([path[:shared], new])
             sources.append(path[sampled[i] - 1])
         targets = np.concatenate([sequences[i].token_ids[sampled[i]] for i, _ in plan]).astype(np.int64)
@@ -56,7 +62,8 @@ def _cuts(lengths: list[int], shares: list[int], budget: int) -> list[int]:
     """
     distinct = np.cumsum([0, *(length - shared for length, shared in zip(lengths, shares))])
     before = distinct[:-1] - shares[: len(lengths)]  # sequences i up to j have distinct[j] - before[i] tokens
-    costs, starts = np.zeros(len(distinct)), [0]  # of the best packing of the first n, and where its last pack starts
+    costs = np.zeros(len(distinct))  # of the best packing of the first n sequences
+    starts = [0]  # where the last pack of that packing starts
     for stop in range(1, len(distinct)):
         first = min(int(np.searchsorted(before, distinct[stop] - budget)), stop - 1)
         options = costs[first:stop] + distinct[stop] - before[first:stop] + budget / 4
@@ -69,12 +76,13 @@ def _cuts(lengths: list[int], shares: list[int], budget: int) -> list[int]:
 
 
 def filler_pack() -> Pack:
+    """One token, for a rank that has no work left but must take part in a pass."""
     zero = np.zeros(1, np.int64)
     return Pack(zero, zero, zero + 1, zero, zero, members=[])
 
 
-def balanced_shares(costs: Sequence[int], count: int) -> np.ndarray:
-    """Each item's share. Shares are consecutive, which keeps groups together, and near equal in cost."""
+def assign_ranks(costs: Sequence[int], count: int) -> np.ndarray:
+    """Each item's rank. A rank gets consecutive items, which keeps groups together, of about equal total cost."""
     sizes = np.asarray(costs, dtype=np.float64)
     middles = np.cumsum(sizes) - sizes / 2
     return np.minimum(middles * count // max(sizes.sum(), 1), count - 1).astype(np.int64)

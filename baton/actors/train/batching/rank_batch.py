@@ -1,65 +1,87 @@
-"""One rank's share of a batch: its sampled tokens in one flat order, and the packs that they are trained in."""
+"""One rank's part of a batch: its trained tokens in one flat order, and the micro-batches that hold them."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from baton.actors.train.batching.packing import Pack, balanced_shares, filler_pack, pack_sequences
-from baton.actors.train.parallel.sharding import all_reduce, world_size
-from baton.types import Episode, TokenSequence, Transcript
+from baton.actors.train.batching.packing import Pack, assign_ranks, filler_pack, pack_sequences
+from baton.actors.train.parallel.collectives import all_reduce, rank, world_size
+from baton.types import NOT_SAMPLED, Episode, TokenSequence, Transcript
 
-Fetch = Callable[[list[int]], list[Transcript]]  # the transcripts of the episodes at these places in the batch
+Fetch = Callable[[list[int]], list[Transcript]]  # returns the transcripts of the episodes at these indices of the batch
 
 
 @dataclass
 class Microbatch:
-    """A micro-batch. One with no tokens only keeps this rank's passes level with the other ranks'."""
+    """What goes through the model in one pass. Sharded ranks must make equally many passes, so some are empty."""
 
     pack: Pack
-    at: Tensor  # [sampled]: where its sampled tokens lie in the share
-    sequences: Tensor  # [sampled]: which of the pack's sequences each belongs to
+    tokens: Tensor  # [trained]: the index of each of its trained tokens in the RankBatch's arrays
+    sequences: Tensor  # [trained]: which of the pack's sequences each belongs to
 
 
 class RankBatch:
-    """Every array is [sampled tokens], episode after episode and in the order in which they were sampled."""
+    """The episodes that this rank computes. Its per-token arrays list their trained tokens, episode after episode."""
 
     def __init__(
         self, episodes: Sequence[Episode], minibatches: list[list[int]], fetch: Fetch, budget: int, device: torch.device
     ) -> None:
-        """`minibatches` lists the episodes of each update, for all ranks. With a `budget` of 0 nothing is packed."""
+        """Collective. `minibatches` lists each update's episodes for all ranks. A `budget` of 0 turns packing off."""
         self._device = device
-        mine = [_own(episodes, chosen, bool(budget)) for chosen in minibatches]
-        self.places = [place for chosen in mine for place in chosen]  # of its episodes, in the batch
-        transcripts = dict(zip(self.places, fetch(self.places)))
-        self.lengths = np.array([episodes[place].sampled_tokens for place in self.places], np.int64)
+        self._all_lengths = np.array([episode.sampled_tokens for episode in episodes], np.int64)
+        mine = [_on_this_rank(episodes, chosen, packed=bool(budget)) for chosen in minibatches]
+        self.indices = [index for chosen in mine for index in chosen]  # of its episodes, in the whole batch
+        self.lengths = self._all_lengths[self.indices]
+        transcripts = dict(zip(self.indices, fetch(self.indices)))
         self.minibatches: list[list[Microbatch]] = []
         self._sequences: list[TokenSequence] = []
         self._starts = [0]
         for chosen in mine:
-            self.minibatches.append(self._pack([s for place in chosen for s in transcripts[place].sequences], budget))
-        self.sampler_logprobs, self.versions = self._column("logprobs").float(), self._column("versions")
-        self.packed = sum(len(piece.pack.ids) for pieces in self.minibatches for piece in pieces if len(piece.at))
-        self.unpacked = sum(len(sequence.token_ids) for sequence in self._sequences)
+            sequences = [sequence for index in chosen for sequence in transcripts[index].sequences]
+            self.minibatches.append(self._pack(sequences, budget))
+        self.sampler_logprobs = self._column("logprobs").float()
+        self.versions = self._column("versions")
+        self.sampled = self.versions != NOT_SAMPLED
+        self.packed_tokens = sum(len(each.pack.ids) for each in self.microbatches() if len(each.tokens))
+        self.unpacked_tokens = sum(len(sequence.token_ids) for sequence in self._sequences)
 
-    def spread(self, by_episode: np.ndarray) -> np.ndarray:
-        """From a value for each episode of the batch, its value for each token of the share."""
-        return np.repeat(by_episode[self.places], self.lengths)
+    def microbatches(self, first_minibatch: int = 0) -> list[Microbatch]:
+        return [microbatch for minibatch in self.minibatches[first_minibatch:] for microbatch in minibatch]
+
+    def per_token(self, by_episode: np.ndarray | Sequence[Any]) -> np.ndarray:
+        """This rank's per-token array, from a number or an array for each episode of the whole batch."""
+        if isinstance(by_episode, np.ndarray):
+            return np.repeat(by_episode[self.indices], self.lengths)
+        parts = (np.broadcast_to(by_episode[index], length) for index, length in zip(self.indices, self.lengths))
+        return np.concatenate([[], *parts])
 
     def split(self, by_token: np.ndarray) -> list[np.ndarray]:
-        """A view for each of `places`."""
+        """A view for each of this rank's episodes."""
         return np.split(by_token, np.cumsum(self.lengths))[:-1]
 
-    def sums(self, by_token: np.ndarray, count: int) -> np.ndarray:
-        """Collective. The sum over the tokens of each of the batch's `count` episodes, whichever rank has it."""
-        totals = np.zeros(count)
-        totals[self.places] = [part.sum() for part in self.split(by_token)]
+    def episode_sums(self, by_token: np.ndarray) -> np.ndarray:
+        """Collective. The sum over the tokens of each episode of the whole batch, or 0 if no rank has the episode."""
+        totals = np.zeros(len(self._all_lengths))
+        totals[self.indices] = [part.sum() for part in self.split(by_token)]
         return all_reduce(torch.tensor(totals, device=self._device)).cpu().numpy()
+
+    def episode_means(self, by_token: np.ndarray) -> np.ndarray:
+        """Collective. Like `episode_sums`."""
+        return self.episode_sums(by_token) / np.maximum(self._all_lengths, 1)
+
+    def gather(self, by_token: Tensor) -> list[np.ndarray]:
+        """Collective. An array for each episode of the whole batch, whichever rank has it."""
+        everything = by_token.new_zeros(int(self._all_lengths.sum()))
+        views = everything.split(self._all_lengths.tolist())
+        for index, part in zip(self.indices, by_token.split(self.lengths.tolist())):
+            views[index].copy_(part)
+        return np.split(all_reduce(everything).cpu().numpy(), np.cumsum(self._all_lengths))[:-1]
 
     def moments(self, by_token: np.ndarray) -> tuple[float, float]:
         """Collective. The mean and the sample variance over all ranks' tokens."""
@@ -72,25 +94,26 @@ class RankBatch:
         return torch.tensor(by_token, dtype=torch.float32, device=self._device)
 
     @torch.no_grad()
-    def evaluate(self, model: Callable[[Pack], Tensor], first: int = 0) -> Tensor:
-        """Collective. `model`'s result for each token, and 0 in the mini-batches before `first`."""
+    def evaluate(self, model: Callable[[Pack], Tensor], microbatches: Iterable[Microbatch] | None = None) -> Tensor:
+        """Collective. `model`'s result for each token. If only some `microbatches` are given, the rest are 0."""
         found = torch.zeros_like(self.sampler_logprobs)
-        for piece in (piece for pieces in self.minibatches[first:] for piece in pieces):
-            found[piece.at] = model(piece.pack)[: len(piece.at)]
+        for microbatch in self.microbatches() if microbatches is None else microbatches:
+            found[microbatch.tokens] = model(microbatch.pack)[: len(microbatch.tokens)]
         return found
 
     def _pack(self, sequences: list[TokenSequence], budget: int) -> list[Microbatch]:
-        first, counts = len(self._sequences), [np.count_nonzero(sequence.loss_mask) for sequence in sequences]
+        first = len(self._sequences)
+        counts = [np.count_nonzero(sequence.loss_mask) for sequence in sequences]
         self._sequences += sequences
         self._starts += (self._starts[-1] + np.cumsum(counts, dtype=np.int64)).tolist()
         packs = pack_sequences(sequences, budget)
         most = int(all_reduce(torch.tensor(len(packs), device=self._device), "MAX"))
-        pieces = []
+        microbatches = []
         for pack in packs + [filler_pack()] * (most - len(packs)):
-            at = [np.arange(*self._starts[first + member : first + member + 2]) for member in pack.members]
-            owners = np.repeat(np.arange(len(at)), list(map(len, at)))
-            pieces.append(Microbatch(pack, self._joined(at).long(), self._joined([owners]).long()))
-        return pieces
+            tokens = [np.arange(*self._starts[first + member : first + member + 2]) for member in pack.members]
+            owners = np.repeat(np.arange(len(tokens)), list(map(len, tokens)))
+            microbatches.append(Microbatch(pack, self._joined(tokens).long(), self._joined([owners]).long()))
+        return microbatches
 
     def _column(self, name: str) -> Tensor:
         return self._joined([getattr(sequence, name)[sequence.loss_mask > 0] for sequence in self._sequences])
@@ -99,11 +122,14 @@ class RankBatch:
         return torch.tensor(np.concatenate(parts) if parts else [], device=self._device)
 
 
-def _own(episodes: Sequence[Episode], chosen: list[int], packed: bool) -> list[int]:
-    """This rank's part of the chosen episodes, with about as many distinct tokens as any other's."""
+def as_float64(tensor: Tensor) -> np.ndarray:
+    return tensor.double().cpu().numpy()
+
+
+def _on_this_rank(episodes: Sequence[Episode], chosen: list[int], packed: bool) -> list[int]:
+    """This rank's part of the chosen episodes, with about as many distinct tokens as any other rank's."""
     costs = []
     for previous, i in zip([None, *chosen], chosen):
         shares_prompt = packed and previous is not None and episodes[previous].group == episodes[i].group
         costs.append(episodes[i].total_tokens - (episodes[i].prompt_tokens if shares_prompt else 0))
-    rank = dist.get_rank() if world_size() > 1 else 0
-    return [i for i, share in zip(chosen, balanced_shares(costs, world_size())) if share == rank]
+    return [i for i, owner in zip(chosen, assign_ranks(costs, world_size())) if owner == rank()]

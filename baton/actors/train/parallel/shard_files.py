@@ -19,28 +19,30 @@ from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, TensorPr
 from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
+from baton.actors.train.parallel.collectives import rank
 from baton.errors import DamagedCheckpoint, StorageError, one_line
 from baton.support.storage import durable_file, make_folder, with_retries
 
 INDEX = "tensors.json"
 
 
-def save_tensors(tensors: dict[str, torch.Tensor], folder: str, beat: Callable[[], None]) -> str | None:
+def save_tensors(tensors: dict[str, torch.Tensor], folder: str, heartbeat: Callable[[], None]) -> str | None:
     """Collective. Returns what went wrong, on every rank, if any rank failed."""
-    failures = _run(dcp.save, tensors, storage_writer=_Writer(folder, beat))
+    failures = _run(dcp.save, tensors, storage_writer=_Writer(folder, heartbeat))
     return str(failures[0]) if failures else None
 
 
-def load_tensors(tensors: dict[str, torch.Tensor], folder: str, beat: Callable[[], None]) -> str | None:
+def load_tensors(tensors: dict[str, torch.Tensor], folder: str, heartbeat: Callable[[], None]) -> None:
     """Fills in `tensors`, however they were sharded when saved. Collective.
 
-    Returns what is wrong with the checkpoint, if anything. Raises StorageError if it could not be read.
+    Raises StorageError if the checkpoint could not be read, and DamagedCheckpoint if what was read is wrong.
     """
-    failures = _run(dcp.load, tensors, storage_reader=_Reader(folder, beat))
+    failures = _run(dcp.load, tensors, storage_reader=_Reader(folder, heartbeat))
     for failure in failures:
         if not isinstance(failure, DamagedCheckpoint):
             raise StorageError(one_line(failure))
-    return str(failures[0]) if failures else None
+    if failures:
+        raise DamagedCheckpoint(str(failures[0]))
 
 
 def _run(action: Callable[..., Any], tensors: dict[str, torch.Tensor], **storage: Any) -> list[BaseException]:
@@ -60,9 +62,9 @@ def _done(value: Any) -> Future[Any]:
 class _Folder:
     """What the reader and the writer have in common, which is mostly the hooks that they do not need."""
 
-    def __init__(self, folder: str, beat: Callable[[], None]) -> None:
+    def __init__(self, folder: str, heartbeat: Callable[[], None]) -> None:
         self._fs, self._path = fsspec.url_to_fs(folder)
-        self._beat = beat
+        self._heartbeat = heartbeat
 
     def reset(self, checkpoint_id: Any = None) -> None:
         pass
@@ -83,7 +85,9 @@ class _Writer(_Folder, dcp.StorageWriter):
         make_folder(self._fs, self._path)
 
     def write_data(self, plan: Any, planner: Any) -> Future[Any]:
-        name, results, start = f"rank-{dist.get_rank() if dist.is_initialized() else 0}.bin", [], 0
+        name = f"rank-{rank()}.bin"
+        results = []
+        start = 0
         with durable_file(self._fs, f"{self._path}/{name}") as file:
             for item in plan.items:
                 tensor = planner.resolve_data(item).detach().cpu().contiguous()
@@ -92,7 +96,7 @@ class _Writer(_Folder, dcp.StorageWriter):
                 chunk = {"offsets": list(item.tensor_data.chunk.offsets), "shape": list(tensor.shape), "file": name}
                 results.append(WriteResult(item.index, len(data), chunk | {"start": start, "crc32": zlib.crc32(data)}))
                 start += len(data)
-                self._beat()
+                self._heartbeat()
         return _done(results)
 
     def finish(self, metadata: Any, results: list[list[WriteResult]]) -> None:
@@ -145,5 +149,5 @@ class _Reader(_Folder, dcp.StorageReader):
             part = tuple(slice(start, start + length) for start, length in zip(item.storage_offsets, item.lengths))
             target = planner.resolve_tensor(item).detach()
             planner.commit_tensor(item, target.copy_(tensor[part]))
-            self._beat()
+            self._heartbeat()
         return _done(None)

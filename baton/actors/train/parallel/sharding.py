@@ -9,21 +9,22 @@ import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint
 
 from baton.actors.train.lora import add_adapters
+from baton.actors.train.parallel.collectives import world_size
 from baton.actors.train.policy import Policy
-from baton.config.schema import Config
+from baton.config.schema import Config, ModelConfig
 from baton.models.loading import load_model
 
 
-def world_size() -> int:
-    return dist.get_world_size() if dist.is_initialized() else 1
+def load_model_as_policy(config: ModelConfig, temperature: float) -> Policy:
+    """On the CPU. With several ranks the weights stay mapped from their files, until each rank copies out its shard."""
+    return Policy(load_model(config, torch.float32 if world_size() == 1 else "auto"), temperature).probe()
 
 
 def load_policy(config: Config) -> Policy:
-    """On the CPU. With several ranks the weights stay mapped from their files, until each rank copies out its shard."""
-    model = load_model(config.model, torch.float32 if world_size() == 1 else "auto")
-    policy = Policy(model, config.rollout.temperature).probe()
+    """The model to train, on the CPU, with its adapters and activation checkpointing."""
+    policy = load_model_as_policy(config.model, config.rollout.temperature)
     if config.lora.rank:
-        add_adapters(model, layers(policy), config)
+        add_adapters(policy.model, layers(policy), config)
     if config.train.activation_checkpointing:
         for layer in layers(policy):
             layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
@@ -37,7 +38,7 @@ def layers(module: torch.nn.Module) -> list[torch.nn.Module]:
     return [layer for child in module.children() for layer in layers(child)]
 
 
-def place(policy: Policy, device: torch.device, dtype: torch.dtype) -> Policy:
+def shard(policy: Policy, device: torch.device, dtype: torch.dtype) -> Policy:
     """Gives the policy float32 master weights on `device`, and makes it compute in `dtype`."""
     if world_size() == 1 and dtype == torch.float32:
         return policy.to(device)
@@ -82,11 +83,5 @@ def whole(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return gathered[: len(tensor)]
 
 
-def local(tensor: torch.Tensor) -> torch.Tensor:
+def local_shard(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor
-
-
-def all_reduce(values: torch.Tensor, op: str = "SUM") -> torch.Tensor:
-    if world_size() > 1:
-        dist.all_reduce(values, getattr(dist.ReduceOp, op))
-    return values

@@ -1,0 +1,142 @@
+"""The models that give log-probs without a gradient: the policy, the KL reference and the teacher."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from baton.actors.train import lora
+from baton.actors.train.backends.interface import Backend
+from baton.actors.train.batching.packing import Pack
+from baton.actors.train.batching.rank_batch import Microbatch, RankBatch
+from baton.actors.train.parallel.sharding import load_model_as_policy, local_shard, shard
+from baton.actors.train.policy import Policy
+from baton.config.schema import Config, ModelConfig
+from baton.errors import StepRefused
+
+# For a padding id that the policy's embedding has and a frozen model's lacks. Its true value would be minus infinity.
+UNKNOWN_TOKEN_LOGPROB = -20.0
+
+
+class LogprobModel(ABC):
+    """Gives the log-probs of a batch's trained tokens. Every method is collective."""
+
+    def __init__(self, backend: Backend, policy: Policy) -> None:
+        self._backend = backend
+        self.policy = policy
+
+    def logprobs(
+        self, batch: RankBatch, temperature: float, microbatches: Iterable[Microbatch] | None = None
+    ) -> Tensor:
+        def one_pass(pack: Pack) -> Tensor:
+            self._backend.before_pass()
+            return self._forward(pack)
+
+        with self._weights_in_place(), self.policy.at_temperature(temperature):
+            return batch.evaluate(one_pass, microbatches)
+
+    @abstractmethod
+    def _forward(self, pack: Pack) -> Tensor: ...
+
+    @contextmanager
+    def _weights_in_place(self) -> Iterator[None]:
+        yield
+
+
+class CurrentPolicy(LogprobModel):
+    """The model that is being trained, as it is now."""
+
+    def __init__(self, backend: Backend) -> None:
+        super().__init__(backend, backend.policy)
+
+    def _forward(self, pack: Pack) -> Tensor:
+        with self._backend.precision():
+            return self.policy(pack).logprobs
+
+
+class WithoutAdapters(CurrentPolicy):
+    """The starting model of a LoRA run whose adapters were new."""
+
+    @contextmanager
+    def _weights_in_place(self) -> Iterator[None]:
+        with lora.switched_off(self.policy):
+            yield
+
+
+class WithStartingAdapters(CurrentPolicy):
+    """The starting model of a run from `lora.adapter`. It must be made before a checkpoint is loaded."""
+
+    def __init__(self, backend: Backend) -> None:
+        super().__init__(backend)
+        self._set_aside = [tensor.clone() for tensor in self._adapters()]
+
+    @contextmanager
+    def _weights_in_place(self) -> Iterator[None]:
+        self._swap()
+        try:
+            yield
+        finally:
+            self._swap()
+
+    def _swap(self) -> None:
+        for live, other in zip(self._adapters(), self._set_aside):
+            held = live.clone()
+            live.copy_(other)
+            other.copy_(held)
+
+    def _adapters(self) -> list[Tensor]:
+        return [local_shard(parameter.detach()) for parameter in self._backend.trained().values()]
+
+
+class FrozenModel(LogprobModel):
+    """A separate model, sharded like the policy. Its embedding may be padded to another size than the policy's."""
+
+    def __init__(self, backend: Backend, config: ModelConfig) -> None:
+        policy = load_model_as_policy(config, temperature=1.0).requires_grad_(False)
+        self._vocabulary = len(policy.model.get_input_embeddings().weight)
+        super().__init__(backend, shard(policy, backend.device, backend.dtype))
+
+    def _forward(self, pack: Pack) -> Tensor:
+        unknown = pack.targets >= self._vocabulary
+        ids = np.where(pack.ids < self._vocabulary, pack.ids, 0)
+        logprobs = self.policy(replace(pack, ids=ids, targets=np.where(unknown, 0, pack.targets))).logprobs
+        return logprobs.masked_fill(torch.as_tensor(unknown, device=logprobs.device), UNKNOWN_TOKEN_LOGPROB)
+
+
+class Models:
+    """The three models by name. One that the config does not call for is loaded when it is first used."""
+
+    def __init__(self, config: Config, backend: Backend) -> None:
+        self._config = config
+        self._backend = backend
+        self.policy = CurrentPolicy(backend)
+        if config.algorithm.needs_reference or config.reference.name or config.lora.rank:
+            self.get("reference")
+        if config.teacher.name:
+            self.get("teacher")
+
+    def get(self, name: str) -> LogprobModel:
+        """Collective."""
+        if name not in ("policy", "reference", "teacher"):
+            raise StepRefused(f"There is no model '{name}'. Choose 'policy', 'reference' or 'teacher'.")
+        return getattr(self, name)
+
+    @cached_property
+    def reference(self) -> LogprobModel:
+        config = self._config
+        if config.reference.name or not config.lora.rank:
+            return FrozenModel(self._backend, config.reference.like(config.model))
+        return WithStartingAdapters(self._backend) if config.lora.adapter else WithoutAdapters(self._backend)
+
+    @cached_property
+    def teacher(self) -> LogprobModel:
+        if not self._config.teacher.name:
+            raise StepRefused("The teacher's log-probs were asked for, but there is no teacher. Set teacher.name.")
+        return FrozenModel(self._backend, self._config.teacher.like(self._config.model))

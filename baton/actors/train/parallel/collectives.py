@@ -1,0 +1,52 @@
+"""Communication between the train ranks. Each function also works in a process that has no process group."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+import torch.distributed as dist
+
+from baton.errors import BatonError, StepRefused
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def all_reduce(values: torch.Tensor, op: str = "SUM") -> torch.Tensor:
+    if world_size() > 1:
+        dist.all_reduce(values, getattr(dist.ReduceOp, op))
+    return values
+
+
+def first_failure(message: str | None, device: torch.device) -> str | None:
+    """Collective. The message of the lowest rank that has one."""
+    if world_size() == 1:
+        return message
+    source = int(all_reduce(torch.tensor(world_size() if message is None else rank(), device=device), "MIN"))
+    if source == world_size():
+        return None
+    messages = [message]
+    dist.broadcast_object_list(messages, source)
+    return messages[0]
+
+
+@contextmanager
+def refusing_together(device: torch.device) -> Iterator[None]:
+    """Collective. If the block raises a BatonError on any rank, every rank raises StepRefused with its message.
+
+    The block must make no collective call, because a rank that has raised would be missing from it.
+    """
+    message = None
+    try:
+        yield
+    except BatonError as error:
+        message = str(error)
+    if (message := first_failure(message, device)) is not None:
+        raise StepRefused(message)
