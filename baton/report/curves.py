@@ -16,12 +16,13 @@ _MAX_CHARTS = 40
 # Each pattern's group, if it has one, names the line.
 _MAIN = {
     "Reward": r"(?:eval/)?reward/mean",
+    "KL to the teacher": r"(?:eval/)?teacher_kl",
+    "Loss": r"(?:eval/)?loss",
     "Episodes that failed or are not in the reward": r"episodes/(errors|unscored)",
     "Held-out pass@k": r"eval/(pass_at_\d+)/mean",
     "Scores": r"scores/(.*)",
     "Held-out scores": r"eval/scores/(.*)",
     "Tokens per turn": r"(?:eval/)?tokens/per_turn",
-    "Loss": r"loss",
     "Entropy": r"entropy",
     "KL per token": r"kl|step_kl",
     "Share of tokens clipped": r"clipped",
@@ -34,13 +35,19 @@ _MAIN = {
     "Tokens per second": r"tokens/per_second",
 }
 _LABELS = {
-    **dict.fromkeys(("reward/mean", "tokens/per_turn"), "training"),
-    **dict.fromkeys(("eval/reward/mean", "eval/tokens/per_turn"), "held-out"),
+    **dict.fromkeys(("reward/mean", "tokens/per_turn", "loss", "teacher_kl"), "training"),
+    **dict.fromkeys(("eval/reward/mean", "eval/tokens/per_turn", "eval/loss", "eval/teacher_kl"), "held-out"),
     "kl": "to the reference",
     "step_kl": "moved in the step",
 }
 _HIDDEN_IF_ZERO = ("endings/", "episodes/errors", "episodes/unscored", "groups/dropped", "step_kl")
 _NOT_DRAWN = re.compile(r"(train|rollout)-\d+/.*|eval/.*/stderr|(eval/)?episodes/count")
+# Baton's metrics that have no main chart. Any name outside these and `_MAIN` is taken to be the user's own.
+_MINOR = re.compile(
+    r"(eval/)?(lr|updates|kl_coef|microbatches|reward/std|turns/mean|update/skipped|correction/clipped"
+    r"|(endings|episodes|extras|groups|logprob_error|scores|staleness|time|tokens|tools|value)/.*|step_kl)",
+    re.S,
+)
 
 
 @dataclass
@@ -63,8 +70,12 @@ class Line:
 
 
 class Chart:
+    """Lines that share two axes. `x` and `y` turn steps and values into SVG coordinates."""
+
     def __init__(self, title: str, lines: list[Line], last_step: int) -> None:
-        self.title, self.lines, self._last_step = title, lines, max(last_step, 1)
+        self.title = title
+        self.lines = lines
+        self._last_step = max(last_step, 1)
         points = [point for line in lines for point in line.points]
         low, high = min(point.low for point in points), max(point.high for point in points)
         if high - low <= max(1e-9 * abs(high), 1e-30):
@@ -83,7 +94,7 @@ class Chart:
         return " ".join(f"{self.x(point.step)},{self.y(point.value)}" for point in line.points)
 
     def band(self, line: Line) -> str:
-        """The outline of the values that thinning has hidden, if it has hidden any."""
+        """The outline of the range of values behind each point, if points average several steps."""
         if line.has_errors or all(point.low == point.high for point in line.points):
             return ""
         corners = [(p.step, p.high) for p in line.points] + [(p.step, p.low) for p in reversed(line.points)]
@@ -91,16 +102,25 @@ class Chart:
 
 
 def charts(metrics: Mapping[str, Column]) -> tuple[list[Chart], list[Chart]]:
-    """The main charts, and one for each other metric that is not always zero."""
+    """The main charts, followed by the user's own metrics; and the minor ones that are not always zero."""
+    if "reward/mean" not in metrics:  # with no rewards, every episode is unscored
+        metrics = {name: column for name, column in metrics.items() if not name.endswith("episodes/unscored")}
     last_step = max((max(column) for column in metrics.values()), default=0)
     main = [Chart(title, lines, last_step) for title, lines in _main_lines(metrics)][:_MAX_CHARTS]
     drawn = {line.metric for chart in main for line in chart.lines}
-    rest = [
-        name
-        for name, of in metrics.items()
-        if name not in drawn and not _NOT_DRAWN.fullmatch(name) and any(of.values())
-    ]
-    return main, [Chart(name, [_line(metrics, name, "")], last_step) for name in rest[:_MAX_CHARTS]]
+    rest = [name for name in metrics if name not in drawn and not _NOT_DRAWN.fullmatch(name)]
+    own = [name for name in rest if not _MINOR.fullmatch(name)]
+    minor = [name for name in rest if _MINOR.fullmatch(name) and any(metrics[name].values())]
+
+    def one_each(names: list[str]) -> list[Chart]:
+        return [Chart(name, [_line(metrics, name, "")], last_step) for name in names[:_MAX_CHARTS]]
+
+    return main + one_each(own), one_each(own[_MAX_CHARTS:]) + one_each(minor)
+
+
+def standard_errors(metrics: Mapping[str, Column], name: str) -> Column:
+    """Held-out figures have them, as `eval/NAME/stderr` beside `eval/NAME/mean` or `eval/NAME`."""
+    return metrics.get(f"{name.removesuffix('/mean')}/stderr", {}) if name.startswith("eval/") else {}
 
 
 def ticks(low: float, high: float) -> list[float]:
@@ -114,9 +134,8 @@ def _main_lines(metrics: Mapping[str, Column]) -> Iterator[tuple[str, list[Line]
     for title, pattern in _MAIN.items():
         lines = []
         for name, column in metrics.items():
-            if (found := re.fullmatch(pattern, name, re.S)) and (
-                any(column.values()) or not name.startswith(_HIDDEN_IF_ZERO)
-            ):
+            is_hidden = name.startswith(_HIDDEN_IF_ZERO) and not any(column.values())
+            if (found := re.fullmatch(pattern, name, re.S)) and not is_hidden:
                 label = found[1].replace("pass_at_", "pass@") if found.groups() else _LABELS.get(name, "")
                 lines.append(_line(metrics, name, label))
         if len(lines) == 1 and _repeats_reward(metrics, lines[0].metric):
@@ -131,12 +150,13 @@ def _repeats_reward(metrics: Mapping[str, Column], name: str) -> bool:
 
 
 def _line(metrics: Mapping[str, Column], name: str, label: str) -> Line:
-    column, points = metrics[name], []
-    errors = metrics.get(name.removesuffix("mean") + "stderr") if name.startswith("eval/") else None
+    column = metrics[name]
+    errors = standard_errors(metrics, name)
+    points = []
     for steps in stretches(sorted(column), _MAX_POINTS // 3 if errors else _MAX_POINTS):
         values = [column[step] for step in steps]
         point = Point(fmean(steps), fmean(values), min(values), max(values))
-        if errors:  # every evaluation has the same rows, so the mean of several is no surer than one
+        if errors:  # every evaluation has the same rows, so averaging several does not shrink the error
             error = fmean(errors.get(step, 0.0) for step in steps)
             point.low, point.high = point.value - error, point.value + error
         points.append(point)

@@ -10,40 +10,72 @@ from tokenizers import Tokenizer
 
 from baton.report.reading import Record, SavedRun, spread
 from baton.report.tokens import split
+from baton.types import NOT_SAMPLED
 
-_MAX_STEPS, _MAX_GROUPS, _MAX_EPISODES, _MAX_SEQUENCES = 5, 3, 8, 4
-_GROUPS_READ, _BYTES_READ = 16, 16 << 20  # from the start of each file
+_MAX_STEPS = 5
+_MAX_GROUPS = 3  # of a step
+_MAX_EPISODES = 8  # of a group
+_MAX_SEQUENCES = 4  # of an episode
+_GROUPS_READ = 16  # from the start of each file
+_BYTES_READ = 16 << 20
 _MAX_TOKENS = 500  # of an episode, or of a prompt
 _MAX_CHARACTERS = 6000  # the same, in its messages or in very long tokens
 _MAX_MESSAGES = 40
 
 
 @dataclass
-class Piece:
-    kind: str  # `sampled`, `given` or `gap`
+class Segment:
+    """Text that is drawn in one style."""
+
+    kind: str  # `trained`, `context` or `gap`
     text: str
-    tokens: int = 0  # these two are known for sampled tokens only
-    probability: float = 0.0
+    tokens: int = 0
+    probability: float | None = None  # known for sampled tokens only
 
 
 @dataclass
 class Card:
+    """One episode, as the page shows it."""
+
     episode: Record
-    pieces: list[Piece]
+    segments: list[Segment]
     left_out: str | None  # why the update did not use it
+
+    @property
+    def is_given(self) -> bool:
+        return _is_given(self.episode)
+
+    @property
+    def advantage(self) -> float | None:
+        """None where no advantage steered the update, as in supervised training."""
+        value = self.episode.get("advantage")
+        if not isinstance(value, int | float) or (not value and self.episode["reward"] is None):
+            return None
+        return value
+
+    @property
+    def colour(self) -> str:
+        """A class of the style sheet."""
+        if self.left_out:
+            return "out"
+        if self.advantage is None:
+            return "trained"
+        if self.advantage == 0:
+            return "level"
+        return "up" if self.advantage > 0 else "down"
 
 
 @dataclass
 class Group:
     number: int
-    row: int
+    row: int | None
     size: int
-    dropped: str | None
-    prompt: list[Piece]  # what all of its episodes begin with
+    dropped: str | None  # set if none of its episodes was trained on
+    prompt: list[Segment]  # what all of its episodes begin with
     cards: list[Card]
 
     @property
-    def varies(self) -> bool:
+    def rewards_differ(self) -> bool:
         return _rewards_differ([card.episode for card in self.cards])
 
 
@@ -55,9 +87,12 @@ def sampled_groups(run: SavedRun, tokenizer: Tokenizer | None) -> dict[int, list
         name = f"episodes/{file.name}"
         try:
             lines = groupby(run.records(name, _BYTES_READ), lambda episode: episode["group"])
-            chosen = _most_telling([list(members) for _, members in islice(lines, _GROUPS_READ)])
-            if chosen:
-                found[int(file.stem)] = [_group(run, members, tokenizer) for members in chosen]
+            groups = [list(members) for _, members in islice(lines, _GROUPS_READ)]
+            step = int(file.stem)
+            rewards = [episode["reward"] for members in groups for episode in members]
+            has_rewards = step in run.metrics.get("reward/mean", {}) or any(reward is not None for reward in rewards)
+            if groups:
+                found[step] = [_group(run, members, tokenizer, has_rewards) for members in _worth_showing(groups)]
             else:
                 run.notes.append(f"{name} has no whole episode in its first {_BYTES_READ >> 20} MiB.")
         except (LookupError, TypeError, OverflowError):
@@ -65,103 +100,139 @@ def sampled_groups(run: SavedRun, tokenizer: Tokenizer | None) -> dict[int, list
     return found
 
 
-def _most_telling(groups: list[list[Record]]) -> list[list[Record]]:
+def _worth_showing(groups: list[list[Record]]) -> list[list[Record]]:
     """Groups whose rewards differ come first, since the model learns from those. A dropped one ends the list."""
     ranked = sorted(groups, key=_rewards_differ, reverse=True)
-    dropped = [members for members in ranked if members[0].get("dropped")]
-    kept = [members for members in ranked if not members[0].get("dropped")]
-    return (kept[: _MAX_GROUPS - bool(dropped)] + dropped)[:_MAX_GROUPS]
+    dropped = [members for members in ranked if _why_dropped(members)]
+    kept = [members for members in ranked if not _why_dropped(members)]
+    room = _MAX_GROUPS - 1 if dropped else _MAX_GROUPS
+    return (kept[:room] + dropped)[:_MAX_GROUPS]
+
+
+def _why_dropped(members: list[Record]) -> str | None:
+    reasons = [episode.get("dropped") for episode in members]
+    return reasons[0] if all(reasons) else None
+
+
+def _is_given(episode: Record) -> bool:
+    """Whether its trained tokens came from data and not from the sampler."""
+    return any(NOT_SAMPLED in sequence["versions"] for sequence in episode["sequences"])
 
 
 def _rewards_differ(episodes: list[Record]) -> bool:
     return len({episode["reward"] for episode in episodes} - {None}) > 1
 
 
-def _group(run: SavedRun, members: list[Record], tokenizer: Tokenizer | None) -> Group:
-    ranked = sorted(members, key=lambda episode: math.inf if episode["reward"] is None else -episode["reward"])
-    shown, first = spread(ranked, _MAX_EPISODES), members[0]
+def _group(run: SavedRun, members: list[Record], tokenizer: Tokenizer | None, has_rewards: bool) -> Group:
+    def rank(episode: Record) -> tuple[bool, float]:
+        """Trained episodes come first, and within those the best."""
+        return bool(episode.get("dropped")), math.inf if episode["reward"] is None else -episode["reward"]
+
+    shown = spread(sorted(members, key=rank), _MAX_EPISODES)
     prompt, bodies = _by_token(shown, tokenizer) if tokenizer else _by_message(shown)
-    cards = [Card(episode, _clipped(body), _left_out(run, episode)) for episode, body in zip(shown, bodies)]
-    return Group(first["group"], first["row"], len(members), first.get("dropped"), _clipped(prompt), cards)
+    cards = [
+        Card(episode, _clipped(body), _left_out(run, episode, has_rewards)) for episode, body in zip(shown, bodies)
+    ]
+    return Group(members[0]["group"], members[0]["row"], len(members), _why_dropped(members), _clipped(prompt), cards)
 
 
-def _left_out(run: SavedRun, episode: Record) -> str | None:
+def _left_out(run: SavedRun, episode: Record, has_rewards: bool) -> str | None:
     if episode.get("dropped"):
         return f"dropped: {episode['dropped']}"
-    if episode["reward"] is None:
+    needs_reward = has_rewards and not _is_given(episode)
+    if episode["reward"] is None and not episode.get("advantage") and (needs_reward or episode.get("error")):
         return "unscored"
     return "cut off" if run.setting("algorithm.mask_truncated") and episode["finish_reason"] == "length" else None
 
 
-def _by_token(episodes: list[Record], tokenizer: Tokenizer) -> tuple[list[Piece], list[list[Piece]]]:
+def _by_token(episodes: list[Record], tokenizer: Tokenizer) -> tuple[list[Segment], list[list[Segment]]]:
     firsts = [episode["sequences"][0] for episode in episodes if episode["sequences"]]
-    shared = _common_length([s["token_ids"][: [*s["loss_mask"], 1].index(1)] for s in firsts])
+    prompts = [first["token_ids"][: _index_or_end(first["loss_mask"], 1)] for first in firsts]
+    shared = _common_length(prompts)
     bodies = []
     for episode in episodes:
-        sequences, body = episode["sequences"][:_MAX_SEQUENCES], []
+        sequences = episode["sequences"][:_MAX_SEQUENCES]
+        body = []
         for i, sequence in enumerate(sequences):
-            body += [Piece("gap", f"sequence {i + 1}: the history was rewritten")] * bool(i)
+            if i > 0:
+                body.append(Segment("gap", f"sequence {i + 1}: the history was rewritten"))
             span = range(0 if i else shared, len(sequence["token_ids"]))
-            body += _pieces(tokenizer, sequence, span, _MAX_TOKENS // len(sequences))
+            body += _segments(tokenizer, sequence, span, _MAX_TOKENS // len(sequences))
         if more := len(episode["sequences"]) - len(sequences):
-            body.append(Piece("gap", f"{more:,} more sequences"))
+            body.append(Segment("gap", f"{more:,} more sequences"))
         bodies.append(body)
-    return list(_pieces(tokenizer, firsts[0], range(shared), _MAX_TOKENS)) if firsts else [], bodies
+    return list(_segments(tokenizer, firsts[0], range(shared), _MAX_TOKENS)) if firsts else [], bodies
 
 
-def _pieces(tokenizer: Tokenizer, sequence: Record, span: range, most: int) -> Iterator[Piece]:
+def _segments(tokenizer: Tokenizer, sequence: Record, span: range, most: int) -> Iterator[Segment]:
     """Long observations lose their middles first, so that they do not crowd out the model's turns."""
-    ids, mask, visible = sequence["token_ids"], sequence["loss_mask"], list(span)
+    ids, mask = sequence["token_ids"], sequence["loss_mask"]
+    visible = list(span)
     if len(span) > most and any(mask[span.start : span.stop]):
-        runs = [(sampled, list(run)) for sampled, run in groupby(span, mask.__getitem__)]
-        visible = [at for sampled, run in runs for at in (run if sampled else _ends(run, most // 8))]
+        runs = [(trained, list(run)) for trained, run in groupby(span, mask.__getitem__)]
+        visible = [at for trained, run in runs for at in (run if trained else _ends(run, most // 8))]
     shown = set(_ends(visible, most))
-    for (is_shown, sampled), positions in groupby(span, lambda at: (at in shown, at in shown and mask[at])):
+    for (is_shown, trained), positions in groupby(span, lambda at: (at in shown, at in shown and mask[at])):
         run = list(positions)
         if not is_shown:
-            yield Piece("gap", f"{len(run):,} tokens not shown")
+            yield Segment("gap", f"{len(run):,} tokens not shown")
             continue
         tokens = split(tokenizer, ids, run[0], run[-1] + 1)
-        if not sampled:
-            yield Piece("given", "".join(text for _, text in tokens))
+        if not trained:
+            yield Segment("context", "".join(text for _, text in tokens))
             continue
         for places, text in tokens:
-            yield Piece("sampled", text, len(places), math.exp(sum(sequence["logprobs"][at] for at in places)))
+            if sequence["versions"][places[0]] == NOT_SAMPLED:
+                yield Segment("trained", text)
+            else:
+                yield Segment("trained", text, len(places), math.exp(sum(sequence["logprobs"][at] for at in places)))
 
 
-def _by_message(episodes: list[Record]) -> tuple[list[Piece], list[list[Piece]]]:
+def _by_message(episodes: list[Record]) -> tuple[list[Segment], list[list[Segment]]]:
     """Without a tokenizer. The model's turns are the last of the assistant's messages: a prompt may have others."""
-    talks = []
+    conversations = []
     for episode in episodes:
         replies = [i for i, message in enumerate(episode["messages"]) if message["role"] == "assistant"]
-        own, talk = set(replies[-episode["turns"] :]), []
+        own = set(replies[-episode["turns"] :])
+        conversation = []
         for i, message in enumerate(episode["messages"]):
             calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls") or []]
             text = "\n".join([str(message.get("content") or ""), *calls])
-            talk.append(("sampled", f"{text}\n") if i in own else ("given", f"{message['role']}: {text}\n"))
-        talks.append(talk)
-    shared = _common_length(
-        [talk[: [*(kind for kind, _ in talk), "sampled"].index("sampled")] for talk in talks if talk]
-    )
+            conversation.append(("trained", f"{text}\n") if i in own else ("context", f"{message['role']}: {text}\n"))
+        conversations.append(conversation)
+    prompts = [
+        conversation[: _index_or_end([kind for kind, _ in conversation], "trained")]
+        for conversation in conversations
+        if conversation
+    ]
+    shared = _common_length(prompts)
 
-    def pieces(talk: list[tuple[str, str]]) -> list[Piece]:
-        more = [Piece("gap", f"{len(talk) - _MAX_MESSAGES:,} more messages")] * (len(talk) > _MAX_MESSAGES)
-        return [Piece(*message) for message in talk[:_MAX_MESSAGES]] + more
+    def segments(conversation: list[tuple[str, str]]) -> list[Segment]:
+        shown = [Segment(*message) for message in conversation[:_MAX_MESSAGES]]
+        if len(conversation) > _MAX_MESSAGES:
+            shown.append(Segment("gap", f"{len(conversation) - _MAX_MESSAGES:,} more messages"))
+        return shown
 
-    return pieces(max(talks, key=len)[:shared]), [pieces(talk[shared:]) for talk in talks]
+    return segments(max(conversations, key=len)[:shared]), [
+        segments(conversation[shared:]) for conversation in conversations
+    ]
 
 
-def _clipped(pieces: list[Piece]) -> list[Piece]:
+def _clipped(segments: list[Segment]) -> list[Segment]:
     left = _MAX_CHARACTERS
-    for i, piece in enumerate(pieces):
-        if len(piece.text) > left:
-            return [*pieces[:i], Piece(piece.kind, piece.text[:left]), Piece("gap", "the rest is not shown")]
-        left -= len(piece.text)
-    return pieces
+    for i, segment in enumerate(segments):
+        if len(segment.text) > left:
+            return [*segments[:i], Segment(segment.kind, segment.text[:left]), Segment("gap", "the rest is not shown")]
+        left -= len(segment.text)
+    return segments
 
 
 def _ends(positions: list[int], most: int) -> list[int]:
     return positions if len(positions) <= most else positions[: most // 2] + positions[-(most // 2) :]
+
+
+def _index_or_end(items: list, wanted: object) -> int:
+    return items.index(wanted) if wanted in items else len(items)
 
 
 def _common_length(lists: list[list]) -> int:

@@ -1,8 +1,9 @@
-"""Putting the page together."""
+"""Renders `page.html` from a run folder."""
 
 from __future__ import annotations
 
 from collections import deque
+from importlib.resources import files
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -16,14 +17,12 @@ from baton.errors import BatonError, ConfigError, without_colour
 from baton.report import curves
 from baton.report.groups import sampled_groups
 from baton.report.reading import SavedRun, read_run
-from baton.report.style import STYLE
-from baton.report.template import TEMPLATE
 from baton.report.timeline import timeline
 from baton.report.tokens import find_tokenizer
 from baton.support.storage import replace_file
 
 _MAX_EVENTS = 100
-# Characters that would be invisible, or would turn the text round them about, are shown as signs.
+# Characters that are invisible, or that reverse the direction of text, are shown as symbols.
 _VISIBLE = {code: 0x2400 + code for code in range(32) if chr(code) not in "\n\t"} | dict.fromkeys(
     [*range(0x7F, 0xA0), *range(0x202A, 0x202F), *range(0x2066, 0x206A), *range(0xD800, 0xE000)], 0xFFFD
 )
@@ -33,7 +32,8 @@ def write_report(
     folder: Path, output: Path | None = None, tokenizer: Tokenizer | Path | None = None, status: str | None = None
 ) -> tuple[Path, list[str]]:
     """Returns the page's path, and notes on what it lacks. A run that is ending knows its `status` and `tokenizer`."""
-    run, output = read_run(folder), output or folder / "report.html"
+    run = read_run(folder)
+    output = output or folder / "report.html"
     if output.is_dir():
         raise ConfigError(f"{output} is a folder. Name a file for the report, with -o.")
     page = _render(run, tokenizer if isinstance(tokenizer, Tokenizer) else find_tokenizer(run, tokenizer), status)
@@ -56,8 +56,8 @@ def _render(run: SavedRun, tokenizer: Tokenizer | None, status: str | None) -> s
     main, other = curves.charts(run.metrics)
     jinja = jinja2.Environment(autoescape=True, finalize=_visible, trim_blocks=True, lstrip_blocks=True)
     jinja.filters |= {"number": _number, "duration": _duration, "clip": _clip, "plain": _plain}
-    return jinja.from_string(TEMPLATE).render(
-        style=Markup(STYLE),
+    return jinja.from_string(_packaged("page.html")).render(
+        style=Markup(_packaged("style.css")),
         run=run,
         name=run.setting("mlflow.run_name") or run.path.resolve().name,
         status=status or run.status(),
@@ -70,20 +70,29 @@ def _render(run: SavedRun, tokenizer: Tokenizer | None, status: str | None) -> s
         events=[event for _, event in numbered],
         event_count=numbered[-1][0] if numbered else 0,
         steps=steps,
-        open_step=next((step for step, groups in steps.items() if groups[0].varies), max(steps, default=None)),
+        open_step=next((step for step, groups in steps.items() if groups[0].rewards_differ), max(steps, default=None)),
     )
+
+
+def _packaged(name: str) -> str:
+    return files("baton.report").joinpath(name).read_text(encoding="utf-8")
 
 
 def _headlines(run: SavedRun) -> list[tuple[str, float, float, float | None]]:
     """A label, the first and the last value, and the last one's standard error."""
     sizes = [name.split("/")[1].removeprefix("pass_at_") for name in run.metrics if name.startswith("eval/pass_at_")]
-    names = {"Training reward": "reward", "Held-out reward": "eval/reward"}
-    names |= {f"Held-out pass@{k}": f"eval/pass_at_{k}" for k in sizes[:1] + sizes[-1:]}
-    return [
-        (label, column[min(column)], column[max(column)], run.metrics.get(f"{name}/stderr", {}).get(max(column)))
-        for label, name in names.items()
-        if (column := run.metrics.get(f"{name}/mean"))
-    ]
+    names = {"Training reward": "reward/mean", "Held-out reward": "eval/reward/mean"}
+    names |= {f"Held-out pass@{k}": f"eval/pass_at_{k}/mean" for k in sizes[:1] + sizes[-1:]}
+    names |= {"KL to the teacher": "teacher_kl", "Held-out KL to the teacher": "eval/teacher_kl"}
+    if not {"reward/mean", "teacher_kl"} & run.metrics.keys():  # a policy-gradient loss says little about progress
+        names["Training loss"] = "loss"
+    names["Held-out loss"] = "eval/loss"
+    headlines = []
+    for label, name in names.items():
+        if column := run.metrics.get(name):
+            first, last = min(column), max(column)
+            headlines.append((label, column[first], column[last], curves.standard_errors(run.metrics, name).get(last)))
+    return headlines
 
 
 def _visible(value: Any) -> Any:

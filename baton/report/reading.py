@@ -1,7 +1,6 @@
 """Reading a run folder that may be in use, or may have been left by a crash."""
 
 import json
-import math
 import sys
 import time
 from collections import defaultdict
@@ -20,11 +19,14 @@ Record = dict[str, Any]
 Column = dict[int, float]  # a metric, by step
 
 _FORMAT = 1
-_SILENCE_SECONDS = 30  # a live run rewrites its heartbeat several times in this
+_LARGEST = 1e300  # an axis for larger values would overflow
+_SILENCE_SECONDS = 30  # a live run rewrites its heartbeat several times within this
 
 
 @dataclass
 class SavedRun:
+    """What could be read of a run folder. Damage becomes a note on the page, not an error."""
+
     path: Path
     state: Record
     config_text: str = ""
@@ -82,7 +84,7 @@ def read_run(path: Path) -> SavedRun:
         for record in run.records(file):
             step = record.pop("step")
             for name, value in record.items():
-                if isinstance(value, int | float) and math.isfinite(value):
+                if isinstance(value, int | float) and abs(value) < _LARGEST:
                     columns[name][step] = value
     run.metrics = dict(columns)
     return run
@@ -93,7 +95,8 @@ def _state(path: Path) -> Record:
         state = json.loads((path / "run.json").read_bytes())
     except (FileNotFoundError, NotADirectoryError):
         runs = sorted(file.parent for file in path.glob("*/run.json"))
-        advice = f"Name a run's output_dir{f', such as {runs[-1]}' if runs else ''}."
+        example = f", such as {runs[-1]}" if runs else ""
+        advice = f"Name a run's output_dir{example}."
         why = "is not a Baton run: it has no run.json" if path.is_dir() else "is not a folder"
         raise ConfigError(f"{path} {why}. {advice}") from None
     except OSError as error:

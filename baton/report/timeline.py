@@ -20,7 +20,7 @@ class Bar:
 
 @dataclass
 class Lane:
-    """Whatever time its bars leave free, it spent waiting."""
+    """One row of the timeline. The time between its bars was spent waiting."""
 
     name: str
     bars: list[Bar] = field(default_factory=list)
@@ -45,17 +45,21 @@ def timeline(metrics: Mapping[str, Column]) -> Timeline | None:
     names = [name for name in metrics if re.fullmatch(r"rollout-\d+/engine/busy", name)]
     names = spread(sorted(names, key=lambda name: (len(name), name)), _MAX_ENGINES)
     engines = {name: Lane(f"{name.partition('/')[0]} engine") for name in names}
-    trainers, rollouts, now = Lane("Trainers"), Lane("Rollouts"), 0.0
+    trainers = Lane("Trainers")
+    rollouts = Lane("Rollouts")
+    idle_times = metrics.get("time/rollout_idle", {})  # a step with no replicas has none
+    now = 0.0
     for steps in stretches(sorted(metrics.get("time/step", {})), _MAX_STRETCHES):
         label = f"step {steps[0]}" if len(steps) == 1 else f"steps {steps[0]} to {steps[-1]}"
-        whole, waiting, training, sending, idle = (
-            total(f"time/{name}", steps)
-            for name in ("step", "wait_for_rollouts", "train", "weight_sync", "rollout_idle")
-        )
+        waiting = total("time/wait_for_rollouts", steps)
+        training = total("time/train", steps)
+        sending = total("time/weight_sync", steps)
+        playing = total("time/step", [step for step in steps if step in idle_times]) - total("time/rollout_idle", steps)
         trainers.bars.append(Bar("training", label, now + waiting, training))
         trainers.bars.append(Bar("sending", label, now + waiting + training, sending))
-        rollouts.bars.append(Bar("playing", label, now, whole - idle))
-        for name, lane in engines.items():  # an engine's count takes in any evaluation just before the step
-            lane.bars.append(Bar("generating", label, now, min(total(name, steps), whole - idle)))
-        now += whole
-    return Timeline(now, [trainers, rollouts, *engines.values()]) if now > 0 else None
+        rollouts.bars.append(Bar("playing", label, now, playing))
+        for name, lane in engines.items():  # an engine's busy time includes any evaluation just before the step
+            lane.bars.append(Bar("generating", label, now, min(total(name, steps), playing)))
+        now += total("time/step", steps)
+    lanes = [trainers, rollouts, *engines.values()] if rollouts.busy > 0 else [trainers]
+    return Timeline(now, lanes) if now > 0 else None

@@ -136,7 +136,7 @@ def test_exactly_the_sampled_tokens_are_marked_and_characters_stay_whole(tmp_pat
     card = page(make_run(tmp_path, [talk])).find(".//article")
     assert marks(card) == ["a", "😀", "é", " twelve", "z"]
     assert [mark.get("title") for mark in card.iter("mark")][:2] == ["p 0.61", "4 tokens, p 0.14"]
-    assert [text(span) for span in card.findall(".//span[@class='given']")] == [" tool says ", "Summary"]
+    assert [text(span) for span in card.findall(".//span[@class='context']")] == [" tool says ", "Summary"]
     cut = WORDS.encode("a😀").ids[:-1]
     assert [piece for _, piece in split(WORDS, cut, 0, len(cut))] == ["a", "\ufffd"]
 
@@ -225,6 +225,67 @@ def test_error_bars_and_the_timeline_stand_where_the_numbers_say():
         [(0, 6), (10, 6)],
         [(0, 6), (10, 5)],
     ]
+
+
+def given(*turns, **changes):
+    record = episode(*turns, row=None, reward=None, advantage=0.0) | changes
+    (tokens,) = record["sequences"]
+    tokens |= {"logprobs": [0.0] * len(tokens["token_ids"]), "versions": [-1] * len(tokens["token_ids"])}
+    return record
+
+
+def drawn(root):
+    """The metrics of each chart that shows without a click, by its title."""
+    figures = root.findall(".//section[@id='curves']/div/figure")
+    return {text(f.find("figcaption")): [line.get("data-metric") for line in f.iter("g")] for f in figures}
+
+
+def test_a_supervised_run_shows_its_losses_and_its_given_tokens_as_trained(tmp_path):
+    times = {"time/step": 2, "time/train": 1}
+    metrics = [
+        {"step": step, "loss": 3 - step, "reward/mean": None, "episodes/unscored": 2, **times} for step in (1, 2)
+    ]
+    held_out = [{"step": 0, "eval/loss": 4}, {"step": 2, "eval/loss": 1.5}]
+    episodes = [given("q", "ab"), given("q", "c", group=1, advantage=None)]
+    root = page(make_run(tmp_path, episodes, metrics=metrics, eval=held_out))
+    assert drawn(root) == {"Loss": ["loss", "eval/loss"]}
+    headlines = [" ".join(text(line).split()) for line in root.find(".//div[@class='headlines']")]
+    assert headlines[:2] == ["Training loss2 → 1", "Held-out loss4 → 1.5"]
+    assert [lane.get("aria-label") for lane in root.findall(".//div[@class='lanes']/svg")] == ["Trainers"]
+    cards = list(root.iter("article"))
+    assert [(card.get("class"), text(card.find("header")).strip(), marks(card)) for card in cards] == [
+        ("trained", "given", ["a", "b"]),
+        ("trained", "given", ["c"]),
+    ]
+    assert not any(mark.get("title") for mark in root.iter("mark"))
+    assert [text(title).split() for title in root.iter("h3")] == [["Group", "0"], ["Group", "1"]]
+
+
+def test_in_distillation_an_episode_needs_no_reward_to_be_trained(tmp_path):
+    episodes = [episode("q", "a", reward=None, advantage=value) for value in (0.0, -0.5)]
+    episodes.append(episode("q", "a", reward=None, advantage=0.0, error="It broke."))
+    files = {"metrics": [{"step": 1, "teacher_kl": 0.5}], "eval": [{"step": 1, "eval/teacher_kl": 0.75}]}
+    root = page(make_run(tmp_path, episodes, **files))
+    assert drawn(root) == {"KL to the teacher": ["teacher_kl", "eval/teacher_kl"]}
+    assert [card.get("class") for card in root.iter("article")] == ["trained", "down", "out"]
+
+
+def test_a_group_of_which_a_step_used_one_episode_shows_that_one_first(tmp_path):
+    many = [episode("q", "a", index=i, reward=float(i), dropped=None if i == 5 else "unused") for i in range(20)]
+    root = page(make_run(tmp_path, [*many, episode("q", "b", group=1), episode("q", "c", group=2, dropped="unused")]))
+    groups = root.findall(".//div[@class='group']")
+    assert [[card.get("class") for card in group.iter("article")] for group in groups] == [
+        ["up"] + ["out"] * 7,
+        ["up"],
+        ["out"],
+    ]
+    assert ["dropped" in text(group.find("h3")) for group in groups] == [False, False, True]
+
+
+def test_the_users_own_metrics_get_curves_whatever_their_names_and_values(tmp_path):
+    own = {"dpo/margin": 0.5, "level": 0, "eval/win rate %": True, "größe": -1e200}
+    metrics = [{"step": 1, "lr": 0.1, "note": "text", "vast": 10**400}, {"step": 1} | own, {"step": 2, "größe": 1e200}]
+    assert drawn(page(make_run(tmp_path, metrics=metrics))) == {name: [name] for name in own}
 
 
 def test_mistakes_are_named(tmp_path):

@@ -1,6 +1,8 @@
 """The tracker, on a real MLflow store."""
 
 import shutil
+from concurrent.futures import Future
+from types import SimpleNamespace
 
 import mlflow
 import pytest
@@ -8,6 +10,8 @@ from mlflow.exceptions import RestException
 
 from baton.controller.outputs import tracking
 from baton.controller.outputs.run_folder import RunFolder
+from baton.controller.outputs.traces import sampled_traces
+from baton.types import Batch, Episode, StepResult, Stored, Transcript
 
 
 @pytest.fixture(scope="module")
@@ -43,6 +47,41 @@ def test_a_request_that_always_fails_is_set_aside_and_holds_up_nothing(track, cl
     run = client.get_run(tracker.run_id)
     assert (run.data.metrics.get("loss"), run.info.status) == (0.5, "FINISHED")
     assert len(said) == 1 and "the artifact store is full" in said[0]
+
+
+def test_catching_up_sends_each_missing_line_once_whatever_its_metrics(track, client, tmp_path):
+    tracker, _ = track(tmp_path / "run")
+    folder = RunFolder(tracker._config)
+    for step in (1, 2):
+        lines = {
+            "metrics.jsonl": {"step": step, "loss": 1 / step, "wins@3": step, "reward/mean": None},
+            "eval.jsonl": {"step": step, "eval/loss": 2 / step},
+        }
+        for name, line in lines.items():
+            folder.append(name, line)
+            if step == 1:
+                tracker.log_metrics(line)
+    tracker.catch_up()
+    tracker.catch_up()
+    tracker.close("FINISHED")
+    for name in ("loss", "eval/loss", tracking.legal_name("wins@3")):
+        assert sorted(metric.step for metric in client.get_metric_history(tracker.run_id, name)) == [1, 2]
+
+
+def test_a_given_episode_is_traced_in_the_runs_store_and_not_in_the_programs(track, client, tmp_path):
+    programs_uri = mlflow.get_tracking_uri()
+    tracker, said = track(tmp_path / "run")
+    messages = [{"role": role, "content": "Hi"} for role in ("user", "assistant") * 2]
+    bundle = Future()
+    bundle.set_result([Transcript("Hi", messages, [])])
+    batch = Batch(1, [Episode(1, None, 3, 0, turns=2)], [Stored(SimpleNamespace(future=lambda: bundle), 0)])
+    for trace in sampled_traces(batch, StepResult({}, [None], [0.0]), 2, str):
+        tracker.log_trace(trace.send)
+    tracker.close("FINISHED")
+    experiment = client.get_run(tracker.run_id).info.experiment_id
+    (trace,) = client.search_traces(locations=[experiment], run_id=tracker.run_id)
+    assert [span.name for span in trace.data.spans] == ["step 1, group 3", "turn 1", "observation", "turn 2"]
+    assert (said, "row" in trace.info.tags, mlflow.get_tracking_uri()) == ([], False, programs_uri)
 
 
 def test_a_copy_of_a_folder_gets_a_run_of_its_own_and_a_moved_one_keeps_its_run(track, tmp_path):

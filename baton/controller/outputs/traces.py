@@ -1,7 +1,8 @@
 """Multi-turn episodes as MLflow traces. Imported only once there is one to send.
 
-MLflow's own span calls export to the process's global tracking URI and swallow errors. A notebook's URI is not Baton's
-to change, and the tracker must see an outage to try again, so the trace is built here and handed over whole.
+`MlflowClient.start_trace` and `mlflow.start_span` export to the process's global tracking URI, whatever the client's,
+and swallow errors. That URI belongs to the user's program, and the tracker must see an outage to try again. So each
+trace is built from MLflow's entities and stored through a client for the run's own URI.
 """
 
 from __future__ import annotations
@@ -30,6 +31,8 @@ Decode = Callable[[list[int]], str]
 
 @dataclass
 class _Part:
+    """What one span shows."""
+
     name: str
     kind: str
     inputs: Any
@@ -41,12 +44,15 @@ def sampled_traces(batch: Batch, result: StepResult, count: int, decode: Decode)
     ranked = [i for i, episode in enumerate(batch.episodes) if episode.turns > 1]
     ranked.sort(key=lambda i: math.inf if (reward := result.rewards[i]) is None else -reward)
     count = min(count, len(ranked))
-    for i in (ranked[n * (len(ranked) - 1) // max(count - 1, 1)] for n in range(count)):
+    for n in range(count):
+        i = ranked[n * (len(ranked) - 1) // max(count - 1, 1)]
         bundle, place = batch.transcripts[i]
         yield EpisodeTrace(batch.episodes[i], result.rewards[i], result.advantages[i], bundle.future(), place, decode)
 
 
 class EpisodeTrace:
+    """One episode's trace, made on the event loop and sent later from the tracker's thread."""
+
     def __init__(
         self,
         episode: Episode,
@@ -57,9 +63,14 @@ class EpisodeTrace:
         decode: Decode,
     ) -> None:
         """The id is fixed here, so that a second attempt does not make a second trace."""
-        self._episode, self._reward, self._advantage = episode, reward, advantage
-        self._bundle, self._place, self._decode = bundle, place, decode
-        self._id, self._start = secrets.randbits(128), time.time_ns()
+        self._episode = episode
+        self._reward = reward
+        self._advantage = advantage
+        self._bundle = bundle
+        self._place = place
+        self._decode = decode
+        self._id = secrets.randbits(128)
+        self._start = time.time_ns()
         self._trace_id = f"tr-{self._id:032x}"
 
     def send(self, uri: str, experiment: str, run_id: str) -> None:
@@ -69,13 +80,16 @@ class EpisodeTrace:
             transcript = self._bundle.result(_FETCH_SECONDS)[self._place]
         except Exception:  # it was lost with its node, which the run reports
             return
-        episode, parts = self._episode, _parts(self._episode, transcript, self._decode)[:_MAX_SPANS]
+        episode = self._episode
+        parts = _parts(episode, transcript, self._decode)[:_MAX_SPANS]
         outcome = {name: getattr(episode, name) for name in ("ending", "scores", "extras", "dropped")}
         outcome |= {"reward": self._reward, "advantage": self._advantage, "text": transcript.text}
-        root = _Part(f"step {episode.step}, row {episode.row}", "AGENT", parts[0].inputs, outcome)
+        source = f"group {episode.group}" if episode.row is None else f"row {episode.row}"
+        root = _Part(f"step {episode.step}, {source}", "AGENT", parts[0].inputs, outcome)
         spans = [self._span(root, 0, len(parts)), *(self._span(part, i, 1) for i, part in enumerate(parts, 1))]
         scores = {f"scores/{name}".replace(".", "_"): score for name, score in episode.scores.items()}
-        tags = {name: str(getattr(episode, name)) for name in ("step", "row", "group", "index", "ending")}
+        identity = {name: getattr(episode, name) for name in ("step", "row", "group", "index", "ending")}
+        tags = {name: str(value) for name, value in identity.items() if value is not None}
         info = TraceInfo(
             trace_id=self._trace_id,
             trace_location=TraceLocation.from_experiment_id(experiment),
@@ -103,7 +117,10 @@ class EpisodeTrace:
 
         values = {"traceRequestId": self._trace_id, "spanType": part.kind}
         values |= {"spanInputs": _shortened(part.inputs), "spanOutputs": _shortened(part.outputs)}
-        start, error = self._start + max(number - 1, 0) * _TICK_NS, None if number else self._episode.error
+        start = self._start + max(number - 1, 0) * _TICK_NS
+        status = Status(StatusCode.OK)
+        if number == 0 and self._episode.error:
+            status = Status(StatusCode.ERROR, _shortened(without_passwords(self._episode.error)))
         return Span(
             ReadableSpan(
                 part.name,
@@ -111,9 +128,7 @@ class EpisodeTrace:
                 SpanContext(self._id, 1, False) if number else None,
                 Resource.get_empty(),
                 attributes={f"mlflow.{name}": json.dumps(value, default=str) for name, value in values.items()},
-                status=Status(StatusCode.ERROR, _shortened(without_passwords(error)))
-                if error
-                else Status(StatusCode.OK),
+                status=status,
                 start_time=start,
                 end_time=start + ticks * _TICK_NS,
             )
@@ -150,14 +165,17 @@ def _parts(episode: Episode, transcript: Transcript, decode: Decode) -> list[_Pa
 
 def _from_messages(messages: list[Message], first: int) -> Iterator[_Part]:
     """A turn's input is what is new since the last turn."""
-    news, turns, calls = messages[:first], 0, {}
+    new_messages = messages[:first]
+    turns = 0
+    calls = {}
     for message in messages[first:]:
         if message["role"] == "assistant":
-            turns, calls = turns + 1, {call.get("id"): call["function"] for call in message.get("tool_calls") or []}
-            yield _turn(turns, news, message)
-            news = []
+            turns += 1
+            calls = {call.get("id"): call["function"] for call in message.get("tool_calls") or []}
+            yield _turn(turns, new_messages, message)
+            new_messages = []
             continue
-        news.append(message)
+        new_messages.append(message)
         if message["role"] == "tool":
             call = calls.get(message.get("tool_call_id"), {})
             yield _Part(str(call.get("name", "tool"))[:200], "TOOL", call.get("arguments"), message.get("content"))
@@ -168,7 +186,8 @@ def _from_messages(messages: list[Message], first: int) -> Iterator[_Part]:
 def _from_tokens(transcript: Transcript, decode: Decode) -> Iterator[_Part]:
     turns = 0
     for sequence in transcript.sequences:
-        given, runs = "", groupby(zip(sequence.loss_mask.tolist(), sequence.token_ids.tolist()), lambda pair: pair[0])
+        given = ""
+        runs = groupby(zip(sequence.loss_mask.tolist(), sequence.token_ids.tolist()), lambda pair: pair[0])
         for i, (sampled, pairs) in enumerate(runs):
             text = decode([token for _, token in pairs])
             if sampled:
@@ -179,8 +198,8 @@ def _from_tokens(transcript: Transcript, decode: Decode) -> Iterator[_Part]:
             given = text
 
 
-def _turn(number: int, news: list[Message], reply: Message) -> _Part:
-    return _Part(f"turn {number}", "CHAT_MODEL", {"messages": news}, {"choices": [{"message": reply}]})
+def _turn(number: int, new_messages: list[Message], reply: Message) -> _Part:
+    return _Part(f"turn {number}", "CHAT_MODEL", {"messages": new_messages}, {"choices": [{"message": reply}]})
 
 
 def _shortened(value: Any) -> Any:

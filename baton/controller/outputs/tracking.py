@@ -1,9 +1,11 @@
-"""MLflow, from a thread of its own. When the server is away, what is to be logged waits, and training does not."""
+"""MLflow, from a thread of its own. While the server is unreachable, requests queue up and training goes on."""
 
 from __future__ import annotations
 
 import hashlib
 import json
+import math
+import numbers
 import os
 import queue
 import re
@@ -12,6 +14,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +30,7 @@ _MAX_PARAM = 6000
 _FLUSH_SECONDS = 30.0
 _RETRY_SECONDS = 2.0
 _TRIES = 3  # of a request that fails while the server answers others
-_MAX_SET_ASIDE = 1000
+_MAX_POSTPONED = 1000
 _FIRST_TRY_SECONDS = 60.0  # the Databricks SDK keeps trying for minutes by itself
 _FOLDER_TAG = "baton.folder"
 
@@ -47,6 +50,15 @@ def legal_name(name: str) -> str:
     return name if legal == name else f"{legal}_{hashlib.sha256(name.encode()).hexdigest()[:6]}"
 
 
+def _numbers(record: dict[str, Any]) -> dict[str, float]:
+    """The values that MLflow can hold, by the names that it accepts."""
+    return {
+        legal_name(name): float(value)
+        for name, value in record.items()
+        if isinstance(value, numbers.Real) and not math.isnan(value)
+    }
+
+
 def is_outage(error: Exception) -> bool:
     """Whether the same request may succeed later."""
     from mlflow.exceptions import MlflowException, RestException
@@ -57,8 +69,8 @@ def is_outage(error: Exception) -> bool:
         return error.get_http_status_code() in (429, 500, 502, 503, 504) and "not supported" not in str(error)
     if isinstance(error, MlflowException) and error.error_code == "TEMPORARILY_UNAVAILABLE":
         return True
-    passing = r"API request to .* failed with (exception|timeout|error code (408|429|50[0234]))|is locked|Connection"
-    return isinstance(error, MlflowException | OSError) and re.search(passing, str(error), re.S) is not None
+    temporary = r"API request to .* failed with (exception|timeout|error code (408|429|50[0234]))|is locked|Connection"
+    return isinstance(error, MlflowException | OSError) and re.search(temporary, str(error), re.S) is not None
 
 
 def open_client(config: Config) -> Any:
@@ -91,19 +103,25 @@ def _unusable(config: Config, error: Exception) -> ConfigError:
 
 
 class Tracker:
+    """One MLflow run. Each `log_` method queues a request and returns at once; `close` waits for the queue."""
+
     def __init__(
         self, config: Config, folder: RunFolder, warn: Callable[[str], None], log_settings: bool = True
     ) -> None:
-        self._config, self._folder, self._warn = config, folder, warn
+        self._config = config
+        self._folder = folder
+        self._warn = warn
         self._queue: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._tried = threading.Event()
+        self._first_attempt_done = threading.Event()
         self._refusal: ConfigError | None = None
         self._deadline: float | None = None
         self._events = 0
-        self._log_settings, self._hide_secrets = log_settings, SecretFilter(config)
+        self._log_settings = log_settings
+        self._hide_secrets = SecretFilter(config)
         self._experiment_name = config.mlflow.experiment
-        self._set_aside: list[Callable[[], None]] = []
-        self._away = self._complained = False
+        self._postponed: list[Callable[[], None]] = []
+        self._unreachable = False
+        self._warned_of_refusal = False
         self._known_run = os.environ.get("MLFLOW_RUN_ID") or folder.state().get("mlflow_run_id")
         self.run_id: str | None = None
         self._queue.put(self._open)
@@ -112,7 +130,7 @@ class Tracker:
 
     def check(self) -> None:
         """Waits for the first attempt to open the run. An outage is no reason to stop, but a wrong setting is."""
-        self._tried.wait(_FIRST_TRY_SECONDS)
+        self._first_attempt_done.wait(_FIRST_TRY_SECONDS)
         if self._refusal:
             raise self._refusal
 
@@ -125,9 +143,15 @@ class Tracker:
         records = [*self._folder.records("metrics.jsonl"), *self._folder.records("eval.jsonl")]
 
         def send() -> None:
-            names = ("time/step", "eval/turns/mean")
-            had = {(name, m.step) for name in names for m in self._client.get_metric_history(self.run_id, name)}
-            missing = [r for r in records if not any(name in r and (name, r["step"]) in had for name in names)]
+            @cache
+            def logged_steps(name: str) -> set[int]:
+                return {metric.step for metric in self._client.get_metric_history(self.run_id, name)}
+
+            missing = []
+            for record in records:
+                names = [name for name in _numbers(record) if name != "step"]
+                if names and record["step"] not in logged_steps(names[-1]):  # its metrics are sent in order
+                    missing.append(record)
             self._send_metrics(missing, int(time.time() * 1000))
 
         if records:
@@ -151,7 +175,7 @@ class Tracker:
         self._queue.put(lambda: self._client.set_terminated(self.run_id, status))
         if report:  # after the status, which should not wait for an artifact store
             self._queue.put(lambda: self._client.log_artifact(self.run_id, str(report)))
-        self._queue.put(self._retry_set_aside)
+        self._queue.put(self._retry_postponed)
         self._queue.put(None)
         self._deadline = time.monotonic() + (_FLUSH_SECONDS if status == "FINISHED" else 5)
         self._thread.join(_FLUSH_SECONDS)
@@ -168,7 +192,7 @@ class Tracker:
                 return
 
     def _send(self, job: Callable[[], None]) -> bool:
-        """Waits out an outage. A request that fails while others succeed is set aside, so that it holds up nothing.
+        """Retries through an outage. A request that keeps failing while the server is up is put off until `close`.
 
         Returns whether to go on with the queue.
         """
@@ -176,47 +200,47 @@ class Tracker:
         while True:
             try:
                 job()
-                self._away = False
+                self._unreachable = False
                 return True
             except Exception as error:
-                if not is_outage(error) and not self._tried.is_set():
+                if not is_outage(error) and not self._first_attempt_done.is_set():
                     self._refusal = _unusable(self._config, error)
                     return False
                 if not is_outage(error):
-                    self._complain(error)
+                    self._warn_of_refusal(error)
                     return True
-                if job != self._open and self._answers():
+                if job != self._open and self._server_answers():
                     failures += 1
-                elif not self._away:
-                    self._away = True
+                elif not self._unreachable:
+                    self._unreachable = True
                     self._warn("MLflow cannot be reached. Training goes on, and its metrics will follow.")
                 if failures >= _TRIES:
-                    self._complain(error)
-                    self._set_aside = [*self._set_aside, job][-_MAX_SET_ASIDE:]
+                    self._warn_of_refusal(error)
+                    self._postponed = [*self._postponed, job][-_MAX_POSTPONED:]
                     return True
             finally:
-                self._tried.set()
-            if self._away and self._deadline and time.monotonic() > self._deadline:
-                self._warn("MLflow is still away. Run the same command again to send it the rest.")
+                self._first_attempt_done.set()
+            if self._unreachable and self._deadline and time.monotonic() > self._deadline:
+                self._warn("MLflow is still unreachable. Run the same command again to send it the rest.")
                 return False
             time.sleep(_RETRY_SECONDS)
 
-    def _answers(self) -> bool:
+    def _server_answers(self) -> bool:
         try:
             self._client.get_run(self.run_id)
         except Exception:  # each store has its own
             return False
         return True
 
-    def _complain(self, error: Exception) -> None:
-        if not self._complained:
-            self._complained = True
+    def _warn_of_refusal(self, error: Exception) -> None:
+        if not self._warned_of_refusal:
+            self._warned_of_refusal = True
             self._warn(
                 f"MLflow refused something, which the run folder still has. {self._hide_secrets(one_line(error))}"
             )
 
-    def _retry_set_aside(self) -> None:
-        for job in self._set_aside:
+    def _retry_postponed(self) -> None:
+        for job in self._postponed:
             with suppress(Exception):  # the user has been told
                 job()
 
@@ -259,9 +283,11 @@ class Tracker:
             return None
         if os.environ.get("MLFLOW_RUN_ID") and run and run.info.lifecycle_stage != "active":
             raise ValueError(f"MLFLOW_RUN_ID names the run {run.info.run_id}, which has been deleted.")
-        return run if run and run.info.lifecycle_stage == "active" and not self._is_anothers(run) else None
+        return (
+            run if run and run.info.lifecycle_stage == "active" and not self._belongs_to_another_folder(run) else None
+        )
 
-    def _is_anothers(self, run: Any) -> bool:
+    def _belongs_to_another_folder(self, run: Any) -> bool:
         """Whether this folder is a copy of one that still uses the run. A folder that was moved keeps its run."""
         if os.environ.get("MLFLOW_RUN_ID"):
             return False
@@ -276,9 +302,8 @@ class Tracker:
         from mlflow.entities import Metric
 
         metrics = [
-            Metric(legal_name(name), float(value), timestamp, record["step"])
+            Metric(name, value, timestamp, record["step"])
             for record in records
-            for name, value in record.items()
-            if value is not None and value == value
+            for name, value in _numbers(record).items()
         ]
         self._client.log_batch(self.run_id, metrics=metrics)
