@@ -1,81 +1,232 @@
-"""The command line. Nothing heavy is imported until the config has been read."""
+"""The command line. Each command imports what it needs only once its arguments have been read, so help is quick."""
+
+from __future__ import annotations
 
 import argparse
+import json
 import os
+import shlex
 import signal
 import sys
-from collections.abc import Sequence
+import textwrap
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from baton.errors import BatonError, ConfigError, printable
 
-_COMMANDS = {
-    "train": "train, or resume the run in output_dir",
-    "check": "check the config, data, rewards and resources without loading weights",
-    "eval": "score model.name, or the run's trained model, on data.eval",
-    "serve": "start only the rollout replicas and their OpenAI-compatible endpoints",
-}
+_OVERVIEW = """\
+to begin:
+  baton init my-task && cd my-task
+  baton train config.yaml
+
+`baton COMMAND --help` has each command's options and examples.
+The exit status is 0 when done, 2 for a bad config or bad data, and 1 for any other failure."""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Returns the exit status: 0 done, 2 bad config or data, 1 any other failure."""
+    """Returns the exit status: 0 when done, 2 for a bad config or bad data, and 1 for any other failure."""
     arguments = _parse(argv)
     signal.signal(signal.SIGTERM, _interrupt)
     try:
-        (_report if arguments.command == "report" else _run)(arguments)
+        arguments.handler(arguments)
     except BatonError as error:
         print(f"Error: {error}", file=sys.stderr)
         return 2 if isinstance(error, ConfigError) else 1
-    except KeyboardInterrupt:
-        print("Stopped.", file=sys.stderr)
+    except KeyboardInterrupt as interrupt:
+        print(" ".join(["Stopped.", *getattr(interrupt, "__notes__", [])]), file=sys.stderr)
         return 1
     return 0
 
 
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="baton",
+        description="Post-training for language models: reinforcement learning, SFT and distillation.",
+        epilog=_OVERVIEW,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action=_ShowVersion, nargs=0, help="show Baton's version and exit")
+    commands = parser.add_subparsers(dest="command", required=True, title="commands", metavar="COMMAND")
+
+    def add(
+        name: str, handler: Callable[[argparse.Namespace], None], summary: str, details: str, *examples: str
+    ) -> argparse.ArgumentParser:
+        command = commands.add_parser(
+            name,
+            help=summary,
+            description=textwrap.fill(f"{summary[0].upper()}{summary[1:]}. {details}", 78),
+            epilog="\n  ".join(["examples:", *(f"baton {name} {example}" for example in examples)]),
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+        command.set_defaults(handler=handler)
+        if handler is _run_with_config:
+            command.add_argument("config", nargs="?", help="a YAML file; on a job platform, its parameters by default")
+            command.add_argument("overrides", nargs="*", metavar="key=value", help="such as train.lr=1e-5")
+        return command
+
+    init = add(
+        "init",
+        _init,
+        "write a small task that runs, to start from",
+        "It is a config, a reward function and two data files. No file is ever overwritten.",
+        "my-task",
+    )
+    init.add_argument("folder", type=_path, metavar="DIR", help="the folder to write in, which is made if needed")
+
+    check = add(
+        "check",
+        _run_with_config,
+        "check the config, data, rewards and resources",
+        "It reports every problem that it finds, shows the first prompt as the model will see it, and estimates the "
+        "memory that the run needs.",
+        "config.yaml",
+        "config.yaml --smoke train.replicas=8",
+    )
+    check.add_argument("--smoke", action="store_true", help="also train, transfer and save once, at full length")
+
+    add(
+        "train",
+        _run_with_config,
+        "train, or resume the run in output_dir",
+        "Ctrl-C or SIGTERM saves a checkpoint, and the same command goes on from it. The final model is written to "
+        "output_dir/model.",
+        "config.yaml",
+        "config.yaml train.lr=1e-5 output_dir=runs/slower",
+        "config.yaml model.name=runs/sft/checkpoints/step-000050",
+    )
+
+    evaluate = add(
+        "eval",
+        _run_with_config,
+        "score a model on data.eval",
+        "The figures and episodes go in a new folder under output_dir/evals.",
+        "config.yaml --trained",
+        "config.yaml model.name=runs/sums/checkpoints/step-000012 eval.generations=8",
+    )
+    evaluate.add_argument("--trained", action="store_true", help="score output_dir/model instead of model.name")
+
+    export = add(
+        "export",
+        _export,
+        "write a checkpoint as a Hugging Face model or a PEFT adapter",
+        "It needs no GPU or cluster, and only reads the run, which may be finished, stopped or still training.",
+        "runs/sums -o sums-model",
+        "runs/sums --step 50 --dtype bfloat16 -o sums-50",
+        "runs/lora --adapter -o my-adapter",
+    )
+    export.add_argument("run", type=_path, metavar="RUN", help="the run's output_dir")
+    export.add_argument("-o", "--output", type=_path, metavar="DIR", required=True, help="the folder to write")
+    export.add_argument("--step", type=int, metavar="N", help="a kept step; the newest by default")
+    export.add_argument(
+        "--dtype",
+        choices=("float32", "bfloat16"),
+        default="float32",
+        help="float32 by default; bfloat16 is half the size, but rounds away small updates",
+    )
+    export.add_argument("--adapter", action="store_true", help="write only a LoRA run's adapter, unmerged")
+    export.add_argument("--base-model", metavar="PATH", help="the model that the run began with, if it has moved")
+
+    report = add(
+        "report",
+        _report,
+        "write one HTML page about a run",
+        "It shows the curves, events and sample episodes of a run, finished or not.",
+        "runs/sums",
+        "runs/sums -o sums.html",
+    )
+    report.add_argument("run", type=_path, metavar="RUN", help="the run's output_dir")
+    report.add_argument("-o", "--output", type=_path, metavar="FILE", help="RUN/report.html by default")
+    report.add_argument("--tokenizer", type=_path, metavar="PATH", help="a tokenizer.json, if the model's is not found")
+
+    add(
+        "serve",
+        _run_with_config,
+        "serve the model on OpenAI-compatible endpoints",
+        "It starts only the rollout replicas, prints their URLs, and runs until it is stopped.",
+        "config.yaml",
+        "config.yaml model.name=runs/sums/model rollout.replicas=2",
+    )
+    return parser
+
+
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="baton", description="Reinforcement learning for language models.")
-    commands = parser.add_subparsers(dest="command", required=True)
-    for name, summary in _COMMANDS.items():
-        command = commands.add_parser(name, help=summary, description=summary)
-        command.add_argument("config", nargs="?", help="a YAML file; on a job platform, its parameters by default")
-        command.add_argument("overrides", nargs="*", metavar="key=value", help="such as train.lr=1e-5")
-        if name == "check":
-            command.add_argument("--smoke", action="store_true", help="also train, transfer and save at full length")
-        if name == "eval":
-            command.add_argument("--trained", action="store_true", help="score output_dir/model, not model.name")
-    summary = "write one HTML page about a run, finished or not"
-    report = commands.add_parser("report", help=summary, description=summary)
-    report.add_argument("run", type=Path, help="the run's output_dir")
-    report.add_argument("-o", "--output", type=Path, metavar="FILE", help="RUN/report.html by default")
-    report.add_argument("--tokenizer", type=Path, metavar="PATH", help="a tokenizer.json, if the model's is not found")
-    arguments, late = parser.parse_known_args(argv)  # argparse loses track of overrides that follow a flag
-    if arguments.command == "report":
+    parser = _parser()
+    arguments, leftover = parser.parse_known_args(argv)  # argparse loses track of overrides that follow a flag
+    if arguments.handler is not _run_with_config:
         return parser.parse_args(argv)
-    if flags := [entry for entry in late if entry.startswith("-")]:
+    if flags := [entry for entry in leftover if entry.startswith("-")]:
         parser.error(f"unrecognized argument {flags[0]}; write overrides as key=value")
-    words = [word for word in (arguments.config, *arguments.overrides, *late) if word]
+    words = [word for word in (arguments.config, *arguments.overrides, *leftover) if word]
     has_file = words and ("=" not in words[0] or os.path.exists(words[0]))
-    arguments.config, arguments.overrides = (words[0], words[1:]) if has_file else (None, words)
+    arguments.config = words.pop(0) if has_file else None
+    arguments.overrides = words
     return arguments
 
 
-def _run(arguments: argparse.Namespace) -> None:
+class _ShowVersion(argparse.Action):
+    """Looks the version up only when it is asked for, since that is slow in a large environment."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+        from importlib import metadata
+
+        try:
+            print(f"baton {metadata.version('baton-rl')}")
+        except metadata.PackageNotFoundError:
+            print("baton (not installed, so it has no version)")
+        parser.exit()
+
+
+def _path(text: str) -> Path:
+    return Path(os.path.expanduser(text))
+
+
+def _run_with_config(arguments: argparse.Namespace) -> None:
     from baton.commands import run_command
     from baton.config.load import load_config, platform_parameters
 
     config = load_config(arguments.config, arguments.overrides, platform_parameters())
     flags = {name: value for name, value in vars(arguments).items() if name in ("smoke", "trained")}
-    run_command("evaluate" if arguments.command == "eval" else arguments.command, config, **flags)
+    try:
+        run_command("evaluate" if arguments.command == "eval" else arguments.command, config, **flags)
+    except KeyboardInterrupt as interrupt:
+        if arguments.command == "train" and (advice := _how_to_export(config.output_dir)):
+            interrupt.add_note(advice)
+        raise
+
+
+def _how_to_export(run: str) -> str | None:
+    """For a run that was stopped, if it has a checkpoint."""
+    with suppress(OSError, ValueError):
+        state = json.loads(Path(run, "run.json").read_bytes())
+        if step := state.get("saved"):
+            command = shlex.join(["baton", "export", run, "-o", os.path.join(run, f"model-{step:06d}")])
+            return printable(f"To get the model of step {step}, run: {command}")
+    return None
+
+
+def _init(arguments: argparse.Namespace) -> None:
+    from baton.commands import init
+
+    init.run(arguments.folder)
+
+
+def _export(arguments: argparse.Namespace) -> None:
+    from baton.controller.cluster import env_vars
+
+    with env_vars.with_defaults():  # the libraries read these variables as they are imported
+        from baton.commands import export
+
+        export.run(
+            arguments.run, arguments.output, arguments.step, arguments.dtype, arguments.adapter, arguments.base_model
+        )
 
 
 def _report(arguments: argparse.Namespace) -> None:
-    from baton.report.page import write_report
+    from baton.commands import report
 
-    path, notes = write_report(arguments.run.expanduser(), arguments.output, arguments.tokenizer)
-    for note in notes:
-        print(f"Warning: {printable(note)}", file=sys.stderr)
-    print(f"Report: {path}")
+    report.run(arguments.run, arguments.output, arguments.tokenizer)
 
 
 def _interrupt(*_: Any) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 import pydantic
 
 from baton.config.code import map_code
-from baton.config.references import FromEnvironment, as_written, resolve_references
+from baton.config.references import FromEnvironment, as_written, is_resolvable, resolve_references
 from baton.config.rules import broken_rules
 from baton.config.schema import Config
 from baton.config.tree import (
@@ -75,6 +75,26 @@ def load_config(
     config = _with_home_expanded(config)
     _keep_origins(tree, config)
     return config
+
+
+def load_saved_keys(path: Path, keys: Sequence[str]) -> Config:
+    """Reads only the given sections and dotted keys of a run's saved config. All others have their defaults.
+
+    A variable in `env` is left out if it refers to one that is not set here.
+    """
+    saved, tree = _layer(path), dict[str, Any]()
+    for key in keys:
+        section, _, name = key.partition(".")
+        if not name and section in saved:
+            tree[section] = saved[section]
+        elif isinstance(saved.get(section), dict) and name in saved[section]:
+            tree.setdefault(section, {})[name] = saved[section][name]
+    if isinstance(tree.get("env"), dict):
+        tree["env"] = {name: value for name, value in tree["env"].items() if is_resolvable(value)}
+    try:
+        return _validate_with_optional_data(_tidy(map_leaves(resolve_references(tree), _settle)))
+    except ConfigError as error:
+        raise ConfigError(*(f"{path}: {problem}" for problem in error.problems)) from None
 
 
 def platform_parameters() -> Path | None:
@@ -177,9 +197,12 @@ def _keep_origins(tree: dict[str, Any], config: Config) -> None:
 
 
 def _tidy(tree: dict[str, Any]) -> dict[str, Any]:
-    """A section with nothing under it reads as null, and a reward may be given by its name alone."""
+    """Expands the shorthands: an empty section, a reward given by its name, and an adapter without `model.name`."""
     sections = {field.name for field in dataclasses.fields(Config) if field.default is dataclasses.MISSING}
     tree = {name: value for name, value in tree.items() if value is not None or name not in sections}
+    model, lora = tree.get("model", {}), tree.get("lora")
+    if isinstance(model, dict) and "name" not in model and isinstance(lora, dict) and lora.get("adapter"):
+        tree["model"] = model | {"name": lora["adapter"]}  # the checks replace it with the adapter's base model
     if isinstance(tree.get("rewards"), list):
         tree["rewards"] = [entry if isinstance(entry, dict) else {"fn": entry} for entry in tree["rewards"]]
     if isinstance(env := tree.get("env"), dict):

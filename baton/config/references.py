@@ -67,6 +67,15 @@ def resolve_references(tree: dict[str, Any]) -> dict[str, Any]:
     return resolve({name: value for name, value in tree.items() if name != "variables"}, "", (), 0)
 
 
+def is_resolvable(value: Any) -> bool:
+    """Whether a value can be resolved by itself, with the variables that are set now."""
+    try:
+        resolve_references({"value": value})
+    except ConfigError:
+        return False
+    return True
+
+
 def _variable(reference: str, where: str) -> Any:
     name = reference.removesuffix("?")
     if name in os.environ:

@@ -35,7 +35,8 @@ async def export_model(
 
     Raises ConfigError, with nothing changed, if `target` is a file or holds a model that this run did not export.
     """
-    with staged_export(config, chat, target, step) as staging:
+    with staged_export(config, target, step) as staging:
+        save_tokenizer(config, chat, staging)
         if config.lora.rank:
             (staging / "adapter").mkdir()
         await write(staging)
@@ -44,15 +45,14 @@ async def export_model(
 
 
 @contextmanager
-def staged_export(config: Config, chat: ChatFormat, target: Path, step: int) -> Iterator[Path]:
-    """Yields a folder that holds the tokenizer. It replaces the model in `target` if the block ends without error."""
+def staged_export(config: Config, target: Path, step: int) -> Iterator[Path]:
+    """Yields an empty folder, whose files replace the model in `target` if the block ends without an error."""
     target = Path(os.path.abspath(target))
     check_target(config, target)
     staging, listing = _staging_paths(target)
     try:
         _finish(target)
         staging.mkdir(parents=True)
-        _save_tokenizer(config, chat, staging)
         yield staging
         if not is_run_model(config, target):
             _refuse_overwriting(config, target, [name for name in _files_in(staging) if (target / name).exists()])
@@ -69,6 +69,16 @@ def staged_export(config: Config, chat: ChatFormat, target: Path, step: int) -> 
             "What was there is unchanged, and so are the checkpoints. Fix the cause and run again."
         ) from None
     _finish(target)
+
+
+def save_tokenizer(config: Config, chat: ChatFormat, folder: Path) -> None:
+    """Writes the tokenizer, the chat template and the generation settings. Raises OSError if it cannot."""
+    try:
+        chat.save_for_inference(folder, config.rollout.temperature)
+    except OSError:
+        raise
+    except Exception as error:  # tokenizers reports a full disk as a plain Exception
+        raise OSError(str(error)) from error
 
 
 def check_target(config: Config, target: Path) -> None:
@@ -112,15 +122,6 @@ def _refuse_overwriting(config: Config, target: Path, names: list[str]) -> None:
             f"Cannot export to {target}: it holds {names[0]}, which this run did not export. "
             "Name another folder, or remove that model first."
         )
-
-
-def _save_tokenizer(config: Config, chat: ChatFormat, folder: Path) -> None:
-    try:
-        chat.save_for_inference(folder, config.rollout.temperature)
-    except OSError:
-        raise
-    except Exception as error:  # tokenizers reports a full disk as a plain Exception
-        raise OSError(str(error)) from error
 
 
 def _staging_paths(target: Path) -> tuple[Path, Path]:

@@ -1,0 +1,52 @@
+"""Run folders with real checkpoints, made in one process without Ray."""
+
+import json
+import shutil
+from pathlib import Path
+
+import torch
+from harness import ROOT, settings
+
+from baton.actors.train.backends.interface import open_backend
+from baton.actors.train.export import model_files
+from baton.actors.train.parallel.shard_files import save_tensors
+from baton.config.load import load_config
+from baton.config.save import public_tree
+from baton.config.tree import dump_yaml
+from baton.controller.checkpoints import Checkpoint, Checkpoints
+from baton.models.chat import ChatFormat
+from baton.models.fingerprint import fingerprint
+
+
+def contents(folder):
+    return {str(file.relative_to(folder)): file.read_bytes() for file in Path(folder).rglob("*") if file.is_file()}
+
+
+def copy_of_release_run(folder):
+    """It was trained on two ranks, and its paths are relative to the folder above it."""
+    return shutil.copytree(ROOT / "tests/fixtures/format-1", folder) / "run"
+
+
+def save_run(folder, model, /, steps=(1, 2), **changes):
+    """Returns the run folder. The trainer's own export of each step is beside it, in `expected-STEP`."""
+    folder.mkdir(exist_ok=True)
+    config = load_config(settings(folder, model, **changes))
+    run, identity = Path(config.output_dir), {"model.name": fingerprint(config.model)}
+    run.mkdir()
+    (run / "config.yaml").write_text(dump_yaml(public_tree(config)))
+    (run / "run.json").write_text(json.dumps({"format": 1, "identity": identity, "saved": steps[-1]}))
+    backend, checkpoints = open_backend(config, torch.device("cpu")), Checkpoints(config)
+    for step in steps:
+        torch.manual_seed(step)
+        for parameter in backend.trained().values():
+            parameter.data = parameter.data + 0.05 * torch.randn_like(parameter)
+        assert save_tensors(backend.tensors(), checkpoints.folder(step), lambda: None) is None
+        checkpoints.commit(Checkpoint(step, 0, identity, config.output_dir))
+        expected = folder / f"expected-{step}"
+        (expected / "adapter").mkdir(parents=True)
+        ChatFormat(config.model, config.data.chat_template_kwargs).save_for_inference(
+            expected, config.rollout.temperature
+        )
+        for name, data in model_files(backend, leader=True):
+            (expected / name).write_bytes(data)
+    return run
