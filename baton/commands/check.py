@@ -18,6 +18,7 @@ from baton.controller.signals import run_stoppable
 def run(config: Config, connect: Connect, smoke: bool = False) -> None:
     console = Console()
     with ready(config, connect, console, only_checking=True) as checked:
+        config = checked.config
         placement = place(config)
         later = ", before the environment or agent adds to it" * bool(
             config.rollout.environment or config.rollout.agent

@@ -39,11 +39,16 @@ def run(config: Config, connect: Connect, trained: bool = False) -> None:
         folder_checks.check_writable(config)
     problems.raise_any()
     assert checked is not None and checked.eval is not None
+    checked.start.merge_adapter()
+    loaded = checked.start.config  # its model is a whole one, even if model.name is a checkpoint or an adapter
     data, health = checked.eval, Health(config, lambda _, message: console.say(message))
 
     async def until_scored(stop: asyncio.Event) -> None:
         own = with_api_key(in_own_folder(config), console)
-        fleet = Fleet(own, placement, lambda loss: health.worker_lost(loss, "Replacing it"), lambda _: None)
+        with_whole_model = replace(own, model=loaded.model, lora=loaded.lora)
+        fleet = Fleet(
+            with_whole_model, placement, lambda loss: health.worker_lost(loss, "Replacing it"), lambda _: None
+        )
         try:
             await unless_stopped(stop, first_of(score(own, data, fleet, console), fleet.supervise()))
         finally:
@@ -51,7 +56,7 @@ def run(config: Config, connect: Connect, trained: bool = False) -> None:
 
     with connect():
         placement = place(config, with_trainers=False)
-        folder_checks.check_nodes(config, placement)
+        folder_checks.check_nodes(loaded, placement)
         for note in checked.notes:
             console.say(note)
         announce(config, len(data.usable), console)
@@ -71,7 +76,8 @@ def eval_config(config: Config, trained: bool) -> Config:
     if problems:
         raise ConfigError(*problems)
     model = replace(config.model, name=str(folder.model), revision=None) if trained else config.model
-    return replace(config, model=model, lora=LoraConfig(), rollout=replace(config.rollout, http=False))
+    lora = LoraConfig(adapter=None if trained else config.lora.adapter)
+    return replace(config, model=model, lora=lora, rollout=replace(config.rollout, http=False))
 
 
 def announce(config: Config, rows: int, console: Console) -> None:

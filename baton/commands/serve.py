@@ -15,11 +15,15 @@ from baton.controller.outputs.run_folder import RunFolder
 from baton.controller.outputs.run_lock import exclusive
 from baton.controller.preflight import folder_checks, model_checks
 from baton.controller.preflight.readiness import place
+from baton.controller.preflight.starting_point import StartingPoint
 from baton.controller.signals import first_of, run_stoppable
 from baton.errors import ConfigError
 
 
 def run(config: Config, connect: Connect) -> None:
+    start = StartingPoint(config)
+    start.merge_adapter()
+    config = start.config
     rollout = replace(config.rollout, http=True, tools=[], environment=None, agent=None)
     config, console = replace(config, rollout=rollout, rewards=[]), Console()
     folder, health = RunFolder(config), Health(config, lambda _, message: console.say(message))
@@ -40,7 +44,7 @@ def run(config: Config, connect: Connect) -> None:
     chat = model_checks.open_model(config)
     if problems := list(model_checks.misfits(config, chat)):
         raise ConfigError(*problems)
-    for warning in model_checks.check_files(config, chat):
+    for warning in [*start.notes, *model_checks.check_files(config, chat)]:
         console.say(warning)
     folder_checks.check_writable(config)
     check_http_host(config)

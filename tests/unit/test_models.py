@@ -3,7 +3,6 @@
 import json
 import shutil
 
-import peft
 import pytest
 import reference
 import safetensors.torch
@@ -83,15 +82,6 @@ def test_weights_in_torchs_own_format_pass(check, folder):
     torch.save(safetensors.torch.load((folder / "model.safetensors").read_bytes()), folder / "pytorch_model.bin")
     (folder / "model.safetensors").unlink()
     assert check(model={"name": str(folder)})[2] == ""
-
-
-def test_an_adapters_folder_is_refused_with_what_to_do(check, folder, tmp_path):
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
-    peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"])).save_pretrained(tmp_path / "adapter")
-    assert (
-        f"is a LoRA adapter for {folder}, not a whole model. Merge"
-        in check(model={"name": str(tmp_path / "adapter")})[2]
-    )
 
 
 def test_a_tokenizer_that_does_not_fit_the_model_is_noticed(check, model_folder, folder):

@@ -54,8 +54,10 @@ def _check_lasting(key: str, path: Path) -> None:
 def check_resumable(config: Config, identity: dict[str, str]) -> Checkpoint | None:
     """Returns the checkpoint that the run would go on from."""
     folder = RunFolder(config)
-    fresh = f"To start a new run, choose another output_dir{' and checkpoint.dir' * bool(config.checkpoint.dir)}"
-    state, skipped = folder.state(), list[str]()
+    folder_keys = "output_dir and checkpoint.dir" if config.checkpoint.dir else "output_dir"
+    fresh = f"To start a new run, choose another {folder_keys}"
+    state = folder.state()
+    skipped: list[str] = []
     try:
         newest = next(Checkpoints(config).newest_first(skipped.append), None)
     except ConfigError:
@@ -69,7 +71,11 @@ def check_resumable(config: Config, identity: dict[str, str]) -> Checkpoint | No
     if not newest and not state:
         _check_copy_is_new(config)
     trained = any(folder.records("metrics.jsonl"))
-    before = newest.identity if newest else state["identity"] if trained else identity
+    before = identity  # a run that has neither saved nor trained may still change anything
+    if newest:
+        before = newest.identity
+    elif trained:
+        before = state["identity"]
     if changed := [key for key, value in identity.items() if before.get(key, value) != value]:
         advice = f"Restore it to resume. {fresh}."
         raise ConfigError(
@@ -110,18 +116,29 @@ def _check_copy_is_new(config: Config) -> None:
 def check_nodes(config: Config, placement: Placement) -> None:
     """Every trainer's node must see the checkpoint folder, and every node a model that is given as a folder."""
     nodes = {bundle.node for bundle in placement.bundles if bundle.node.id != this_node()}
-    model = str(Path(config.model.name).absolute()) if Path(config.model.name).is_dir() else None
-    problems = []
-    if model and (missing := [n.host for n in nodes if not ray.get(on_node(_exists, n.id).remote(model, {}))]):
-        problems.append(f"model.name: {model} is not on {', '.join(missing)}. Use a hub name, or a shared folder.")
+    trainers = {slot.bundle.node for slot in placement.train}
+    advice = "Use a hub name, or a shared folder."
+    problems = [
+        *_missing_folder("model.name", config.model.name, nodes, advice),
+        *_missing_folder("teacher.name", config.teacher.name, nodes & trainers, advice),
+        *_missing_folder("reference.name", config.reference.name, nodes & trainers, advice),
+        *_missing_folder("lora.adapter", config.lora.adapter, nodes & trainers, "Copy it to a shared folder."),
+    ]
     variables = env_vars.worker_variables(config)
     if config.checkpoint.every and placement.train and (nodes or config.checkpoint.dir):
-        trainers = {slot.bundle.node for slot in placement.train}
         problems += _probe("checkpoint.dir", Checkpoints(config).url, trainers, variables)
     if config.checkpoint.export_dir and placement.train:
         problems += _probe("checkpoint.export_dir", absolute_url(config.checkpoint.export_dir), set(), variables)
     if problems:
         raise ConfigError(*problems)
+
+
+def _missing_folder(key: str, name: str | None, nodes: set[Node], advice: str) -> list[str]:
+    if not name or not Path(name).is_dir():
+        return []
+    folder = str(Path(name).absolute())
+    missing = [node.host for node in nodes if not ray.get(on_node(_exists, node.id).remote(folder, {}))]
+    return [f"{key}: {folder} is not on {', '.join(missing)}. {advice}"] if missing else []
 
 
 def _probe(key: str, url: str, nodes: set[Node], variables: dict[str, str]) -> list[str]:
@@ -131,14 +148,14 @@ def _probe(key: str, url: str, nodes: set[Node], variables: dict[str, str]) -> l
         fs, path = fsspec.url_to_fs(probe)
         make_folder(fs, path.rpartition("/")[0])
         fs.pipe_file(path, b"probe")
-        blind = [node.host for node in nodes if not ray.get(on_node(_exists, node.id).remote(probe, variables))]
+        unshared = [node.host for node in nodes if not ray.get(on_node(_exists, node.id).remote(probe, variables))]
         fs.rm_file(path)
     except Exception as error:  # each file system has its own
         return [f"{key}: cannot be written to. {without_passwords(one_line(error))}"]
-    if not blind:
+    if not unshared:
         return []
     return [
-        f"{key}: {without_passwords(url)} is not shared with {', '.join(blind)}. Set it to a shared folder such as "
+        f"{key}: {without_passwords(url)} is not shared with {', '.join(unshared)}. Set it to a shared folder such as "
         "/Volumes/... or a URL such as s3://..., or set checkpoint.every: null."
     ]
 

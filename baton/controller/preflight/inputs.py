@@ -22,6 +22,7 @@ from baton.controller.data.prompts import make_example, prompt_columns
 from baton.controller.data.rows import Rows, has_subset
 from baton.controller.preflight import model_checks
 from baton.controller.preflight.row_checks import RowChecker
+from baton.controller.preflight.starting_point import StartingPoint
 from baton.controller.signals import unless_stopped
 from baton.errors import ConfigError
 from baton.models.chat import ChatFormat
@@ -41,6 +42,7 @@ class Checked:
     eval: CheckedRows | None
     identity: dict[str, str]  # what a resumed run must not change, by config key
     notes: list[str]
+    start: StartingPoint  # holds the temporary files that `config` may name
     mlflow_run_id: str | None = None  # as the newest checkpoint has it
 
 
@@ -61,6 +63,9 @@ def check_inputs(config: Config, problems: Problems) -> Checked | None:
     """The model's files, the user's code and every row. None if too much is wrong to go on."""
     prompter, task, rewards, notes, warnings = None, None, dict[str, Reward](), list[str](), list[str]()
     with problems.collect():
+        start = StartingPoint(config)
+        config = start.config
+        warnings += start.notes
         prompter = Prompter(model_checks.open_model(config))
         problems.extend(model_checks.misfits(config, prompter.chat))
         if not problems:
@@ -105,14 +110,14 @@ def check_inputs(config: Config, problems: Problems) -> Checked | None:
         return None
     identity = {
         "data.train": sets["data.train"].fingerprint,
-        "model.name": model_checks.fingerprint(config),
         **trained,
+        **start.identity(trained["lora"]),
         "seed": str(config.seed),
         "data.shuffle": str(config.data.shuffle),
     }
     train, held_out = sets["data.train"], sets.get("data.eval")
     notes += [*warnings, *_overlap(config, train, held_out)]
-    return Checked(config, prompter.chat, train, held_out, identity, notes)
+    return Checked(config, prompter.chat, train, held_out, identity, notes, start)
 
 
 def _open_rows(data: DataConfig, key: str, needed: list[str]) -> Rows:

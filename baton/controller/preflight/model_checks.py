@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-import hashlib
 import importlib.util
-import json
-from collections import Counter
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -15,15 +13,16 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-from transformers.utils import cached_file, find_adapter_config_file
+from transformers.utils import find_adapter_config_file
 
 from baton.actors.train import lora
 from baton.actors.train.parallel.sharding import layers
 from baton.algorithms.parts import Algorithm
-from baton.config.schema import Config
+from baton.config.schema import Config, ModelConfig
 from baton.controller.cluster.placement import Placement
 from baton.errors import ConfigError, nearest, one_line
 from baton.models.chat import ChatFormat
+from baton.models.fingerprint import weight_files
 from baton.models.pretrained import load_whole, some_of
 
 # vLLM arguments that the run's own keys decide, or that would change the distribution it samples from.
@@ -41,37 +40,112 @@ _RESERVED_ENGINE_ARGS = {
 }
 
 
+def checkpoint_step(name: str) -> int | None:
+    """The step, if a model's name is the path of a checkpoint such as `RUN/checkpoints/step-000010`."""
+    path = Path(name)
+    found = re.fullmatch(r"step-(\d+)", path.name)
+    if not found or (path / "config.json").exists() or (path / "adapter_config.json").exists():
+        return None
+    is_checkpoint = path.parent.name == "checkpoints" or (path / "commit.json").exists()
+    return int(found[1]) if is_checkpoint else None
+
+
+def is_adapter(name: str, revision: str | None) -> bool:
+    with suppress(OSError, ValueError):  # a name that cannot be read is reported when it is opened as a model
+        return find_adapter_config_file(name, revision=revision) is not None
+    return False
+
+
 def open_model(config: Config) -> ChatFormat:
-    name, template = config.model.name, config.model.chat_template
+    """The policy's config and tokenizer. A checkpoint or an adapter must have been resolved by a StartingPoint."""
+    template = config.model.chat_template
     if template and not Path(template).is_file():
         raise ConfigError(f"model.chat_template: there is no file {Path(template).absolute()}.")
+    return _open("model", config.model, config.data.chat_template_kwargs)
+
+
+def _open(section: str, model: ModelConfig, template_kwargs: dict[str, Any] | None = None) -> ChatFormat:
+    key, name = f"{section}.name", model.name
+    if checkpoint_step(name) is not None:
+        raise ConfigError(f"{key}: {name} is a checkpoint. Make a model of it with `baton export`, and name that.")
     if name.startswith(("/", ".", "~")) and not Path(name).is_dir():
-        raise ConfigError(f"model.name: there is no folder {Path(name).absolute()}.")
-    if adapter := _adapter_config(config):
-        base = json.loads(Path(adapter).read_bytes()).get("base_model_name_or_path")
+        raise ConfigError(f"{key}: there is no folder {Path(name).absolute()}.")
+    if is_adapter(name, model.revision):
         raise ConfigError(
-            f"model.name: {name} is a LoRA adapter for {base}, not a whole model. Merge the two with peft's "
-            "merge_and_unload(), save that with the tokenizer, and name its folder. A Baton run's model/ is merged."
+            f"{key}: {name} is a PEFT adapter, and a whole model is needed here. Merge it into its base model with "
+            "peft's merge_and_unload(), save that with the tokenizer, and name its folder."
         )
     try:
-        return ChatFormat(config.model, config.data.chat_template_kwargs)
-    except Exception as error:  # the hub, transformers and tokenizers each have their own
+        return ChatFormat(model, template_kwargs)
+    except Exception as error:  # the hub, transformers and tokenizers each raise their own types
         if "trust_remote_code" in str(error):
             raise ConfigError(
-                f"model.name: {name} runs code of its own. Read it, then set model.trust_remote_code: true."
+                f"{key}: {name} runs code of its own. Read it, then set {section}.trust_remote_code: true."
             ) from None
-        raise ConfigError(f"model.name: cannot read the config and tokenizer of '{name}'. {one_line(error)}") from None
-
-
-def _adapter_config(config: Config) -> str | None:
-    with suppress(OSError, ValueError):  # a name that cannot be read is reported with its config
-        return find_adapter_config_file(config.model.name, revision=config.model.revision)
-    return None
+        raise ConfigError(f"{key}: cannot read the config and tokenizer of '{name}'. {one_line(error)}") from None
 
 
 def check_files(config: Config, chat: ChatFormat) -> list[str]:
-    """Whether the tokenizer, the template's settings and the weights fit the model. Returns warnings."""
-    return [*_check_tokenizer(chat), *_check_template(config, chat), *_check_weights(config)]
+    """Checks that the tokenizer, template settings, weights, teacher and reference fit the model. Returns warnings."""
+    warnings = [*_check_tokenizer(chat), *_check_template(config, chat)]
+    if unused := _check_weights("model.name", config.model):
+        warnings.append(
+            f"Warning: model.name: the model has no use for {some_of(unused)}, which will not be in the export."
+        )
+    problems: list[str] = []
+    for section, model in frozen_models(config).items():
+        try:
+            _check_frozen_model(section, model, chat)
+        except ConfigError as error:
+            problems += error.problems
+    if problems:
+        raise ConfigError(*problems)
+    return warnings
+
+
+def frozen_models(config: Config) -> dict[str, ModelConfig]:
+    """The teacher and the reference, by section, if they are named."""
+    sections = {"teacher": config.teacher, "reference": config.reference}
+    return {name: section.like(config.model) for name, section in sections.items() if section.name}
+
+
+def _check_frozen_model(section: str, model: ModelConfig, policy: ChatFormat) -> None:
+    """It will be given the policy's token ids, so each must mean the same to it, at any length that the run allows."""
+    key, frozen = f"{section}.name", _open(section, model)
+    problems = list(_unloadable(key, model, frozen))
+    if difference := _vocabulary_difference(policy, frozen):
+        problems.append(
+            f"{key}: {model.name} has another vocabulary than the policy: {difference}. "
+            "Choose a model with the same tokenizer."
+        )
+    elif _highest_id(policy) >= frozen.model_config.vocab_size:
+        problems.append(
+            f"{key}: {model.name} has only {frozen.model_config.vocab_size:,} embeddings, too few for the vocabulary."
+        )
+    if frozen.model_limit and frozen.model_limit < policy.max_context:
+        problems.append(
+            f"{key}: {model.name} reads at most {frozen.model_limit} tokens, and the policy's sequences may have "
+            f"{policy.max_context}. Set model.max_context: {frozen.model_limit}."
+        )
+    if problems:
+        raise ConfigError(*problems)
+    _check_weights(key, model)
+
+
+def _vocabulary_difference(policy: ChatFormat, other: ChatFormat) -> str | None:
+    ours, theirs = ({id_: token for token, id_ in chat.tokenizer.get_vocab().items()} for chat in (policy, other))
+    differing = [id_ for id_ in ours.keys() | theirs.keys() if ours.get(id_) != theirs.get(id_)]
+    if not differing:
+        return None
+    first = min(differing)
+    our_token, their_token = (repr(tokens[first]) if first in tokens else "unused" for tokens in (ours, theirs))
+    return f"token {first} is {their_token} there and {our_token} in the policy ({len(differing):,} differ in all)"
+
+
+def _highest_id(chat: ChatFormat) -> int:
+    """Among the ids that any run uses. Some published tokenizers have a few added tokens beyond their embeddings."""
+    ordinary = set(chat.tokenizer.get_vocab().values()) - set(chat.tokenizer.added_tokens_decoder)
+    return max([*ordinary, *chat.stop_ids], default=0)
 
 
 def _check_template(config: Config, chat: ChatFormat) -> list[str]:
@@ -95,33 +169,30 @@ def _counts_as_true(chat: ChatFormat, name: str) -> bool:
     return False
 
 
-def _check_weights(config: Config) -> list[str]:
-    """Matches the names and shapes in a folder's files with the model's, without loading them. Returns warnings.
+def _check_weights(key: str, model: ModelConfig) -> list[str]:
+    """Matches the names and shapes in a folder's files with the model's, without loading them.
 
-    A hub model is matched when the workers have downloaded it.
+    Returns the names of the tensors that the model does not use. A hub model is matched when the workers load it.
     """
-    if not Path(config.model.name).is_dir():
+    if not Path(model.name).is_dir():
         return []
-    name, options = config.model.name, config.model.hub_options
     try:
-        _, unused = load_whole(AutoModelForCausalLM, name, "model.name", device_map="meta", **options)
+        _, unused = load_whole(AutoModelForCausalLM, model.name, key, device_map="meta", **model.hub_options)
     except ConfigError:
         raise
-    except Exception as error:  # safetensors, torch and transformers each have their own
-        raise ConfigError(f"model.name: cannot read the weights in {name}. {one_line(error)}") from None
-    if not unused:
-        return []
-    return [f"Warning: model.name: the model has no use for {some_of(unused)}, which will not be in the export."]
+    except Exception as error:  # safetensors, torch and transformers each raise their own types
+        raise ConfigError(f"{key}: cannot read the weights in {model.name}. {one_line(error)}") from None
+    return unused
 
 
 def _check_tokenizer(chat: ChatFormat) -> list[str]:
     """Refuses a tokenizer that cannot be the model's, and returns a warning if it is unlikely to be."""
-    tokenizer, rows = chat.tokenizer, chat.model_config.vocab_size
+    tokenizer = chat.tokenizer
+    rows = chat.model_config.vocab_size
     advice = "Put the model's own tokenizer files beside it"
     if not chat.decode(chat.encode("The answer is 7."), special=False).strip():
         raise ConfigError(f"model.name: the tokenizer cannot spell plain text. {advice}.")
-    ordinary = set(tokenizer.get_vocab().values()) - set(tokenizer.added_tokens_decoder)
-    if max([*ordinary, *chat.stop_ids], default=0) >= rows:
+    if _highest_id(chat) >= rows:
         raise ConfigError(
             f"model.name: the tokenizer has {len(tokenizer):,} tokens, but the model has embeddings for {rows:,}. "
             f"{advice}, or call resize_token_embeddings and save it again."
@@ -134,19 +205,27 @@ def _check_tokenizer(chat: ChatFormat) -> list[str]:
     return []
 
 
+def _unloadable(key: str, model: ModelConfig, chat: ChatFormat) -> Iterator[str]:
+    kind = chat.model_config.model_type
+    if kind not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not model.trust_remote_code:
+        yield f"{key}: a '{kind}' model is not a causal language model."
+    if Path(model.name).is_dir() and not weight_files(Path(model.name)):
+        yield f"{key}: {model.name} has no weights (.safetensors or .bin files)."
+    if getattr(chat.model_config, "quantization_config", None):
+        yield f"{key}: a quantised model cannot be trained or sharded. Use its float version."
+
+
 def misfits(config: Config, chat: ChatFormat) -> Iterator[str]:
-    model, rollout, folder = chat.model_config, config.rollout, Path(config.model.name)
-    if model.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not config.model.trust_remote_code:
-        yield f"model.name: a '{model.model_type}' model is not a causal language model."
-    if folder.is_dir() and not _weight_files(folder):
-        yield f"model.name: {folder} has no weights (.safetensors or .bin files)."
-    if getattr(model, "quantization_config", None):
-        yield "model.name: a quantised model cannot be trained. Use its float version."
+    """The settings that this model cannot run with."""
+    model = chat.model_config
+    rollout = config.rollout
+    yield from _unloadable("model.name", config.model, chat)
     if chat.model_limit and chat.max_context > chat.model_limit:
         yield f"model.max_context: {chat.max_context} is more than the model's own limit, {chat.model_limit}."
     if config.data.chat_template_kwargs and not chat.has_template:
         yield "data.chat_template_kwargs: the tokenizer has no chat template. Set model.chat_template."
-    heads, split = getattr(model, "num_attention_heads", 1), rollout.tensor_parallel
+    heads = getattr(model, "num_attention_heads", 1)
+    split = rollout.tensor_parallel
     kv_heads = getattr(model, "num_key_value_heads", None) or heads
     fits = [n for n in range(1, heads + 1) if heads % n == 0 and (kv_heads % n == 0 or n % kv_heads == 0)]
     if split not in fits:
@@ -180,59 +259,67 @@ def check_vllm(config: Config) -> None:
         raise ConfigError(*problems)
 
 
-def fingerprint(config: Config) -> str:
-    """A hub model's name and config; a folder's config and samples of its weights, wherever it has been moved."""
-    folder = Path(config.model.name)
-    settings = json.loads(
-        Path(cached_file(config.model.name, "config.json", revision=config.model.revision)).read_bytes()
-    )
-    settings.pop("transformers_version", None)
-    digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
-    if not folder.is_dir():
-        digest.update("@".join(filter(None, [config.model.name, config.model.revision])).encode())
-    for path in _weight_files(folder):
-        with path.open("rb") as file:
-            for part in range(16):
-                file.seek(path.stat().st_size * part // 16)
-                digest.update(file.read(4096))
-    return digest.hexdigest()[:16]
-
-
-def _weight_files(folder: Path) -> list[Path]:
-    return sorted(folder.glob("*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
-
-
-def _skeleton(config: Config, chat: ChatFormat) -> Any:
+def skeleton(model: ModelConfig, chat: ChatFormat) -> Any:
     """The model without its weights."""
     with torch.device("meta"):
-        return AutoModelForCausalLM.from_config(chat.model_config, trust_remote_code=config.model.trust_remote_code)
+        return AutoModelForCausalLM.from_config(chat.model_config, trust_remote_code=model.trust_remote_code)
 
 
 def adapter_parameters(config: Config, chat: ChatFormat) -> int:
-    """How many LoRA trains. Refuses a target that the model lacks."""
+    """How many parameters LoRA trains. Refuses a target that the model lacks."""
     if not config.lora.rank:
         return 0
-    model = _skeleton(config, chat)
+    model = skeleton(config.model, chat)
     adapted = lora.target_names(model, layers(model), config.lora.targets)
     return config.lora.rank * sum(sum(model.get_submodule(name).weight.shape) for name in adapted)
 
 
 def memory_estimate(config: Config, chat: ChatFormat, placement: Placement) -> list[str]:
-    """A line for each side."""
-    model = _skeleton(config, chat)
-    count, sizes, on_gpu = model.num_parameters(), Counter(chat.model_config.to_dict()), bool(placement.slots[0].gpus)
-    width = 2 if config.model.dtype == "bfloat16" or (config.model.dtype == "auto" and on_gpu) else 4
-    trained = 8 + 8 * (config.train.optimizer == "adamw")  # bytes for each parameter that learns
-    state = 4 * count + trained * adapter_parameters(config, chat) if config.lora.rank else trained * count
-    state *= 2 if Algorithm(config).needs_values else 1
-    state += 4 * count * (config.algorithm.needs_reference and not config.lora.rank)
-    hidden, depth = getattr(chat.model_config, "hidden_size", 0), getattr(chat.model_config, "num_hidden_layers", 0)
-    per_layer = (14 * hidden + 4 * (sizes["intermediate_size"] or 4 * hidden)) * width
-    per_token = depth * hidden * width + per_layer if config.train.activation_checkpointing else depth * per_layer
-    ranks = config.rollout.tensor_parallel * config.rollout.pipeline_parallel
-    return [
-        f"Each train rank: {state / config.train.replicas / 2**30:.1f} GiB of weights, gradients and optimizer state "
-        f"({count / 1e6:,.0f}M parameters), and about "
-        f"{per_token * config.train.max_tokens_per_microbatch / 2**30:.1f} GiB for a full micro-batch.",
-        f"Each rollout device: {count * width / ranks / 2**30:.1f} GiB of weights, and its cache.",
+    """A line about the train ranks, and one about the rollout devices if there are any."""
+    parameters = skeleton(config.model, chat).num_parameters()
+    frozen = _frozen_parameters(config, parameters)
+    state_bytes = _trained_bytes(config, chat, parameters) + 4 * sum(frozen.values())
+    on_gpu = bool(placement.slots[0].gpus)
+    is_bfloat16 = config.model.dtype == "bfloat16" or (config.model.dtype == "auto" and on_gpu)
+    value_bytes = 2 if is_bfloat16 else 4
+    activation_bytes = _activations_per_token(config, chat) * config.train.max_tokens_per_microbatch * value_bytes
+    counts = [f"{parameters / 1e6:,.0f}M parameters", *(f"{n / 1e6:,.0f}M in the {name}" for name, n in frozen.items())]
+    lines = [
+        f"Each train rank: {state_bytes / config.train.replicas / 2**30:.1f} GiB of weights, gradients and optimizer "
+        f"state ({', '.join(counts)}), and about {activation_bytes / 2**30:.1f} GiB for a full micro-batch."
     ]
+    if placement.rollout:
+        devices = config.rollout.tensor_parallel * config.rollout.pipeline_parallel
+        weight_bytes = parameters * value_bytes / devices
+        lines.append(f"Each rollout device: {weight_bytes / 2**30:.1f} GiB of weights, and its cache.")
+    return lines
+
+
+def _trained_bytes(config: Config, chat: ChatFormat, parameters: int) -> int:
+    """Float32 weights, gradients and AdamW's two moments, over all ranks. A value model doubles them."""
+    per_trained = 16 if config.train.optimizer == "adamw" else 8
+    if config.lora.rank:
+        policy = 4 * parameters + per_trained * adapter_parameters(config, chat)
+    else:
+        policy = per_trained * parameters
+    return 2 * policy if Algorithm(config).needs_values else policy
+
+
+def _frozen_parameters(config: Config, policy_parameters: int) -> dict[str, int]:
+    """With LoRA, the default reference shares the policy's weights."""
+    counts = {
+        section: skeleton(model, _open(section, model)).num_parameters()
+        for section, model in frozen_models(config).items()
+    }
+    if config.algorithm.needs_reference and not config.lora.rank:
+        counts.setdefault("reference", policy_parameters)
+    return counts
+
+
+def _activations_per_token(config: Config, chat: ChatFormat) -> int:
+    """Roughly how many values the forward pass keeps for the backward pass."""
+    hidden = getattr(chat.model_config, "hidden_size", 0)
+    depth = getattr(chat.model_config, "num_hidden_layers", 0)
+    intermediate = chat.model_config.to_dict().get("intermediate_size") or 4 * hidden
+    per_layer = 14 * hidden + 4 * intermediate
+    return depth * hidden + per_layer if config.train.activation_checkpointing else depth * per_layer

@@ -25,7 +25,9 @@ def ready(config: Config, connect: Connect, console: Console, only_checking: boo
     """Makes every check, and holds the run folder and the connection to Ray."""
     with ExitStack() as stack:
         problems = inputs.Problems()
-        checked = check_task(config, problems)
+        if checked := check_task(config, problems):
+            config = checked.config
+            stack.callback(checked.start.close)
         with problems.collect():
             folder_checks.check_writable(config)
             if not only_checking and not problems:
@@ -35,6 +37,8 @@ def ready(config: Config, connect: Connect, console: Console, only_checking: boo
             newest = folder_checks.check_resumable(config, checked.identity if checked else {})
             if newest and checked:
                 checked.mlflow_run_id = newest.mlflow_run_id
+            if checked and not only_checking and not problems:
+                checked.start.keep()
         if only_checking:
             with problems.collect():
                 tracking.check_reachable(config)
