@@ -27,6 +27,7 @@ class ModelConfig:
         min_length=2,
         max_length=2,
     )
+    tool_parser: Literal["builtin", "tokenizer"] = key("builtin", "What [reads tool calls](tasks.md#tools) in a reply.")
     trust_remote_code: bool = key(False, "Run code from the model's repository.")
 
     @property

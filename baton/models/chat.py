@@ -7,14 +7,16 @@ import json
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from baton.config.schema import ModelConfig
+from baton.models.response_template import TokenizerToolFormat
 from baton.models.thinking import ThinkingMarks
-from baton.models.tool_calls import ToolFormat
+from baton.models.tool_calls import BuiltinToolFormat, ToolFormat
 from baton.support.text_files import open_text
 from baton.types import Message
 
@@ -44,7 +46,13 @@ class ChatFormat:
         self.turn_ends = {self.decode([token]): token for token in self.stop_ids if token in added}  # ids by their text
         self.turn_end_pattern = re.compile("|".join(map(re.escape, self.turn_ends)) or "(?!)")
         self.thinking = ThinkingMarks(self, model.thinking_marks)
-        self.tools = ToolFormat(self.render)
+        self._tool_parser = model.tool_parser
+
+    @cached_property
+    def tools(self) -> ToolFormat:
+        if self._tool_parser == "tokenizer":
+            return TokenizerToolFormat(self.tokenizer, self.render)
+        return BuiltinToolFormat(self.render, self.thinking.pairs)
 
     def render(
         self, messages: list[Message], tools: list[dict[str, Any]] | None = None, *, reply: bool = True, **kwargs: Any

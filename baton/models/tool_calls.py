@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 from baton.models.thinking import COMMON_MARKS, skip_thinking
 from baton.support.strict_json import read_json
@@ -16,7 +16,8 @@ from baton.types import Message
 Form = Literal["hermes", "xml", "llama3"]
 Schemas = list[dict[str, Any]]
 
-_OPEN, _CLOSE, _PYTHON_TAG = "<tool_call>", "</tool_call>", "<|python_tag|>"
+_OPEN, _CLOSE = "<tool_call>", "</tool_call>"
+_PYTHON_TAG = "<|python_tag|>"
 _INSTRUCTIONS = (
     "You can call these functions:\n{schemas}\n"
     'To call one, reply with <tool_call>{{"name": "function name", "arguments": {{"parameter": "value"}}}}</tool_call>'
@@ -25,20 +26,34 @@ _INSTRUCTIONS = (
 
 @dataclass
 class Parsed:
+    """A reply, split into its text and its calls. Each call is a name and arguments."""
+
     content: str
     calls: list[tuple[str, dict[str, Any]]] = field(default_factory=list)
     problem: str | None = None  # why what looks like a call is not one; `content` is then the whole reply
+    reasoning: dict[str, str] = field(default_factory=dict)  # thinking that was taken out of `content`, by message key
+
+
+class ToolFormat(Protocol):
+    """How one model is shown its tools, and how its calls are read."""
+
+    def render(self, messages: list[Message], schemas: Schemas, **options: Any) -> str:
+        """As `ChatFormat.render`, with the tools and any earlier calls."""
+
+    def parse(self, reply: str, schemas: Schemas, prompt: str, opened: str) -> Parsed:
+        """Never raises. `opened` is the mark with which the prompt has opened the thinking, if it has."""
+
+    def certain_content(self, text: str) -> str:
+        """The start of an unfinished reply that cannot turn out to be part of a call."""
 
 
 def parse_calls(
     text: str, form: Form, schemas: Schemas, marks: Mapping[str, str] = COMMON_MARKS, opened: str = ""
 ) -> Parsed:
-    """Never raises. A call inside the model's thinking is only talk, even if the thinking never closes.
-
-    `opened` is the mark with which the prompt has opened the thinking, if it has.
-    """
+    """Never raises. A call inside the model's thinking is not a call, even if the thinking never closes."""
     start = skip_thinking(opened + text, "{" if form == "llama3" else _OPEN, marks) - len(opened)
-    content, answer, calls = text[:start], text[start:], []
+    content, answer = text[:start], text[start:]
+    calls = []
     try:
         if form == "llama3":
             bare = answer.strip().removeprefix(_PYTHON_TAG).strip()
@@ -97,11 +112,12 @@ def _xml_call(text: str, schemas: Schemas) -> tuple[tuple[str, dict[str, Any]], 
     return (function[1], arguments), rest
 
 
-class ToolFormat:
-    """A model whose template has no tools, or writes calls in a form not known here, is asked for the Hermes form."""
+class BuiltinToolFormat:
+    """Knows three forms of call. A model whose template writes another, or none, is asked for the Hermes form."""
 
-    def __init__(self, render: Callable[..., str]) -> None:
+    def __init__(self, render: Callable[..., str], thinking_marks: Mapping[str, str]) -> None:
         """`render` is `ChatFormat.render`."""
+        self._thinking_marks = thinking_marks
         self._render = render
         native = self._native_form()
         self.native = native is not None
@@ -118,8 +134,10 @@ class ToolFormat:
             messages[0] = {"role": role, "content": "\n\n".join(parts if role == "system" else parts[::-1])}
         return self._render(messages, **options)
 
+    def parse(self, reply: str, schemas: Schemas, prompt: str, opened: str) -> Parsed:
+        return parse_calls(reply, self.form, schemas, self._thinking_marks, opened)
+
     def certain_content(self, text: str) -> str:
-        """The start of an unfinished reply that cannot turn out to be part of a call."""
         if self.form == "llama3":
             return "" if "{" in text or _PYTHON_TAG in text or not text.strip() else text.rstrip()
         return before_any(text, [_OPEN]).rstrip()
@@ -134,7 +152,7 @@ class ToolFormat:
         ]
         try:
             text = self._render(turns, [schema], reply=False)
-        except Exception:  # templates raise whatever they like at what they do not support
+        except Exception:  # a template may raise anything for a conversation that it does not support
             return None
         reply = text.partition("QUESTION")[2]
         patterns: dict[Form, str] = {

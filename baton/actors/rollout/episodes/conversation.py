@@ -11,7 +11,8 @@ import numpy as np
 
 from baton.actors.rollout.engines.interface import Engine, EngineError, Request, Token
 from baton.actors.rollout.episodes.prompting import Context, ContextFull, Prompter, Turn
-from baton.models.tool_calls import Parsed, before_any, parse_calls
+from baton.models.text_stream import TextStream
+from baton.models.tool_calls import Parsed, before_any
 from baton.types import Message, TokenSequence
 
 if TYPE_CHECKING:
@@ -19,11 +20,16 @@ if TYPE_CHECKING:
 
 
 class Conversation:
+    """Samples an episode's turns from the engine, and keeps the exact tokens of each."""
+
     def __init__(
         self, engine: Engine, prompter: Prompter, seed: tuple[int, ...], temperature: float, keep_cache: bool
     ) -> None:
-        self._engine, self._prompter, self._seed, self._keep_cache = engine, prompter, seed, keep_cache
-        self._started = 0
+        self._engine = engine
+        self._prompter = prompter
+        self._seed = seed
+        self._keep_cache = keep_cache
+        self._turns_started = 0
         self.temperature = temperature
         self.turns: list[Turn] = []
         self.requests = 0  # the replies that an agent has asked for, each of which counts as a turn
@@ -40,40 +46,45 @@ class Conversation:
         on_token: Callable[[Token, str], None] | None = None,
     ) -> Turn:
         """Samples and records one turn. `on_token` also gets as much of the reply's content as is certain by then."""
-        chat, tools = self._prompter.chat, self._prompter.tools
-        self._started += 1
-        seed, may_call = (*self._seed, self._started), may_call and bool(context.schemas)
+        chat = self._prompter.chat
+        self._turns_started += 1
+        seed = (*self._seed, self._turns_started)
+        may_call = may_call and bool(context.schemas)
         limit = min(max_tokens, room_after(context, chat))
         request = Request(context.ids, limit, self.temperature, seed, chat.stop_ids, top_logprobs, self._keep_cache)
-        tokens, reader = [], _Reader(chat)
+        tokens = []
+        decoded = TextStream(chat)
         try:
             async with aclosing(self._engine.generate(request)) as stream:
                 async for token in stream:
                     tokens.append(token)
                     if (stop or on_token) and token.id not in chat.stop_ids:
-                        reader.add(token.id)
+                        decoded.add(token.id)
                     if on_token:
-                        certain = before_any(reader.text, list(stop))
-                        on_token(token, tools.certain_content(certain) if may_call else certain)
-                    if any(marker in reader.text for marker in stop):
+                        certain = before_any(decoded.text, list(stop))
+                        on_token(token, chat.tools.certain_content(certain) if may_call else certain)
+                    if any(marker in decoded.text for marker in stop):
                         break
         except EngineError as error:
             self.engine_error = error
             raise
         stopped = tokens[-1].id in chat.stop_ids
         ids = [token.id for token in (tokens[:-1] if stopped else tokens)]
-        plain, whole = chat.decode(ids, special=False), chat.decode(ids)
+        plain = chat.decode(ids, special=False)
+        whole = chat.decode(ids)
         text = _before_stop(plain, stop)
-        parsed, opened = Parsed(text), chat.thinking.opened_by(context.ids)
+        opened = chat.thinking.opened_by(context.ids)
+        parsed = Parsed(text)
         if may_call:  # some models write a call's tags as special tokens
-            parsed = parse_calls(_before_stop(whole, stop), tools.form, context.schemas, chat.thinking.pairs, opened)
+            parsed = chat.tools.parse(_before_stop(whole, stop), context.schemas, context.text, opened)
         message: Message = {"role": "assistant", "content": parsed.content if parsed.calls else text}
         if parsed.calls:
+            message |= parsed.reasoning
             message["tool_calls"] = [
                 {"id": _call_id(seed, i), "type": "function", "function": {"name": name, "arguments": arguments}}
                 for i, (name, arguments) in enumerate(parsed.calls)
             ]
-        cut_off = not stopped and not any(marker in reader.text for marker in stop)
+        cut_off = not stopped and not any(marker in decoded.text for marker in stop)
         shown = _before_stop(chat.thinking.for_rewards(opened, plain, whole), stop)
         self.turns.append(Turn(context, tokens, message, cut_off, shown, parsed.problem))
         return self.turns[-1]
@@ -82,7 +93,7 @@ class Conversation:
         """A turn extends the sequence that its prompt begins with, token for token, or else starts a new one."""
         chains: list[list[Turn]] = []
         for turn in self.turns:
-            extended = (c for c in chains if turn.context.ids[: len(ids := c[-1].ids)] == ids)
+            extended = (chain for chain in chains if _starts_with(turn.context.ids, chain[-1].ids))
             if chain := max(extended, key=lambda chain: len(chain[-1].ids), default=None):
                 chain.append(turn)
             else:
@@ -94,6 +105,10 @@ def room_after(context: Context, chat: ChatFormat) -> int:
     if len(context.ids) >= chat.max_context:
         raise ContextFull(f"The prompt has {len(context.ids)} tokens, and the context holds {chat.max_context}.")
     return chat.max_context - len(context.ids)
+
+
+def _starts_with(ids: list[int], prefix: list[int]) -> bool:
+    return ids[: len(prefix)] == prefix
 
 
 def _sequence(chain: list[Turn]) -> TokenSequence:
@@ -114,21 +129,3 @@ def _before_stop(text: str, stop: Sequence[str]) -> str:
 def _call_id(seed: tuple[int, ...], index: int) -> str:
     """Some templates write the id into the prompt, so it must not differ between runs; some want nine characters."""
     return hashlib.sha256(repr((seed, index)).encode()).hexdigest()[:9]
-
-
-class _Reader:
-    """Decodes a reply as it grows, a few tokens at a time. Holds back a character whose bytes are not all there."""
-
-    def __init__(self, chat: ChatFormat) -> None:
-        self._chat = chat
-        self._read: list[int] = []
-        self._unread: list[int] = []
-        self.text = ""
-
-    def add(self, token: int) -> None:
-        self._unread.append(token)
-        known = self._chat.decode(self._read, special=False)
-        longer = self._chat.decode(self._read + self._unread, special=False)
-        if len(longer) > len(known) and not longer.endswith("\N{REPLACEMENT CHARACTER}"):
-            self.text += longer[len(known) :]
-            self._read, self._unread = self._unread, []

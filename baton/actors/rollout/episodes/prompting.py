@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from baton.actors.rollout.engines.interface import Token
+from baton.models.thinking import REASONING_KEYS
 from baton.models.tokens import MAX_CHARACTERS_PER_TOKEN
 from baton.models.tool_calls import Schemas
 from baton.types import Message
@@ -41,6 +42,8 @@ class Context:
 
 @dataclass
 class Turn:
+    """One reply: the context that it was sampled in, its tokens and what they were read as."""
+
     context: Context
     tokens: list[Token]
     message: Message
@@ -54,6 +57,8 @@ class Turn:
 
 
 class Prompter:
+    """Makes prompt ids for one model. It keeps no state between calls, so all episodes share one."""
+
     def __init__(self, chat: ChatFormat) -> None:
         self.chat = chat
         self.tools = chat.tools
@@ -70,9 +75,8 @@ class Prompter:
         context = Context(list(messages), schemas, options, self.tools.render(messages, schemas, **options))
         self._refuse_huge(context.text)
         if required_prefix:
-            context.ids = self._join(
-                required_prefix, context.text[self._end_of_prefix(required_prefix, context.text) :]
-            )
+            prefix_end = self._end_of_prefix(required_prefix, context.text)
+            context.ids = self._join(required_prefix, context.text[prefix_end:])
             return context
         for turn in sorted(earlier, key=lambda turn: len(turn.context.messages))[::-1]:
             if (end := self._end_of_reply(turn, context)) is not None:
@@ -90,7 +94,8 @@ class Prompter:
 
     def too_long(self, observations: list[Message], limit: int | None) -> bool:
         """Whether tool results or an environment's messages exceed `limit` tokens or, with none, the whole context."""
-        text, limit = "".join(message["content"] for message in observations), limit or self.chat.max_context
+        text = "".join(message["content"] for message in observations)
+        limit = limit or self.chat.max_context
         if len(text.encode()) < limit:
             return False
         return len(text) > MAX_CHARACTERS_PER_TOKEN * limit or len(self.chat.encode(text, start=False)) > limit
@@ -102,16 +107,17 @@ class Prompter:
         if len(text) > MAX_CHARACTERS_PER_TOKEN * self.chat.max_context:
             raise ContextFull(f"The prompt has {len(text):,} characters, far more than fit in the context.")
         # Tokenising takes over a hundred bytes of memory for each character, so long text is first counted in pieces.
-        most, count = max(2 * self.chat.max_context, _ALWAYS_TOKENISED), 0
+        most = max(2 * self.chat.max_context, _ALWAYS_TOKENISED)
         if len(text.encode()) <= most:  # a token is at least a byte
             return
+        count = 0
         for start in range(0, len(text), _PIECE):
             count += len(self.chat.encode(text[start : start + _PIECE], start=False))
             if count > most:
                 raise ContextFull(f"The prompt has over {most:,} tokens, far more than fit in the context.")
 
     def _join(self, kept: list[int], rest: str) -> list[int]:
-        """`rest` starts where a reply's text ends, so with the end-of-turn token that `kept` may already have."""
+        """Appends the text after a reply. That text starts with the end-of-turn token, which `kept` may have too."""
         new = self.chat.encode(rest, start=False)
         ended = kept[-1] in self._turn_ends and new and new[0] in self.chat.stop_ids
         return kept + (new[1:] if ended else new)
@@ -121,12 +127,14 @@ class Prompter:
 
     def _end_of_reply(self, turn: Turn, context: Context) -> int | None:
         """Where `turn`'s reply ends in the new text, or None if the client or the template has rewritten history."""
-        before, count = turn.context, len(turn.context.messages)
+        before = turn.context
+        count = len(before.messages)
         if len(context.messages) <= count or context.messages[:count] != before.messages:
             return None
-        if context.schemas != before.schemas or _gist(context.messages[count]) != _gist(turn.message):
+        if context.schemas != before.schemas or _essentials(context.messages[count]) != _essentials(turn.message):
             return None
-        start, said = len(before.text.rstrip()), self._without_stop([token.id for token in turn.tokens])
+        start = len(before.text.rstrip())
+        said = self._without_stop([token.id for token in turn.tokens])
         if not context.text.startswith(before.text[:start]):
             return None
         if not self.chat.has_template:
@@ -134,6 +142,7 @@ class Prompter:
         # The template may have changed the reply's spelling. That is harmless unless it has also dropped something.
         ends = self._ends_of_turns(context.text, start)[len(self._ends_of_turns(said)) :]
         pieces = re.split(r"</?think>", turn.message["content"])
+        pieces += [turn.message[key] for key in REASONING_KEYS if key in turn.message]
         return ends[0] if ends and all(piece.strip() in context.text[start : ends[0]] for piece in pieces) else None
 
     def _ends_of_turns(self, text: str, start: int = 0) -> list[int]:
@@ -151,6 +160,7 @@ class Prompter:
         return ends[finished]
 
 
-def _gist(message: Message) -> tuple[Any, ...]:
+def _essentials(message: Message) -> tuple[Any, ...]:
+    """What must be unchanged for a client's copy of a reply to count as that reply."""
     calls = [call["function"] for call in message.get("tool_calls") or []]
     return message["role"], (message.get("content") or "").strip(), calls
