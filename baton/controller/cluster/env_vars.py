@@ -121,23 +121,13 @@ def _set_variable(name: str, value: str | None) -> None:
 @reference_counted
 @contextmanager
 def no_progress_bars() -> Iterator[None]:
-    """Hides the libraries' progress bars in this process. Workers write theirs to their log files."""
-    import datasets
+    """Hides transformers' progress bars in this process. Workers write theirs to their log files."""
     import transformers
 
-    switches = [
-        (datasets.is_progress_bar_enabled, datasets.disable_progress_bars, datasets.enable_progress_bars),
-        (
-            transformers.logging.is_progress_bar_enabled,
-            transformers.logging.disable_progress_bar,  # the hub's too
-            transformers.logging.enable_progress_bar,
-        ),
-    ]
     with ExitStack() as stack:
-        for is_enabled, disable, enable in switches:
-            if is_enabled():
-                disable()
-                stack.callback(enable)
+        if transformers.logging.is_progress_bar_enabled():
+            transformers.logging.disable_progress_bar()  # the hub's too
+            stack.callback(transformers.logging.enable_progress_bar)
         yield
 
 

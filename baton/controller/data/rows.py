@@ -10,7 +10,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import datasets
 import pyarrow
 import pyarrow.parquet
 
@@ -18,6 +17,7 @@ from baton.controller.data import mds
 from baton.controller.data.files import JSON, PARQUET, SUFFIXES, TABLE, listed, split_files, suffix
 from baton.controller.data.text_rows import read_json, read_table
 from baton.errors import ConfigError, one_line
+from baton.support.imports import quiet_datasets
 from baton.types import Row
 
 _BATCH = 256  # rows
@@ -61,13 +61,15 @@ class Rows:
             self.origin += "".join(
                 f", {word} {name}" for word, name in (("subset", subset), ("revision", revision)) if name
             )
-            return self._choose_split(datasets.load_dataset(source, subset, revision=revision), split)
+            with quiet_datasets() as datasets:
+                return self._choose_split(datasets.load_dataset(source, subset, revision=revision), split)
         if not path.exists():
             raise ConfigError(f"there is no file or folder {path.absolute()}.")
         if revision:
             raise ConfigError(f"{source} is a local path, so it has no revisions. Remove the revision.")
         if (path / "state.json").exists() or (path / "dataset_dict.json").exists():
-            return self._choose_split(datasets.load_from_disk(str(path)), split)
+            with quiet_datasets() as datasets:
+                return self._choose_split(datasets.load_from_disk(str(path)), split)
         if subset and _has_subfolders(path):
             path /= subset
             if not path.is_dir():
@@ -105,7 +107,8 @@ def has_subset(source: str, subset: str, revision: str | None) -> bool:
     if not _is_on_hub(source):
         return (Path(source).expanduser() / subset).is_dir()
     try:
-        return subset in datasets.get_dataset_config_names(source, revision=revision)
+        with quiet_datasets() as datasets:
+            return subset in datasets.get_dataset_config_names(source, revision=revision)
     except Exception:  # loading it will say what is wrong, or will find it in the cache
         return True
 
@@ -121,6 +124,8 @@ def _has_subfolders(path: Path) -> bool:
 
 def _read_parquet(path: Path) -> Iterator[Row]:
     """Each file keeps its own types. `datasets` decodes the columns that hold JSON, but cannot read every type."""
+    import datasets
+
     with path.open("rb") as raw, pyarrow.parquet.ParquetFile(raw) as file:
         is_json = [field.name for field in file.schema_arrow if "extension<arrow.json>" in str(field.type)]
         features = datasets.Features.from_arrow_schema(pyarrow.schema(map(file.schema_arrow.field, is_json)))
