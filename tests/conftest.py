@@ -24,13 +24,11 @@ def model_folder(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def ray_cluster():
-    import ray
+    """One Ray for the tests that train in this process, and one fork server, so that an actor starts in a second."""
+    from baton.controller.cluster import forking, ray_runtime
 
-    from baton.controller.cluster import ray_runtime
-
-    ray_runtime.start()
-    yield
-    ray.shutdown()
+    with ray_runtime.connected(), forking.servers_kept():
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -66,6 +66,8 @@ class Worker:
         os.environ |= {"VLLM_HOST_IP": setup.host} | setup.env
         direct = [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), "127.0.0.1", "localhost", setup.host]
         os.environ["no_proxy"] = os.environ["NO_PROXY"] = ",".join(filter(None, direct))  # agents call this replica
+        if "torch" in sys.modules:  # in a fork, torch read OMP_NUM_THREADS before it was set
+            sys.modules["torch"].set_num_threads(_first_number(os.environ["OMP_NUM_THREADS"]) or setup.threads)
         if setup.files is None:
             self._log_to(setup.directory / setup.config.output_dir / "logs" / f"{setup.name}-{os.getpid()}.log")
             os.chdir(setup.directory)
@@ -113,6 +115,12 @@ class Worker:
 def on_node(function: Callable[..., Any], node: str) -> Any:
     """`function` as a Ray task that runs on the node with this id."""
     return ray.remote(num_cpus=0, scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False))(function)
+
+
+def _first_number(text: str) -> int:
+    """OpenMP takes a list of thread counts, one for each level of nesting. 0 if there is none."""
+    first = text.partition(",")[0].strip()
+    return int(first) if first.isdecimal() else 0
 
 
 def _interface_of(host: str) -> str | None:

@@ -26,7 +26,7 @@ import psutil
 
 from baton.config.schema import Config
 from baton.config.secrets import SecretFilter
-from baton.controller.cluster import env_vars
+from baton.controller.cluster import env_vars, forking
 from baton.controller.cluster.launchers import Launch, detect
 from baton.errors import BatonError, ConfigError
 from baton.support.processes import die_with_parent, kill_and_wait, process_trees
@@ -59,9 +59,10 @@ def on_first_node(config: Config) -> Iterator[Connect]:
             if launch.nodes > 1 and not joins_existing:
                 head = stack.enter_context(_as_head(config, launch))
             stack.enter_context(_rare_collections())
+            stack.enter_context(env_vars.as_in_workers(config))
+            stack.enter_context(forking.warming_up(config))
             from baton.controller.cluster import ray_runtime
 
-            stack.enter_context(env_vars.as_in_workers(config))
             yield head.connected if head else ray_runtime.connected
     except BatonError as error:  # it may quote a traceback from the user's code
         hide = SecretFilter(config)

@@ -14,7 +14,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -25,10 +25,11 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from baton.actors.worker import Setup, on_node
 from baton.config.schema import Config
-from baton.controller.cluster import env_vars
+from baton.controller.cluster import env_vars, forking
 from baton.controller.cluster.placement import ActorSlot, Bundle, Node, Placement
 from baton.errors import BatonError, one_line
 from baton.rewards.model import declared_models
+from baton.support.imports import replaced
 from baton.support.processes import TENSOR_ALLOCATOR, kill_and_wait, process_trees
 from baton.support.sharing import reference_counted
 
@@ -99,7 +100,7 @@ def start(host: str | None = None, **options: Any) -> list[subprocess.Popen[byte
     if sys.platform == "linux":
         cpus = min(cpus, len(os.sched_getaffinity(0)))  # Ray's own count ignores this process's affinity
     for attempt in itertools.count(1):
-        with _in_sessions_of_their_own() as started:
+        with _in_sessions_of_their_own() as started, _without_monitors():
             try:
                 ray.init("local", include_dashboard=False, **{"num_cpus": cpus, **_QUIET, **options})
                 return started
@@ -119,18 +120,26 @@ def start(host: str | None = None, **options: Any) -> list[subprocess.Popen[byte
 def _in_sessions_of_their_own() -> Iterator[list[Any]]:
     """Keeps Ray's services out of this process's group, so that SIGTERM to the group leaves them up for the last
     checkpoint. They still end when this process does. Yields the processes that Ray starts."""
-    services, started = ray._private.services, []
-    original = services.ConsolePopen
+    started = []
+    original = ray._private.services.ConsolePopen
 
     def apart(*arguments: Any, **options: Any) -> Any:
         started.append(original(*arguments, **options, start_new_session=sys.platform == "linux"))
         return started[-1]
 
-    services.ConsolePopen = apart
-    try:
+    with replaced(ray._private.services, "ConsolePopen", apart):
         yield started
-    finally:
-        services.ConsolePopen = original
+
+
+@contextmanager
+def _without_monitors() -> Iterator[None]:
+    """Leaves out the autoscaler, the dashboard's server and the log forwarder. This cluster never grows, shows no
+    dashboard and forwards no logs, yet each would be a Python process that the start waits for."""
+    with ExitStack() as stack:
+        for method in ("start_monitor", "start_api_server", "start_log_monitor"):
+            if hasattr(ray._private.node.Node, method):
+                stack.enter_context(replaced(ray._private.node.Node, method, lambda *_, **__: None))
+        yield
 
 
 def is_our_own() -> bool:
@@ -207,12 +216,22 @@ class Reservation:
             files=None if node.id == this_node() else self._files,
             python_path=sys.path if node.id == this_node() else [],
         )
-        variables = ({} if slot.gpus else TENSOR_ALLOCATOR) | env_vars.start_variables(config)
-        options = {"runtime_env": {"env_vars": variables}} if variables else {}
-        return ray.remote(kind).options(max_concurrency=100_000, **self._inside(slot.bundle), **options).remote(setup)
+        options = self._inside(slot.bundle) | {"max_concurrency": 100_000, "runtime_env": self._runtime_env(slot)}
+        return ray.remote(kind).options(**options).remote(setup)
 
     def release(self) -> None:
         remove_placement_group(self._group)
+
+    def _runtime_env(self, slot: ActorSlot) -> dict[str, Any]:
+        variables = env_vars.start_variables(self._config)
+        if slot.gpus:
+            return {"env_vars": variables}
+        runtime_env: dict[str, Any] = {"env_vars": TENSOR_ALLOCATOR | variables}
+        # A job's own runtime_env may give its workers other packages than this process has.
+        may_fork = slot.bundle.node.id == this_node() and is_our_own() and not ray.get_runtime_context().runtime_env
+        if may_fork and (command := forking.python_command(self._config)):
+            runtime_env["py_executable"] = command
+        return runtime_env
 
     def _inside(self, bundle: Bundle) -> dict[str, Any]:
         strategy = PlacementGroupSchedulingStrategy(self._group, self._bundles.index(bundle))
