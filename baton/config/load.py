@@ -11,6 +11,7 @@ from typing import Any
 import pydantic
 
 from baton.config.code import map_code
+from baton.config.hints import unknown_key
 from baton.config.references import FromEnvironment, as_written, is_resolvable, resolve_references
 from baton.config.rules import broken_rules
 from baton.config.schema import Config
@@ -20,27 +21,26 @@ from baton.config.tree import (
     Unquoted,
     apply_override,
     copy_tree,
+    default_reading,
     leaves,
     map_leaves,
     merge,
     parse_yaml,
     set_leaf,
-    settled,
 )
-from baton.errors import ConfigError, nearest
+from baton.errors import ConfigError
 from baton.support.text_files import open_text
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 
 _MOSAIC_PARAMETERS = Path("/mnt/config/parameters.yaml")
-# Free-form settings for other libraries, to which the text "no" would be true.
-_TAKE_SWITCHES = ("data.chat_template_kwargs.", "rollout.engine_args.", "train.composer.")
-_TRUNCATING = {"top_p", "top_k", "min_p", "repetition_penalty"}
+# These sections are passed on to other libraries, which would take the text "no" for true. It is read as false there.
+_PASSED_THROUGH = ("data.chat_template_kwargs.", "rollout.engine_args.", "train.composer.")
 
 
 @dataclasses.dataclass
 class _Document:
-    """Hands pydantic's settings down to the sections, which have none of their own."""
+    """A wrapper that gives pydantic's settings to the sections, which are plain dataclasses."""
 
     __pydantic_config__ = pydantic.ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
     config: Config
@@ -60,12 +60,12 @@ def load_config(
     """
     if source is None and parameters is None:
         raise ConfigError("Name a config file, as in: baton train yamls/demo.yaml")
-    base, platform, last = _layer(source), _layer(parameters), _layer(extra)
+    base, platform, last = map(_layer, (source, parameters, extra))
     tree = copy_tree(merge(base, platform))
     for override in overrides:
         apply_override(tree, override)
     tree = merge(tree, last)
-    tree = _tidy(map_leaves(resolve_references(tree), _settle))
+    tree = _expand_shorthands(map_leaves(resolve_references(tree), _typed_for_key))
     _choose_length(
         tree, [_train_keys(base), _train_keys(platform), _overridden_train_keys(overrides), _train_keys(last)]
     )
@@ -73,7 +73,7 @@ def load_config(
     if problems := list(broken_rules(config)):
         raise ConfigError(*problems)
     config = _with_home_expanded(config)
-    _keep_origins(tree, config)
+    _mark_environment_values(tree, config)
     return config
 
 
@@ -82,7 +82,8 @@ def load_saved_keys(path: Path, keys: Sequence[str]) -> Config:
 
     A variable in `env` is left out if it refers to one that is not set here.
     """
-    saved, tree = _layer(path), dict[str, Any]()
+    saved = _layer(path)
+    tree: dict[str, Any] = {}
     for key in keys:
         section, _, name = key.partition(".")
         if not name and section in saved:
@@ -92,7 +93,7 @@ def load_saved_keys(path: Path, keys: Sequence[str]) -> Config:
     if isinstance(tree.get("env"), dict):
         tree["env"] = {name: value for name, value in tree["env"].items() if is_resolvable(value)}
     try:
-        return _validate_with_optional_data(_tidy(map_leaves(resolve_references(tree), _settle)))
+        return _validate_with_optional_data(_expand_shorthands(map_leaves(resolve_references(tree), _typed_for_key)))
     except ConfigError as error:
         raise ConfigError(*(f"{path}: {problem}" for problem in error.problems)) from None
 
@@ -174,21 +175,21 @@ def _types_by_key() -> dict[str, set[Any]]:
     return {key: {field.type, *typing.get_args(field.type)} for key, field in config_keys()}
 
 
-def _settle(path: KeyPath, value: Any) -> Any:
-    """Under a key that takes text, `1.10` and `2024_01_10` stay as they were typed."""
+def _typed_for_key(path: KeyPath, value: Any) -> Any:
+    """Gives an unquoted scalar the type that its key takes. Where that is text, `1.10` stays as it was typed."""
     if not isinstance(value, Unquoted):
         return value
     key = _schema_key(path)
-    if key.startswith(_TAKE_SWITCHES):
+    if key.startswith(_PASSED_THROUGH):
         return value.value
     if key.startswith("env.") and isinstance(value.value, float):
         return value.value  # refused later, with the advice to quote it
     takes_text = str in _types_by_key().get(key, ()) or key.startswith(("env.", "rewards.columns."))
-    return value.text if takes_text else settled(value)
+    return value.text if takes_text else default_reading(value)
 
 
-def _keep_origins(tree: dict[str, Any], config: Config) -> None:
-    """Validation makes plain copies of text, which lose the mark of having come from the environment."""
+def _mark_environment_values(tree: dict[str, Any], config: Config) -> None:
+    """Marks the values that came from environment variables again, since validation turns them into plain text."""
     origins = {tuple(map(str, path)): value for path, value in leaves(tree)}
     for path, value in list(leaves(config)):
         origin = origins.get(tuple(map(str, path)))
@@ -196,7 +197,7 @@ def _keep_origins(tree: dict[str, Any], config: Config) -> None:
             set_leaf(config, path, FromEnvironment.of(value, origin.written, origin.parts))
 
 
-def _tidy(tree: dict[str, Any]) -> dict[str, Any]:
+def _expand_shorthands(tree: dict[str, Any]) -> dict[str, Any]:
     """Expands the shorthands: an empty section, a reward given by its name, and an adapter without `model.name`."""
     sections = {field.name for field in dataclasses.fields(Config) if field.default is dataclasses.MISSING}
     tree = {name: value for name, value in tree.items() if value is not None or name not in sections}
@@ -246,10 +247,12 @@ def _schema_key(path: Sequence[Any]) -> str:
 
 
 def _explain(detail: Mapping[str, Any]) -> tuple[str, str]:
-    path, keys = detail["loc"][1:], dict(config_keys())
+    """One of pydantic's errors, as the dotted key and its problem."""
+    path = detail["loc"][1:]
+    keys = dict(config_keys())
     if detail["type"] == "unexpected_keyword_argument":
-        return ".".join(map(str, path)), _unknown_key(_schema_key(path), list(keys))
-    if path[:2] in (("rollout", "environment"), ("rollout", "environment_kind")):
+        return ".".join(map(str, path)), unknown_key(_schema_key(path), detail["input"], keys)
+    if path[:2] in (("rollout", "environment"), ("rollout", "environment_kind"), ("lora", "targets")):
         path = path[:2]
     elif path[-1] in ("str", "callable"):  # pydantic reports each member of a union
         path = path[:-1]
@@ -261,14 +264,3 @@ def _explain(detail: Mapping[str, Any]) -> tuple[str, str]:
     shown = map_leaves(detail["input"], lambda _, leaf: as_written(leaf))
     got = "" if path[0] == "env" or path[-1] in ("args", "api_key") else f", got {shown!r:.80}"
     return ".".join(map(str, path)), f"{expected.replace('Input should be', 'expected')}{got}.{meaning}"
-
-
-def _unknown_key(name: str, keys: list[str]) -> str:
-    parent, _, leaf = name.rpartition(".")
-    if leaf in _TRUNCATING:
-        return "not supported, because the trainer could not match such a sampler's log-probs. Use rollout.temperature."
-    if leaf == "learning_rate":
-        return "unknown key. Did you mean 'train.lr'?"
-    siblings = [key for key in keys if key.rpartition(".")[0] == parent]
-    elsewhere = [key for key in keys if key.rpartition(".")[2] == leaf]
-    return "unknown key." + (nearest(name, elsewhere, 0) or nearest(name, siblings, 0))

@@ -4,7 +4,7 @@ import os
 import re
 from typing import Any
 
-from baton.config.tree import MAX_BYTES, Budget, leaves, map_leaves
+from baton.config.tree import MAX_BYTES, SizeLimit, leaves, map_leaves
 from baton.errors import ConfigError, nearest
 
 _REFERENCE = re.compile(r"\$(\$?)\{([^{}]*)\}")
@@ -14,13 +14,14 @@ _LEFT_OUT = object()  # an optional reference to a variable that is not set
 class FromEnvironment(str):
     """Text that came in through `${env:NAME}`, in whole or in part."""
 
-    written: str  # with the references in it
+    written: str  # the text as the config gives it, with its references
     parts: list[str]  # the variables' values
 
     @classmethod
     def of(cls, text: str, written: str, parts: list[str]) -> "FromEnvironment":
         found = cls(text)
-        found.written, found.parts = written, parts
+        found.written = written
+        found.parts = parts
         return found
 
 
@@ -29,10 +30,10 @@ def resolve_references(tree: dict[str, Any]) -> dict[str, Any]:
 
     A key whose value is `${env:NAME?}` is left out if the variable is not set.
     """
-    budget = Budget()
+    limit = SizeLimit()
 
     def resolve(value: Any, where: str, chain: tuple[str, ...], depth: int) -> Any:
-        budget.spend(depth)
+        limit.count(depth)
         if isinstance(value, dict):
             found = {k: resolve(v, f"{where}.{k}".lstrip("."), chain, depth + 1) for k, v in value.items()}
             return {name: item for name, item in found.items() if item is not _LEFT_OUT}
@@ -58,7 +59,8 @@ def resolve_references(tree: dict[str, Any]) -> dict[str, Any]:
 
         if whole := _REFERENCE.fullmatch(value):
             return target(whole)
-        pieces, end = [], 0
+        pieces = []
+        end = 0
         for match in _REFERENCE.finditer(value):
             pieces += [value[end : match.start()], target(match)]
             end = match.end()
@@ -96,7 +98,7 @@ def _joined(pieces: list[Any]) -> str:
 
 
 def as_written(value: Any) -> Any:
-    """Text as a config must spell it to get this value, with references in place of what variables hold."""
+    """How to write this value in a config: with its `${env:...}` references back, and any literal `${` escaped."""
     if isinstance(value, FromEnvironment):
         return value.written
     return re.sub(r"\$\{[^{}]*\}", r"$\g<0>", value) if isinstance(value, str) else value

@@ -14,7 +14,7 @@ MAX_BYTES = 256 * 1024
 MAX_DEPTH = 32
 MAX_VALUES = 50_000  # after anchors and references are expanded
 
-KeyPath = tuple[Any, ...]  # keys, and places in lists
+KeyPath = tuple[Any, ...]  # mapping keys and list indices, from the root down
 
 _TAG = "tag:yaml.org,2002:"
 _SCALARS = {
@@ -62,7 +62,7 @@ class _ConfigLoader(_Loader):
     """Keeps how numbers and words such as `no` were typed, until it is known which key they belong to."""
 
     def construct_mapping(self, node: Any, deep: bool = False) -> dict[Any, Any]:
-        return {settled(name): value for name, value in super().construct_mapping(node, deep).items()}
+        return {default_reading(name): value for name, value in super().construct_mapping(node, deep).items()}
 
     def unquoted(self, node: Any) -> Unquoted:
         if node.tag == _TAG + "switch":
@@ -101,8 +101,8 @@ def parse_yaml(text: str, source: str, keep_spelling: bool = False) -> Any:
         raise ConfigError(f"{source}: not valid YAML: a value does not fit its `!!` tag. Remove the tag.") from None
 
 
-def settled(value: Any) -> Any:
-    """An Unquoted as it is read where its key does not say: numbers are numbers, and words are text."""
+def default_reading(value: Any) -> Any:
+    """How an Unquoted is read when its key has no declared type: a number as a number, and `no` or `on` as text."""
     if not isinstance(value, Unquoted):
         return value
     return value.text if isinstance(value.value, bool) else value.value
@@ -112,13 +112,13 @@ def dump_yaml(tree: Any) -> str:
     return yaml.dump(tree, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
-class Budget:
-    """Stops anchors and references that expand without bound."""
+class SizeLimit:
+    """Counts the values of a tree as it is built, to stop anchors and references that expand without bound."""
 
     def __init__(self) -> None:
         self._left = MAX_VALUES
 
-    def spend(self, depth: int) -> None:
+    def count(self, depth: int) -> None:
         self._left -= 1
         if depth > MAX_DEPTH:
             raise ConfigError(f"A config may nest at most {MAX_DEPTH} levels, anchors and references included.")
@@ -128,10 +128,10 @@ class Budget:
 
 def copy_tree(tree: Any) -> Any:
     """A copy that shares nothing, so that an override of an anchored value changes one place only."""
-    budget = Budget()
+    limit = SizeLimit()
 
     def copy(value: Any, depth: int) -> Any:
-        budget.spend(depth)
+        limit.count(depth)
         if isinstance(value, Mapping):
             return {name: copy(item, depth + 1) for name, item in value.items()}
         if isinstance(value, list | tuple):
@@ -142,7 +142,7 @@ def copy_tree(tree: Any) -> Any:
 
 
 def leaves(tree: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
-    """Every single value of a tree or of a Config, with its path."""
+    """Every scalar in a tree or in a Config, with its path."""
     if dataclasses.is_dataclass(tree) and not isinstance(tree, type | Unquoted):
         tree = vars(tree)
     if isinstance(tree, dict | list):
@@ -170,12 +170,14 @@ def map_leaves(tree: Any, change: Callable[[KeyPath, Any], Any], path: KeyPath =
 
 
 def merge(below: Any, above: Any) -> Any:
+    """Mappings are merged key by key. Any other value in `above`, a list included, replaces the one in `below`."""
     if not isinstance(below, dict) or not isinstance(above, dict):
         return above
     return below | {name: merge(below.get(name), value) for name, value in above.items()}
 
 
 def apply_override(tree: dict[str, Any], override: str) -> None:
+    """Applies `a.b=value` in place. A list's entries are numbered, as in `rewards.0.weight` or `rewards[0].weight`."""
     name, equals, text = override.partition("=")
     if not equals or not name:
         raise ConfigError(f"'{override}' is not an override. Write key=value, such as train.lr=1e-5.")

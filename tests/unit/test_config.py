@@ -4,7 +4,8 @@ import pytest
 import yaml
 from harness import BASE, ROOT
 
-from baton.config.load import load_config
+from baton.config.hints import RENAMED
+from baton.config.load import config_keys, load_config
 from baton.config.save import changed_keys, public_tree
 from baton.config.tree import dump_yaml
 from baton.errors import ConfigError
@@ -65,6 +66,21 @@ def test_references_follow_overrides_and_anchors_are_not_shared(load, monkeypatc
         ("train: {lrr: 1}", "train.lrr: unknown key. Did you mean 'train.lr'?"),
         ("Train: {}", "Did you mean 'train'?"),
         ("rollout: {steps: 1}", "Did you mean 'train.steps'?"),
+        ("train: {epochs: 3}", "Did you mean 'train.passes'? It counts passes over the data."),
+        ("num_train_epochs: 3", "Did you mean 'train.passes'?"),
+        ("train: {adam_beta1: 0.9}", "Did you mean 'train.betas'?"),
+        ("train: {beta: 0.04}", "Did you mean 'algorithm.kl_coef'?"),
+        ("train: {epsilon: 1e-6}", "Did you mean 'train.eps'?"),
+        ("algorithm: {epsilon: 0.2}", "Did you mean 'algorithm.clip_low'?"),
+        ("report_to: wandb", "report_to: unknown key. Every run is logged to MLflow"),
+        ("trian: {steps: 1}", "Did you mean 'train'?"),
+        ("Train: {lr: 1}", "Did you mean 'train'?"),
+        (
+            "actor_rollout_ref: {rollout: {n: 8}, actor: {optim: {lr: 1}}}",
+            "actor_rollout_ref.rollout.n is rollout.generations_per_prompt, actor_rollout_ref.actor.optim.lr is train.lr.",
+        ),
+        ("grpo: {num_prompts_per_step: 8}", "grpo.num_prompts_per_step is train.prompts_per_step"),
+        ("lora: {rank: 4, targets: q_proj}", "lora.targets: expected a valid list"),
         ("rollout: {top_p: 0.8}", "rollout.top_p: not supported"),
         ("rollout: {top_k: 5}", "rollout.top_k: not supported"),
         ("rollout: {temperature: 0}", "rollout.temperature: expected greater than 0"),
@@ -140,6 +156,10 @@ def test_a_key_that_a_saved_config_lacks_has_changed_only_once_it_is_set():
     assert changed_keys(saved, load_config(path)) == []
     changed = load_config(path, ["train.eps=1e-6", "rewards.0.factory=true", "seed=1"])
     assert set(changed_keys(saved, changed)) == {"train.eps", "rewards.0.factory", "seed"}
+
+
+def test_every_hint_names_a_key_that_exists():
+    assert RENAMED.keys() <= dict(config_keys()).keys()
 
 
 def test_merges_of_merges_do_not_multiply(load):
