@@ -201,7 +201,7 @@ def _how_to_export(run: str) -> str | None:
     with suppress(OSError, ValueError):
         state = json.loads(Path(run, "run.json").read_bytes())
         if step := state.get("saved"):
-            command = shlex.join(["baton", "export", run, "-o", os.path.join(run, f"model-{step:06d}")])
+            command = shlex.join(["baton", "export", run, "-o", f"{Path(run).resolve().name}-step-{step}"])
             return printable(f"To get the model of step {step}, run: {command}")
     return None
 

@@ -5,6 +5,7 @@ from typing import Any
 
 
 def key(default: Any, meaning: str, **limits: Any) -> Any:
+    """A dataclass field with its line for docs/config.md and pydantic's limits. A callable `default` is a factory."""
     metadata = {"description": meaning, **limits}
     if callable(default):
         return field(default_factory=default, metadata=metadata)

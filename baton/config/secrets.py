@@ -42,8 +42,8 @@ def shown_value(path: KeyPath, value: str | int) -> str | int:
         return text or value
     if _holds_credential(path, value) and not isinstance(value, FromEnvironment):
         name = str(path[-1]) if path[0] == "env" else _variable_name("_".join(map(str, path)))
-        return f"${{env:{_holder_of(str(value), name)}?}}"
-    for name, held in _credential_variables():  # filled in by the shell, or by the user's own program
+        return f"${{env:{_variable_holding(str(value), name)}?}}"
+    for name, held in _credential_variables():  # the shell or the user's program may have pasted one in
         text = text.replace(held, f"${{env:{name}?}}")
     return without_passwords(text, f"${{env:{_variable_name(str(path[-1]))}_PASSWORD?}}") or value
 
@@ -74,7 +74,7 @@ class SecretFilter:
 
 
 def _holds_credential(path: KeyPath, value: Any) -> bool:
-    if re.fullmatch(r"\s*|<.*>|\[.*\]", str(value)):  # nothing, or one of a model's tokens
+    if re.fullmatch(r"\s*|<.*>|\[.*\]", str(value)):  # empty, or a special token such as <eos>
         return False
     if path[0] == "env":
         return _names_credential(str(path[-1]), str(value))
@@ -93,7 +93,8 @@ def _credential_variables() -> Iterator[tuple[str, str]]:
             yield name, value
 
 
-def _holder_of(secret: str, default: str) -> str:
+def _variable_holding(secret: str, default: str) -> str:
+    """The name of an environment variable that has this value now, or else `default`."""
     holders = [name for name, held in _credential_variables() if held == secret]
     return holders[0] if holders and default not in holders else default
 

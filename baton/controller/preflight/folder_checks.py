@@ -27,7 +27,7 @@ from baton.support.storage import absolute_url, make_folder
 def check_writable(config: Config) -> None:
     for key, location in {"output_dir": config.output_dir, **_shared_folders(config)}.items():
         if "://" not in location:
-            _check_lasting(key, Path(location).absolute())
+            _check_persistent(key, Path(location).absolute())
     path = Path(config.output_dir).absolute()
     existing = next(folder for folder in (path, *path.parents) if os.path.exists(folder))
     if not existing.is_dir() or not os.access(existing, os.W_OK):
@@ -39,8 +39,8 @@ def _shared_folders(config: Config) -> dict[str, str]:
     return {key: folder for key, folder in folders.items() if folder}
 
 
-def _check_lasting(key: str, path: Path) -> None:
-    """Refuses a path at which the files would seem to be stored, and would be lost with the job."""
+def _check_persistent(key: str, path: Path) -> None:
+    """Refuses a path that looks like persistent storage, but whose files would be lost when the job ends."""
     mount = Path(*path.parts[:2])
     if mount.name in ("Volumes", "dbfs") and not mount.is_dir():
         raise ConfigError(f"{key}: {mount} is not mounted here, so {path} would be a folder on this node's own disk.")
