@@ -35,6 +35,18 @@ class StepRefused(BatonError):
     """An update could not be made, such as when a user's loss raised. The trainers are unchanged and still usable."""
 
 
+class StepFailed(BatonError):
+    """The user's step function raised, or broke a rule. The message has the user's traceback."""
+
+
+class RolledBack(BatonError):
+    """A trainer or a node was lost, and the session has gone back to its checkpoint of `step`."""
+
+    def __init__(self, step: int) -> None:
+        super().__init__(f"A worker was lost, so the weights, the draws and the state are back as after step {step}.")
+        self.step = step
+
+
 class StorageError(BatonError):
     """Reading or writing failed. That says nothing about whether the files are good."""
 

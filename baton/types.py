@@ -78,7 +78,7 @@ class Episode:
     turns: int = 0
     tool_calls: int = 0
     tool_errors: int = 0
-    oldest_version: int | None = None  # of the weights that sampled any of its tokens
+    oldest_version: int | None = None  # of the weights that sampled any of its tokens, or NOT_SAMPLED
     error: str | None = None  # a traceback from user code; such an episode's scores do not count
     error_reward: float | None = None  # its reward instead, if the error may be the policy's doing
     reward_crashed: bool = False  # the error is a reward function's, and not a server's or a reward model's

@@ -25,11 +25,11 @@ from baton.controller import run  # noqa: E402
 from baton.controller.fleet import supervision  # noqa: E402
 
 marks: list[tuple[float, float, float]] = []
-record = run.Run.record
+end_step = run.Run.end_step
 
 
-async def marked(*arguments: Any) -> None:
-    await record(*arguments)
+def marked(*arguments: Any) -> None:
+    end_step(*arguments)
     memory = psutil.Process().memory_info()
     marks.append((time.process_time(), time.perf_counter(), (memory.rss - memory.shared) / 2**20))
 
@@ -43,7 +43,7 @@ with tempfile.TemporaryDirectory() as scratch:
     config = tiny_task.write_task(Path(scratch), model={}, row={}, words=300, output_dir=f"{scratch}/run", **sections)
     os.environ["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).resolve().parent), os.environ.get("PYTHONPATH", "")])
     actors = {"RolloutActor": sleepers.SleepingRollout, "TrainActor": sleepers.SleepingTrainer}
-    with mock.patch.multiple(supervision, **actors), mock.patch.object(run.Run, "record", marked):
+    with mock.patch.multiple(supervision, **actors), mock.patch.object(run.Run, "end_step", marked):
         baton.train(config, sys.argv[1:])
 
 busy, wall = ([later[i] - earlier[i] for earlier, later in pairwise(marks[1:])] for i in (0, 1))

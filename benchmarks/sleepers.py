@@ -64,7 +64,7 @@ class SleepingTrainer(Worker):
     def stalled_for(self) -> float:
         return 0.0
 
-    async def train(self, batch: Batch) -> StepResult | None:
+    async def train(self, batch: Batch, options: Any) -> StepResult | None:
         rewards = weighted_rewards(batch.episodes, {})
         advantages = group_normalized(rewards, np.array([episode.group for episode in batch.episodes]))
         size = len(batch.episodes) // self.setup.config.train.replicas

@@ -39,6 +39,9 @@ def run(config: Config, connect: Connect, trained: bool = False) -> None:
         folder_checks.check_writable(config)
     problems.raise_any()
     assert checked is not None and checked.eval is not None
+    if not (checked.can_score and checked.eval.has_prompts):
+        raise ConfigError("rewards: `baton eval` scores samples, so it needs a reward and a rollout replica.")
+    config = replace(config, data=checked.config.data)
     checked.start.merge_adapter()
     loaded = checked.start.config  # its model is a whole one, even if model.name is a checkpoint or an adapter
     data, health = checked.eval, Health(config, lambda _, message: console.say(message))
@@ -46,9 +49,7 @@ def run(config: Config, connect: Connect, trained: bool = False) -> None:
     async def until_scored(stop: asyncio.Event) -> None:
         own = with_api_key(in_own_folder(config), console)
         with_whole_model = replace(own, model=loaded.model, lora=loaded.lora)
-        fleet = Fleet(
-            with_whole_model, placement, lambda loss: health.worker_lost(loss, "Replacing it"), lambda _: None
-        )
+        fleet = Fleet(with_whole_model, placement, health.replacing, lambda _: None)
         try:
             await unless_stopped(stop, first_of(score(own, data, fleet, console), fleet.supervise()))
         finally:
@@ -119,7 +120,7 @@ async def score(config: Config, data: CheckedRows, fleet: Fleet, console: Consol
         raise BatonError(f"No episode got a score. They are in {folder / 'episodes.jsonl'}.{why}")
     if unscored:
         console.say(f"Warning: {unscored} of {len(scored)} episodes are unscored, and are not in the figures.{why}")
-    console.evaluation(f"Held-out reward of {config.model.name}", metrics)
+    console.evaluation(f"of {config.model.name}", metrics)
     console.say(f"Figures and episodes: {folder}")
 
 

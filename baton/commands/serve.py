@@ -24,7 +24,9 @@ def run(config: Config, connect: Connect) -> None:
     start = StartingPoint(config)
     start.merge_adapter()
     config = start.config
-    rollout = replace(config.rollout, http=True, tools=[], environment=None, agent=None)
+    rollout = replace(
+        config.rollout, replicas=config.rollout.replicas or 1, http=True, tools=[], environment=None, agent=None
+    )
     config, console = replace(config, rollout=rollout, rewards=[]), Console()
     folder, health = RunFolder(config), Health(config, lambda _, message: console.say(message))
 
@@ -34,7 +36,7 @@ def run(config: Config, connect: Connect) -> None:
 
     async def until_stopped(stop: asyncio.Event) -> None:
         placement, keyed = place(config, with_trainers=False), with_api_key(config, console)
-        fleet = Fleet(keyed, placement, lambda loss: health.worker_lost(loss, "Replacing it"), publish)
+        fleet = Fleet(keyed, placement, health.replacing, publish)
         try:
             await first_of(stop.wait(), fleet.supervise())
         finally:

@@ -31,29 +31,31 @@ async def smoke_test(
         replace(config, checkpoint=replace(config.checkpoint, dir=f"{root}/smoke-{secrets.token_hex(4)}"))
     )
 
-    def give_up(loss: WorkerLost) -> None:
-        raise loss
+    def give_up(failure: WorkerLost) -> None:
+        raise failure
 
     async def exercise() -> None:
-        await fleet.load(None)
         await fleet.open(0)
-        batch = await fleet.dispatcher.submit(PromptSource(config, checked.train).block(1)[:1], 0)
-        if error := next((episode.error for episode in batch.episodes if episode.error), None):
-            raise BatonError(f"An episode failed.\n{error}")
-        console.say(f"Sampled and scored a group of {len(batch.episodes)}.")
+        if prompts := next((rows for rows in (checked.train, checked.eval) if rows and rows.has_prompts), None):
+            batch = await fleet.dispatcher.submit(PromptSource(config, prompts).block(1, count=1), 0)
+            if error := next((episode.error for episode in batch.episodes if episode.error), None):
+                raise BatonError(f"An episode failed.\n{error}")
+            console.say(f"Sampled and scored a group of {len(batch.episodes)}.")
         for step in (1, 2):  # the optimizer's state exists only from the second on
-            await fleet.train(longest := _longest_batch(config, checked, step))
+            await fleet.trainers.train(longest := _longest_batch(config, checked, step))
             await fleet.publish()
         console.say(f"Trained on sequences of {longest.episodes[0].total_tokens:,} tokens, and sent the weights.")
-        if problem := await fleet.save(scratch.folder(0)):
-            raise BatonError(f"checkpoint.dir: saving failed. {problem}")
+        try:
+            await fleet.trainers.save(scratch.folder(0))
+        except OSError as error:
+            raise BatonError(f"checkpoint.dir: saving failed. {error}") from None
         console.say("Saved a checkpoint.")
 
     fleet = Fleet(replace(config, rollout=replace(config.rollout, http=False)), placement, give_up, print)
     try:
         await unless_stopped(stop, first_of(exercise(), fleet.supervise()))
-    except WorkerLost as loss:
-        raise BatonError(str(loss)) from None
+    except WorkerLost as failure:
+        raise BatonError(str(failure)) from None
     finally:
         await fleet.close()
         scratch.remove_all()
@@ -63,7 +65,13 @@ def _longest_batch(config: Config, checked: Checked, step: int) -> Batch:
     """Random tokens, enough to fill a micro-batch on every rank."""
     rollout, context = config.rollout, checked.chat.max_context
     single_turn = rollout.max_turns == 1 and not rollout.environment and not rollout.agent
-    length = min(checked.train.longest + rollout.max_new_tokens, context) if single_turn else context
+    rows = checked.train
+    if rows and rows.has_replies:
+        length = rows.longest
+    elif rows and rows.has_prompts and single_turn:
+        length = min(rows.longest + rollout.max_new_tokens, context)
+    else:
+        length = context
     count = max(2, config.train.replicas * max(1, config.train.max_tokens_per_microbatch // length))
     mask = np.arange(length) >= max(1, length - rollout.max_new_tokens * rollout.max_turns)
     episodes, transcripts = [], []

@@ -3,16 +3,20 @@
 import re
 from collections.abc import Iterator
 
-from baton.config.schema import ComposerConfig, Config, LoraConfig, RolloutConfig
+from baton.config.algorithm import AlgorithmConfig
+from baton.config.schema import ComposerConfig, Config, FrozenModelConfig, LoraConfig, RolloutConfig
 
+_ABOUT_SAMPLES = ("advantage", "whiten", "refills", "overlong_share", "max_staleness", "teacher_coef")
 _COMPARING = ("group_normalized", "group_centered", "leave_one_out")
 
 
 def broken_rules(config: Config) -> Iterator[str]:
     rollout = config.rollout
-    if not config.rewards and rollout.environment is None and rollout.agent is None:
+    if needs_rewards(config) and not _may_score(config):
         yield "rewards: nothing would score an episode. Add a reward, such as [{fn: gsm8k}], or an environment."
     yield from _broken_by_algorithm(config)
+    yield from _broken_by_other_models(config)
+    yield from _broken_by_supervised(config)
     if rollout.agent is not None and (rollout.tools or rollout.environment is not None):
         yield "rollout.agent plays the whole episode, so it cannot go with rollout.tools or rollout.environment."
     if rollout.environment == {}:
@@ -37,6 +41,48 @@ def broken_rules(config: Config) -> Iterator[str]:
     for name in config.env:
         if not name or "=" in name or "\0" in name + config.env[name]:
             yield f"env: {name!r} cannot be set as an environment variable."
+
+
+def needs_rewards(config: Config) -> bool:
+    """A user's step may bring its own, and a teacher or the data's replies can take their place."""
+    return config.train.step is None and config.algorithm.name != "sft" and not config.algorithm.resolved().teacher_coef
+
+
+def _may_score(config: Config) -> bool:
+    return bool(config.rewards) or config.rollout.environment is not None or config.rollout.agent is not None
+
+
+def _broken_by_other_models(config: Config) -> Iterator[str]:
+    algorithm = config.algorithm.resolved()
+    is_built_in = config.train.step is None
+    has_own_loss = not isinstance(algorithm.loss, str) or ":" in algorithm.loss
+    if algorithm.teacher_coef and not config.teacher.name:
+        yield "teacher.name: distillation needs a teacher. Name one, as in teacher: {name: ...}."
+    if config.teacher.name and is_built_in and not (algorithm.teacher_coef or has_own_loss):
+        yield "teacher: it would be ignored. Set algorithm.name: distill, or algorithm.teacher_coef."
+    if config.reference.name and is_built_in and not (algorithm.needs_reference or has_own_loss):
+        yield "reference: it would be ignored. Set algorithm.kl_coef."
+    for key, model in (("teacher", config.teacher), ("reference", config.reference)):
+        if not model.name and model != FrozenModelConfig():
+            yield f"{key}: these settings would be ignored. Set {key}.name."
+
+
+def _broken_by_supervised(config: Config) -> Iterator[str]:
+    if config.train.step is not None:
+        return
+    if config.algorithm.name != "sft":
+        if not config.rollout.replicas:
+            yield f"rollout.replicas: {config.algorithm.name} samples its episodes, so it needs at least 1."
+        return
+    if _may_score(config) and (config.data.eval is None or not config.rollout.replicas):
+        yield (
+            "rewards: sft scores only held-out samples, so they would be ignored. Set data.eval and at least one "
+            "rollout replica, or remove the rewards, environment or agent."
+        )
+    unset = AlgorithmConfig(name="sft").resolved()
+    for name in _ABOUT_SAMPLES:
+        if getattr(config.algorithm.resolved(), name) != getattr(unset, name):
+            yield f"algorithm.{name}: sft trains on given replies, so this would be ignored. Remove it."
 
 
 def _remote_paths(config: Config) -> Iterator[str]:
@@ -71,9 +117,15 @@ def _broken_by_environment_kind(rollout: RolloutConfig) -> Iterator[str]:
 
 def _broken_by_algorithm(config: Config) -> Iterator[str]:
     algorithm, size = config.algorithm.resolved(), config.rollout.generations_per_prompt
-    if size < 2 and (algorithm.advantage in _COMPARING or algorithm.refills):
+    is_built_in = config.train.step is None
+    is_supervised = algorithm.name == "sft"
+    compares = is_built_in and not is_supervised and _may_score(config)
+    if size < 2 and compares and (algorithm.advantage in _COMPARING or algorithm.refills):
         yield "rollout.generations_per_prompt: a group of one has no baseline, so nothing is learned. Use 2 or more."
-    if algorithm.minibatches > (count := size * config.train.prompts_per_step):
+    if algorithm.refills and is_built_in and not is_supervised and not _may_score(config):
+        yield "algorithm.refills: dynamic sampling compares rewards, and there are none. Set it to 0."
+    count = config.train.prompts_per_step * (1 if is_supervised else size)
+    if is_built_in and algorithm.minibatches > count:
         yield f"algorithm.minibatches: a batch has only {count} episodes. Use at most that many."
     if algorithm.kl_target and not algorithm.kl_coef:
         yield "algorithm.kl_target: it adapts kl_coef, which is 0. Set algorithm.kl_coef to a starting value."
@@ -84,6 +136,8 @@ def _broken_by_algorithm(config: Config) -> Iterator[str]:
         )
     if algorithm.max_step_kl and algorithm.minibatches * algorithm.epochs == 1:
         yield "algorithm.max_step_kl: a step has only one update. Raise algorithm.minibatches or algorithm.epochs."
+    if not all(0 <= beta < 1 for beta in config.train.betas):
+        yield "train.betas: each must be at least 0 and below 1, as in [0.9, 0.999]."
     if config.lora.rank is None and not config.lora.adapter and config.lora != LoraConfig():
         yield "lora: these settings would be ignored. Set lora.rank, such as 16."
 

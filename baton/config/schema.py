@@ -11,6 +11,8 @@ from baton.config.algorithm import AlgorithmConfig
 from baton.config.keys import key
 from baton.types import Code
 
+INTERACTIVE = "interactive"  # train.step in a `baton.Session`, whose user calls the verbs directly
+
 
 @dataclass(kw_only=True)
 class ModelConfig:

@@ -13,15 +13,16 @@ import json
 import re
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
+from typing import Any
 
 import fsspec
 
 from baton.config.schema import Config
 from baton.config.secrets import without_passwords
 from baton.errors import BatonError, ConfigError, DamagedCheckpoint, one_line
-from baton.support.storage import absolute_url, durable_file, with_retries
+from baton.support.storage import absolute_url, durable_file, replace_file, with_retries
 
 FORMAT = 1
 _MARKER = "commit.json"
@@ -35,10 +36,12 @@ class _NeverCommitted(DamagedCheckpoint):
 @dataclass
 class Checkpoint:
     step: int
-    position: int  # groups drawn and trained. Those in flight are the next draws, and are generated again.
+    position: int  # rows drawn. Those that were being sampled ahead are the next draws, and are sampled again.
     identity: dict[str, str]  # of the data, the model and whatever else must not change
     output_dir: str = ""  # of the run that it belongs to
     mlflow_run_id: str | None = None
+    state: dict[str, Any] = field(default_factory=dict)  # the step function's own
+    stopped: int | None = None  # if the step function stopped the run here: what train.steps was then
 
 
 class Checkpoints:
@@ -65,11 +68,18 @@ class Checkpoints:
 
     def commit(self, checkpoint: Checkpoint, spare: Collection[int] = (), damaged: Collection[int] = ()) -> list[str]:
         """Makes the checkpoint count, and only then prunes. It raises only if the checkpoint does not count."""
-        sizes = with_retries(self._sizes, checkpoint.step)
-        marker = {"format": FORMAT, **asdict(checkpoint), "files": sizes}
+        marker = self._marker(checkpoint)
         with durable_file(self._fs, f"{self._at(checkpoint.step)}/{_MARKER}") as file:
-            file.write(json.dumps(marker, indent=1).encode())
+            file.write(marker)
         return self.prune(checkpoint.step, spare, damaged)
+
+    def amend(self, checkpoint: Checkpoint) -> None:
+        """Replaces the controller's state in a checkpoint that counts. It goes on counting throughout."""
+        path = f"{self._at(checkpoint.step)}/{_MARKER}"
+        if "file" in self._fs.protocol:
+            replace_file(Path(path), self._marker(checkpoint))
+        else:  # an object store replaces an object in one go
+            with_retries(self._fs.pipe_file, path, self._marker(checkpoint))
 
     def prune(self, newest: int, spare: Collection[int] = (), damaged: Collection[int] = ()) -> list[str]:
         """Removes what is older than the `keep` whole checkpoints up to `newest`, and what was never committed.
@@ -112,6 +122,11 @@ class Checkpoints:
         with suppress(OSError):
             self._fs.rmdir(self._path)
 
+    def _marker(self, checkpoint: Checkpoint) -> bytes:
+        sizes = with_retries(self._sizes, checkpoint.step)
+        sizes.pop(_MARKER, None)
+        return json.dumps({"format": FORMAT, **asdict(checkpoint), "files": sizes}, indent=1).encode()
+
     def _at(self, step: int) -> str:
         return f"{self._path}/step-{step:06d}"
 
@@ -147,7 +162,9 @@ class Checkpoints:
                 )
             if wrong := [name for name, size in marker["files"].items() if sizes.get(name) != size]:
                 raise DamagedCheckpoint(f"{wrong[0]} is missing or cut short")
-            return Checkpoint(**{field.name: marker[field.name] for field in fields(Checkpoint)})
+            return Checkpoint(
+                **{known.name: marker[known.name] for known in fields(Checkpoint) if known.name in marker}
+            )
         except (ValueError, KeyError, TypeError):
             raise DamagedCheckpoint(f"{_MARKER} is damaged") from None
 

@@ -1,45 +1,57 @@
 """Noticing that a run has gone wrong: what deserves a warning, and what ends it."""
 
+from collections import defaultdict
 from collections.abc import Callable
 
 from baton.config.schema import Config
 from baton.controller.schedule.dispatch import WorkerLost
 from baton.errors import BatonError, WeightUpdateError
 from baton.rewards.calling import reward_names
-from baton.types import Batch, Episode, Metrics
+from baton.types import NOT_SAMPLED, Batch, Episode, Metrics
 
 _STEPS_BEFORE_WARNING = 3
 
 
 class Health:
+    """Watches one run's episodes, metrics and worker failures. Each warning is given once."""
+
     def __init__(self, config: Config, report: Callable[[str, str], None]) -> None:
         """`report` takes an event's kind and its message."""
-        self._config, self._report = config, report
+        self._config = config
+        self._report = report
         self._streaks: dict[str, int] = {}
-        self._errors_in_a_row, self._errors_seen = 0, False
+        self._errors_in_a_row = 0
+        self._errors_seen = False
         self._unscored_agent_seen = False
         self._failed_tools: set[str] = set()
         self._informative: set[str] = set()  # scores that have been something other than 0
         self._batches = 0
-        self._restarts, self._furthest = 0, 0
+        self._restarts = 0
+        self._furthest_step = 0
         self._raised: set[str] = set()  # workers that have raised since the run last got further
 
-    def worker_lost(self, loss: WorkerLost, remedy: str) -> None:
-        if loss.raised and loss.name in self._raised:
-            raise BatonError(f"A restart did not help: {loss}")
-        if self._restarts >= self._config.cluster.max_restarts:
-            raise BatonError(f"cluster.max_restarts ({self._restarts}) is used up, and {loss}")
-        self._raised |= {loss.name} if loss.raised else set()
+    def worker_lost(self, failure: WorkerLost, remedy: str) -> None:
+        """Raises BatonError if the run should not go on."""
+        most = self._config.cluster.max_restarts
+        if failure.raised and failure.name in self._raised:
+            raise BatonError(f"A restart did not help: {failure}")
+        if self._restarts >= most:
+            raise BatonError(f"cluster.max_restarts ({most}) is used up, and {failure}")
+        if failure.raised:
+            self._raised.add(failure.name)
         self._restarts += 1
-        self._report("restart", f"{loss}\n{remedy} (restart {self._restarts} of {self._config.cluster.max_restarts}).")
+        self._report("restart", f"{failure}\n{remedy} (restart {self._restarts} of {most}).")
+
+    def replacing(self, failure: WorkerLost) -> None:
+        """For an actor that can be replaced while the others go on."""
+        self.worker_lost(failure, "Replacing it")
 
     def check_episodes(self, batch: Batch) -> None:
         config = self._config
         whole_run = config.train.steps * len(batch.episodes)
         for episode in batch.episodes:
-            age = 0 if episode.oldest_version is None else batch.step - 1 - episode.oldest_version
-            if not 0 <= age <= config.algorithm.max_staleness:
-                raise BatonError(f"Step {batch.step} got tokens from version {episode.oldest_version}; this is a bug.")
+            if episode.oldest_version == NOT_SAMPLED:
+                continue
             self._errors_in_a_row = self._errors_in_a_row + 1 if episode.error else 0
             if self._errors_in_a_row >= min(config.rollout.max_errors_in_a_row, whole_run):
                 raise BatonError(
@@ -87,8 +99,10 @@ class Health:
             )
 
     def check_step(self, metrics: Metrics) -> None:
-        if metrics["step"] > self._furthest:
-            self._furthest, self._raised = int(metrics["step"]), set()
+        metrics = defaultdict(float, metrics)  # a step that samples or scores nothing has fewer
+        if metrics["step"] > self._furthest_step:
+            self._furthest_step = int(metrics["step"])
+            self._raised = set()
         if metrics["logprob_error/mean"] > (0.05 if self._config.model.dtype == "float32" else 0.5):
             raise WeightUpdateError(
                 f"At step {metrics['step']} the sampler's log-probs are {metrics['logprob_error/mean']:.2f} from the "
@@ -98,17 +112,18 @@ class Health:
         if metrics["update/skipped"] and (metrics["tokens/in_loss"] or not metrics["groups/dropped"]):
             why = "its gradient was not finite" if metrics["tokens/in_loss"] else "it had no token to train on"
             self._report("skipped_update", f"Step {metrics['step']} left the weights as they were: {why}.")
+        needs_spread = self._config.rollout.generations_per_prompt > 1 and "teacher_kl" not in metrics
         symptoms = {
             "Nearly every answer is cut off. Raise rollout.max_new_tokens or model.max_context.": (
                 metrics["endings/length"] + metrics["endings/context_full"] > 0.9
             ),
             "Nearly every episode runs out of turns. Raise rollout.max_turns.": metrics["endings/max_turns"] > 0.9,
             "Every tool call fails. The errors are in the tool messages in episodes/.": (
-                0 < metrics.get("tools/calls", 0) == metrics.get("tools/errors")
+                0 < metrics["tools/calls"] == metrics["tools/errors"]
             ),
             "Every group's rewards are equal, so there is nothing to learn from. Unless the task is solved, compare "
             "the reward with the answers in episodes/, or use easier prompts or larger groups.": (
-                metrics["groups/flat"] == 1 and self._config.rollout.generations_per_prompt > 1
+                metrics["groups/flat"] == 1 and needs_spread
             ),
             "The sampler's and the trainer's log-probs differ widely on the same weights. Try model.dtype: float32 "
             "to see whether rounding is the cause.": metrics["logprob_error/mean"] > 0.1,

@@ -1,29 +1,27 @@
-"""The training loop. On-policy training is the case where `max_staleness` is 0."""
+"""The training loop. The step is the user's, or one of those in step/builtin.py."""
 
-from __future__ import annotations
+from collections.abc import Callable
 
-from typing import Any
+from baton.controller.run import Run
+from baton.controller.session import Session
+from baton.controller.signals import Stopped
+from baton.errors import RolledBack, StepFailed, StepRefused
 
-from baton.controller.fleet.supervision import Fleet
-from baton.controller.outputs.metrics import Stopwatch
-from baton.controller.schedule.admission import Feed
 
-
-async def train_steps(run: Any, fleet: Fleet, feed: Feed) -> None:
-    """Trains from the fleet's version to the last step, or until the run is asked to stop."""
-    while (step := fleet.version + 1) <= run.last_step:
-        watch = Stopwatch()
-
-        # The replicas hold version step - 1, which admits every block up to step + max_staleness.
-        feed.admit(step, up_to=min(step + run.config.algorithm.max_staleness, run.last_step))
-
-        with watch("wait_for_rollouts"):
-            batch = await run.unless_stopped(feed.collect(step))
-        with watch("train"):
-            result = await run.unless_abandoned(fleet.train(batch), fleet)
-        with watch("weight_sync"):
-            await fleet.publish()
-
-        await run.record(fleet, batch, result, watch)
-        await run.evaluate_if_due(fleet)
-        await run.save_if_due(fleet, feed)
+def train_to_the_end(run: Run, step: Callable[[Session], None]) -> None:
+    session = Session._driven_by_the_loop(run)
+    while True:
+        run.resume()  # from the newest checkpoint, or from the beginning
+        try:
+            run.evaluate_if_due()
+            while run.version < run.last_step:
+                run.begin_step()
+                with session._in_step_function():
+                    step(session)  # draw, sample, train
+                run.end_step()  # record, evaluate, save
+            return run.finish()
+        except RolledBack:
+            continue  # a trainer or a node was lost, and a new fleet holds the last checkpoint
+        except (Stopped, StepFailed, StepRefused):
+            run.save_before_leaving()
+            raise

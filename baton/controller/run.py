@@ -1,137 +1,200 @@
-"""One run from start to finish: resuming, recording, evaluating, saving, and starting over when a trainer is lost."""
+"""One run from start to finish: where it resumes, and what follows each step: recording, evaluating and saving."""
 
 from __future__ import annotations
 
-import asyncio
-from collections.abc import Awaitable, Callable
-from typing import TypeVar
+import math
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+from weakref import WeakSet
 
-from ray.exceptions import ObjectLostError
-
-from baton.algorithms.advantages import weighted_rewards
-from baton.config.schema import Config
-from baton.controller.cluster import ray_runtime
-from baton.controller.cluster.placement import Placement
-from baton.controller.data.draws import PromptSource, eval_block
+from baton.config.schema import INTERACTIVE
+from baton.controller.data.draws import PromptSource
+from baton.controller.evaluation import evaluate
 from baton.controller.export import export_model
 from baton.controller.fleet.supervision import Fleet
-from baton.controller.loop import train_steps
-from baton.controller.outputs.metrics import Stopwatch, eval_metrics, step_metrics
 from baton.controller.outputs.recorder import Recorder
 from baton.controller.preflight.inputs import Checked
 from baton.controller.saving import Saver
-from baton.controller.schedule.admission import Feed
-from baton.controller.schedule.dispatch import WorkerLost
-from baton.controller.signals import Stopped, first_of, unless_stopped
-from baton.errors import BatonError, ConfigError
-from baton.rewards.calling import reward_weights
-from baton.types import Batch, Metrics, StepResult
-
-T = TypeVar("T")
-_STOP_SECONDS = 5
+from baton.controller.schedule.sampling import Sampler
+from baton.controller.signals import ControllerLoop, Stopped
+from baton.controller.step.losses import Losses
+from baton.controller.step.state import snapshot
+from baton.controller.step.work import Context, Step, Update, check_count
+from baton.controller.workers import Workers
+from baton.errors import BatonError, RolledBack, StepFailed, StepRefused
+from baton.types import Metrics, Row
 
 
 class Run:
-    def __init__(self, config: Config, checked: Checked, recorder: Recorder, stop: asyncio.Event) -> None:
-        self.config, self._checked, self._recorder, self._stop = config, checked, recorder, stop
-        self._saver = Saver(config, checked.identity, recorder)
-        self.last_step = config.train.steps  # unless algorithm.kl_stop brings it forward
-        self._idle = 0.0  # the dispatcher's count when the last step ended
+    """What a `Session` acts on. It outlasts its fleets: after a rollback, `resume` takes it back to the checkpoint."""
 
-    async def to_the_end(self, place: Callable[[], Placement]) -> None:
-        recorder, placement = self._recorder, place()
-        while True:
-            recorder.show_placement(placement)
-            fleet = Fleet(self.config, placement, self._replica_lost, recorder.folder.publish_endpoints)
-            try:
-                return await first_of(self._drive(fleet), fleet.supervise(), self._hurry_on_stop(fleet))
-            except (WorkerLost, ObjectLostError) as error:
-                loss = error if isinstance(error, WorkerLost) else WorkerLost("A node", "with episodes was lost.")
-                loss = await self.unless_stopped(fleet.root_cause(loss))
-                if self.config.checkpoint.every is None and fleet.version:
-                    raise BatonError(f"{loss}\nNothing was saved to go back to: checkpoint.every is null.") from None
-                recorder.health.worker_lost(loss, "Going back to the last checkpoint")
-            finally:
-                await fleet.close()
-                recorder.folder.publish_endpoints(None)
-            await self.unless_stopped(ray_runtime.settle())
-            try:
-                placement = place()
-            except ConfigError as error:
-                raise BatonError(f"The nodes that are left have no room for the run. {error}") from None
+    def __init__(
+        self, checked: Checked, recorder: Recorder, saver: Saver, workers: Workers, loop: ControllerLoop
+    ) -> None:
+        self.config = checked.config
+        self.loop = loop
+        self.workers = workers
+        self._checked = checked
+        self._recorder = recorder
+        self._saver = saver
+        losses = Losses(self.config.algorithm, has_teacher=bool(self.config.teacher.name))
+        self._context = Context(checked, workers, losses, WeakSet())
+        self.is_interactive = self.config.train.step == INTERACTIVE
+        self.state: dict[str, Any] = {}
+        self.step: Step | None = None  # the one in progress
+        self.version = 0  # the steps that have ended
 
-    async def unless_stopped(self, work: Awaitable[T]) -> T:
-        return await unless_stopped(self._stop, work)
+    def resume(self) -> None:
+        """Goes on from the checkpoint that a new fleet holds, and forgets everything after it."""
+        start = self.workers.take_over()
+        self._progress = start  # as of the last step that ended
+        self.version = start.step
+        self.step = None
+        self.state.clear()
+        self.state |= snapshot(start.state)
+        self.logged: Metrics = {}  # for the next line of metrics.jsonl
+        self.wants_save = False
+        self.wants_stop = False
+        train = self._checked.train
+        self._prompts = PromptSource(self.config, train, start.position) if train else None
+        self._sampler = Sampler(self.config, self._prompts, self.workers.fleet.dispatcher)
+        self.loop.run(self._recorder.rewind(start.step))
+        self.last_step = math.inf if self.is_interactive else self.config.train.steps
+        self._end_early_if_due(self._recorder.final_metrics() if self.config.algorithm.kl_stop else {})
 
-    async def unless_abandoned(self, training: Awaitable[StepResult | None], fleet: Fleet) -> StepResult:
-        """A stop ends the step between two of its passes, or else lets it finish."""
-        task = asyncio.ensure_future(training)
+    def begin_step(self) -> Step:
+        self.workers.check()
+        if self.loop.signalled:
+            raise Stopped
+        self.step = Step(self._context, self._sampler, self.version + 1, self.last_step)
+        return self.step
+
+    def end_step(self) -> None:
+        self.workers.check()
+        assert self.step is not None
+        update = self.step.update
+        if update is None and not self.wants_stop:
+            raise StepFailed(
+                f"train.step returned at step {self.step.number} without calling session.train(). Each step makes one "
+                "update. To end the run, call session.stop()."
+            )
+        state = snapshot(self.state) if update else self._progress.state
+        self.step = None
+        self.workers.postpone_stop = False
+        if update:
+            self.version += 1
+            self.workers.complete(lambda fleet: self._record(update, fleet))
+            self._progress = replace(self._progress, step=self.version, position=self._sampler.position, state=state)
+        self._progress = replace(self._progress, stopped=self.config.train.steps if self.wants_stop else None)
+        self._end_early_if_due(update.metrics if update else {})
+        self.evaluate_if_due()
+        self._save_if_due()
+
+    def draw(self, count: int | None) -> list[Row]:
+        if self._prompts is None:
+            raise StepRefused("There are no rows to draw: the config has no data.train.")
+        if count is None:
+            count = self.config.train.prompts_per_step
+            if 0 < (left := self._most_draws() - self._prompts.position) < count:  # the last batch of train.passes
+                count = int(left)
+        check_count("count", count, most=1_000_000)
+        return self._sampler.draw(count)
+
+    def evaluate_if_due(self) -> None:
+        every = self.config.eval.every
+        is_at_an_end = self.version in (0, self.last_step) and not self.is_interactive
+        if self._checked.eval and (is_at_an_end or (every and self.version % every == 0)):
+            self.evaluate()
+            self.workers.wait(Fleet.usage)  # so that the next step counts only its own work
+
+    def evaluate(self) -> Metrics:
+        """Each version of the weights is evaluated once."""
+        if self._checked.eval is None:
+            raise StepRefused("There is nothing to evaluate: the config has no data.eval.")
+        self.workers.check()
+        if recorded := self._recorder.recorded_evaluation(self.workers.fleet.trainers.version):
+            return recorded
+        metrics, batch = evaluate(self._checked, self.workers)
+        is_last = metrics["step"] == self.last_step
+        self.workers.complete(lambda _: self._recorder.evaluation(metrics, batch, is_last))
+        return dict(metrics)
+
+    def save_now(self) -> None:
+        """For an interactive session, whose state and draws may have changed since its last step ended."""
+        progress = replace(
+            self._progress, step=self.version, position=self._sampler.position, state=snapshot(self.state)
+        )
+        if not self.workers.complete(lambda fleet: self._saver.save(fleet.trainers, progress)):
+            raise BatonError(f"Step {self.version} could not be saved. The warning above says why.")
+        self._progress = progress
+
+    def drop_unsavable_state(self) -> StepRefused | None:
+        """Goes back to the last state that could be saved, so that the weights are not lost with it."""
         try:
-            try:
-                await self.unless_stopped(asyncio.shield(task))
-            except Stopped:
-                await fleet.abandon_step()
-            if (result := await task) is None:
-                raise Stopped
-            return result
-        finally:
-            task.cancel()
+            snapshot(self.state)
+        except StepRefused as error:
+            self.state = snapshot(self._progress.state)
+            return error
+        return None
 
-    async def record(self, fleet: Fleet, batch: Batch, result: StepResult, watch: Stopwatch) -> None:
-        usage = await fleet.usage()
-        idle, self._idle = fleet.dispatcher.idle_seconds() - self._idle, fleet.dispatcher.idle_seconds()
-        await self._recorder.step(batch, result, step_metrics(batch, result, watch.metrics(), idle) | usage)
-        await self._saver.note_gradient(batch.step, result.metrics["grad_norm"])
+    def save_before_leaving(self) -> None:
+        """Saves the last step that ended, unless the weights have moved on from it."""
+        if self.workers.are_usable and self.workers.fleet.trainers.version == self._progress.step:
+            with suppress(RolledBack):
+                self.workers.complete(lambda fleet: self._saver.save_on_leaving(fleet.trainers, self._progress))
+
+    def export(self, target: Path) -> None:
+        chat = self._checked.chat
+        self.workers.complete(
+            lambda fleet: export_model(self.config, chat, fleet.trainers.export, target, fleet.trainers.version)
+        )
+
+    def finish(self) -> None:
+        self._recorder.amend_last_step(self.logged)
+        self.export(self._recorder.folder.model)
+        self.workers.complete(lambda _: self._recorder.folder.flush())
+        self.workers.complete(lambda _: self._saver.finish())
+        self._recorder.folder.update_state(finished=self.version)
+
+    def keep_episodes_readable(self) -> None:
+        """Fetches the transcripts of the episodes that the user still holds, before Ray's object store goes."""
+        self.step = None
+        if self.workers.are_usable:
+            with suppress(BatonError):
+                for bundle in list(self._context.bundles):
+                    bundle.transcripts()
+
+    async def _record(self, update: Update, fleet: Fleet) -> None:
+        logged, self.logged = self.logged, {}
+        last_step = None if self.is_interactive else self.config.train.steps
+        await self._recorder.step(update.batch, update.result, update.metrics, logged, last_step)
+        await self._saver.note_gradient(self.version, update.metrics["grad_norm"])
         await fleet.replace_blocked()
-        self._finish_if_far(batch.step, result.metrics)
 
-    async def evaluate_if_due(self, fleet: Fleet) -> None:
-        step, every, data = fleet.version, self.config.eval.every, self._checked.eval
-        due = step in (0, self.last_step) or (every and step % every == 0)
-        if data and due and not self._recorder.has_evaluated(step):
-            batch = await self.unless_stopped(fleet.dispatcher.submit(eval_block(self.config, data, step), step))
-            rewards = weighted_rewards(batch.episodes, reward_weights(self.config.rewards))
-            await self._recorder.evaluation(batch, eval_metrics(batch, rewards, self.config.eval))
-            await fleet.usage()  # so that the next step counts only its own work
-            self._idle = fleet.dispatcher.idle_seconds()
+    def _most_draws(self) -> float:
+        passes = self.config.train.passes
+        if passes is None or self.is_interactive or self._checked.train is None:
+            return math.inf
+        return self._checked.train.draws_in(passes)
 
-    async def save_if_due(self, fleet: Fleet, feed: Feed, stopping: bool = False) -> None:
-        step = fleet.version
-        await self._saver.save_if_due(fleet, feed.positions[step], last=step == self.last_step, stopping=stopping)
-
-    def _finish_if_far(self, step: int, metrics: Metrics) -> None:
-        if (limit := self.config.algorithm.kl_stop) and metrics.get("kl", 0) >= limit and step < self.last_step:
-            self.last_step = step
+    def _end_early_if_due(self, metrics: Metrics) -> None:
+        if self.is_interactive or self.version >= self.last_step:
+            return
+        kl_limit = self.config.algorithm.kl_stop or math.inf
+        if metrics.get("kl", 0) >= kl_limit:
             self._recorder.event("kl_stop", f"The KL is {metrics['kl']:.3g}, past algorithm.kl_stop, so the run ends.")
+        elif self._progress.stopped == self.config.train.steps:
+            self._recorder.console.say(f"train.step stopped the run after step {self.version}.")
+        elif self._progress.position < self._most_draws():
+            return
+        self.last_step = self.version
 
-    def _replica_lost(self, loss: WorkerLost) -> None:
-        self._recorder.health.worker_lost(loss, "Replacing it")
-
-    async def _hurry_on_stop(self, fleet: Fleet) -> None:
-        """The save needs no replica, so one that is stuck must not use up the platform's grace period."""
-        await self._stop.wait()
-        await asyncio.sleep(_STOP_SECONDS)
-        fleet.dismiss_replicas()
-        await asyncio.Future()
-
-    async def _drive(self, fleet: Fleet) -> None:
-        await self.unless_stopped(asyncio.to_thread(self._recorder.tracker.check))
-        start = await self.unless_stopped(self._saver.restore(fleet))
-        self.last_step = self.config.train.steps
-        prompts = PromptSource(self.config, self._checked.train, start.position)
-        feed = Feed(self.config, prompts, fleet.dispatcher, start.step)
-        await self._recorder.rewind(start.step)
-        if self.config.algorithm.kl_stop:
-            self._finish_if_far(start.step, self._recorder.final_metrics())
-        await self.unless_stopped(fleet.open(start.step))
-        try:
-            await self.evaluate_if_due(fleet)
-            self._idle = fleet.dispatcher.idle_seconds()
-            await train_steps(self, fleet, feed)
-        except Stopped:
-            await self.save_if_due(fleet, feed, stopping=True)
-            raise
-        await export_model(self.config, self._checked.chat, fleet.export, self._recorder.folder.model, fleet.version)
-        await self._recorder.folder.flush()
-        await self._saver.finish()
-        self._recorder.folder.update_state(finished=fleet.version)
+    def _save_if_due(self) -> None:
+        is_asked_for, self.wants_save = self.wants_save, False
+        if is_asked_for:
+            self.workers.complete(lambda fleet: self._saver.save(fleet.trainers, self._progress))
+        else:
+            is_last = self.version == self.last_step
+            self.workers.complete(lambda fleet: self._saver.save_if_due(fleet.trainers, self._progress, is_last))

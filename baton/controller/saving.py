@@ -9,10 +9,11 @@ from __future__ import annotations
 import asyncio
 import math
 from contextlib import suppress
+from dataclasses import replace
 
 from baton.config.schema import Config
 from baton.controller.checkpoints import Checkpoint, Checkpoints, unreadable
-from baton.controller.fleet.supervision import Fleet
+from baton.controller.fleet.trainers import Trainers
 from baton.controller.outputs.recorder import Recorder
 from baton.controller.schedule.dispatch import WorkerLost
 from baton.errors import BatonError, DamagedCheckpoint, StorageError, one_line
@@ -24,8 +25,11 @@ class Saver:
     """The checkpoints of one run, for as long as its process lasts."""
 
     def __init__(self, config: Config, identity: dict[str, str], recorder: Recorder) -> None:
-        self._config, self._identity, self._recorder = config, identity, recorder
+        self._config = config
+        self._identity = identity
+        self._recorder = recorder
         self._checkpoints = Checkpoints(config)
+        self._saved: Checkpoint | None = None  # the last one that was saved or loaded
         self._good = 0  # the step of the last good checkpoint
         self._untested: list[int] = []  # the steps saved since
         self._damaged: set[int] = set()  # the steps that did not load
@@ -33,12 +37,13 @@ class Saver:
         self._postponed = False  # a save fell due during those
 
     @property
-    def _newest(self) -> int:
-        return max([self._good, *self._untested])
+    def has_saved(self) -> bool:
+        return self._saved is not None
 
-    async def restore(self, fleet: Fleet) -> Checkpoint:
+    async def restore(self, trainers: Trainers) -> Checkpoint:
         """Loads the newest checkpoint that is not damaged, or else leaves the trainers at step 0."""
-        start = await self._load_newest(fleet)
+        self._saved = await self._load_newest(trainers)
+        start = self._saved or Checkpoint(0, 0, self._identity)
         self._untested = [step for step in self._untested if step <= start.step]
         if start.step not in self._untested:
             self._good = start.step
@@ -56,29 +61,51 @@ class Saver:
             if self._untested:
                 await self._accept_newest()
 
-    async def save_if_due(self, fleet: Fleet, position: int, last: bool = False, stopping: bool = False) -> None:
-        step, every = fleet.version, self._config.checkpoint.every
-        if not every or step == self._newest or not (last or stopping or self._postponed or step % every == 0):
-            return
-        self._postponed = bool(self._bad_steps) and not last
-        if self._postponed or not await self._save(fleet, position):
-            return
-        self._untested.append(step)
-        self._recorder.folder.update_state(saved=step)
-        if stopping:
-            self._recorder.console.say(f"Saved step {step}. Run the same command to go on.")
+    async def save_if_due(self, trainers: Trainers, progress: Checkpoint, last: bool) -> None:
+        every = self._config.checkpoint.every
+        if every and progress.step and (last or self._postponed or progress.step % every == 0):
+            self._postponed = bool(self._bad_steps) and not last
+            if not self._postponed:
+                await self.save(trainers, progress)
+
+    async def save_on_leaving(self, trainers: Trainers, progress: Checkpoint) -> None:
+        is_new = progress.step > (self._saved.step if self._saved else 0)
+        if self._config.checkpoint.every and is_new and not self._bad_steps and await self.save(trainers, progress):
+            self._recorder.console.say(f"Saved step {progress.step}. Run the same command to go on.")
+
+    async def save(self, trainers: Trainers, progress: Checkpoint) -> bool:
+        """Returns whether it worked. A failure is reported, and the older checkpoints stand."""
+        recorder = self._recorder
+        await recorder.folder.flush()  # a resumed run will not write these steps' episodes again
+        checkpoint = replace(
+            progress, identity=self._identity, output_dir=self._config.output_dir, mlflow_run_id=recorder.tracker.run_id
+        )
+        try:
+            if not self._saved or self._saved.step != checkpoint.step:
+                await self._write(trainers, checkpoint)
+            elif checkpoint != self._saved:
+                await asyncio.to_thread(self._checkpoints.amend, checkpoint)
+        except WorkerLost:
+            raise
+        except Exception as error:  # each file system has its own
+            recorder.event("save_failed", f"Step {progress.step} could not be saved; older checkpoints stand. {error}")
+            return False
+        self._saved = checkpoint
+        recorder.folder.update_state(saved=checkpoint.step)
+        return True
 
     async def finish(self) -> None:
         """For when the model has been exported. No later step will test the last checkpoint."""
         if self._untested and not self._bad_steps:
             await self._accept_newest()
 
-    async def _load_newest(self, fleet: Fleet) -> Checkpoint:
-        recorder, any_damaged = self._recorder, False
+    async def _load_newest(self, trainers: Trainers) -> Checkpoint | None:
+        recorder = self._recorder
+        any_damaged = False
         for checkpoint in self._checkpoints.newest_first(lambda why: recorder.event("bad_checkpoint", why)):
             folder = self._checkpoints.folder(checkpoint.step)
             try:
-                await fleet.load(folder)
+                await trainers.load(folder)
             except StorageError as error:
                 raise unreadable(folder, str(error)) from None
             except DamagedCheckpoint as why:
@@ -90,31 +117,25 @@ class Saver:
                 return checkpoint
         if any_damaged or recorder.folder.state().get("saved"):
             raise BatonError("No checkpoint could be loaded. To start again, choose another output_dir.")
-        await fleet.load(None)
-        return Checkpoint(0, 0, self._identity)
+        return None
 
-    async def _save(self, fleet: Fleet, position: int) -> bool:
-        step, recorder = fleet.version, self._recorder
-        await recorder.folder.flush()  # a resumed run will not write these steps' episodes again
-        checkpoint = Checkpoint(step, position, self._identity, self._config.output_dir, recorder.tracker.run_id)
+    async def _write(self, trainers: Trainers, checkpoint: Checkpoint) -> None:
+        step = checkpoint.step
         try:
             await asyncio.to_thread(self._checkpoints.remove, step)  # what is there was passed over as damaged
-            if problem := await fleet.save(self._checkpoints.folder(step)):
-                raise OSError(problem)
+            await trainers.save(self._checkpoints.folder(step))
             self._damaged.discard(step)
             unpruned = await asyncio.to_thread(self._checkpoints.commit, checkpoint, [self._good], self._damaged)
-        except WorkerLost:
-            raise
-        except Exception as error:  # each file system has its own
-            recorder.event("save_failed", f"Step {step} could not be saved; older checkpoints stand. {error}")
+        except Exception:
             with suppress(Exception):
                 await asyncio.to_thread(self._checkpoints.remove, step)
-            return False
+            raise
+        self._untested.append(step)
         self._warn_of(unpruned)
-        return True
 
     async def _accept_newest(self) -> None:
-        self._good, self._untested = self._newest, []
+        self._good = max(self._untested)
+        self._untested = []
         self._warn_of(await asyncio.to_thread(self._checkpoints.prune, self._good, [self._good], self._damaged))
 
     def _warn_of(self, unpruned: list[str]) -> None:

@@ -1,20 +1,24 @@
-"""Running the controller's event loop so that Ctrl-C and SIGTERM ask it to stop, in a script or in a notebook."""
+"""The controller's event loop, on a thread of its own, and how Ctrl-C and SIGTERM ask it to stop.
+
+The loop has its own thread because a notebook's main thread is already running one, and because it must go on watching
+the actors while the main thread runs the user's code.
+"""
 
 import asyncio
 import signal
 import threading
 import time
-from collections.abc import Awaitable, Callable
-from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import Future
+from contextlib import closing, contextmanager
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 _SAME_SIGNAL_SECONDS = 0.5  # `timeout` signals the process and then its whole group, which is one request to stop
 
 
-class Stopped(Exception):
-    """Ctrl-C or SIGTERM. Outside the event loop it becomes KeyboardInterrupt."""
+class Stopped(BaseException):
+    """Ctrl-C or SIGTERM. Callers outside Baton see KeyboardInterrupt. A user's `except Exception` lets it through."""
 
 
 async def first_of(*awaitables: Awaitable[Any]) -> Any:
@@ -37,39 +41,97 @@ async def unless_stopped(stop: asyncio.Event, work: Awaitable[T]) -> T:
     return await first_of(stopping(), work)
 
 
-def run_stoppable(main: Callable[[asyncio.Event], Awaitable[T]]) -> T:
-    """The first signal sets the event that `main` is given. A second cancels it, and raises KeyboardInterrupt.
+class LoopThread:
+    """An event loop that runs until it is closed, and takes work from any other thread."""
 
-    The loop has a thread of its own, because a notebook's main thread is already running one.
-    """
-    stop, started = asyncio.Event(), threading.Event()
-    running: list[Any] = []
-    signalled: list[float] = []
+    def __init__(self, name: str) -> None:
+        self._loop = asyncio.new_event_loop()
+        self._closing = asyncio.Event()
+        self._thread = threading.Thread(target=self._serve, name=name, daemon=True)
+        self._thread.start()
 
-    async def wrapped() -> T:
-        running.extend([asyncio.get_running_loop(), asyncio.current_task()])
-        started.set()
-        return await main(stop)
+    def run(self, work: Awaitable[T]) -> T:
+        """Blocks. If the caller is interrupted, `work` is cancelled, and has ended by the time that this raises."""
+        outcome: Future[T] = Future()
+        ended = threading.Event()
+        tasks: list[asyncio.Task[None]] = []
 
-    def on_signal(*_: Any) -> None:
-        loop, task = running
-        signalled.append(time.monotonic())
-        if len(signalled) > 1 and signalled[-1] - signalled[0] < _SAME_SIGNAL_SECONDS:
-            return
-        with suppress(RuntimeError):  # the loop has just closed
-            loop.call_soon_threadsafe(task.cancel if stop.is_set() else stop.set)
+        async def report() -> None:
+            try:
+                outcome.set_result(await work)
+            except BaseException as error:  # SystemExit and KeyboardInterrupt would otherwise end the loop
+                outcome.set_exception(error)
 
-    with ThreadPoolExecutor(1, "controller") as thread:
-        future = thread.submit(asyncio.run, wrapped())
-        started.wait()
-        numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-        previous = {number: signal.signal(number, on_signal) for number in numbers}
+        def start() -> None:
+            tasks.append(asyncio.create_task(report()))
+            tasks[0].add_done_callback(lambda _: ended.set())
+
+        self._loop.call_soon_threadsafe(start)
         try:
-            while not wait([future], timeout=0.2).done:
+            while not ended.wait(0.2):  # Python runs a signal's handler only between two waits
                 pass
-            return future.result()
-        except (asyncio.CancelledError, Stopped):
+        except BaseException:
+            self._loop.call_soon_threadsafe(lambda: tasks[0].cancel())
+            ended.wait()
+            raise
+        return outcome.result(timeout=0)
+
+    def close(self) -> None:
+        """Cancels what is still running."""
+        self._loop.call_soon_threadsafe(self._closing.set)
+        self._thread.join()
+
+    def _serve(self) -> None:
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+            runner.run(self._closing.wait())
+
+
+class ControllerLoop(LoopThread):
+    """Its work can watch `stop`, which the first signal sets. A second signal cancels the work."""
+
+    def __init__(self) -> None:
+        super().__init__("controller")
+        self.stop = asyncio.Event()
+        self.may_interrupt: Callable[[], bool] = lambda: False  # whether the first signal also raises Stopped at once
+        self.stop_is_final = True  # the run ends with it, and not just one of a notebook's calls
+        self._listening = False
+        self._first_signal: float | None = None
+
+    @contextmanager
+    def stopping_on_signals(self, final: bool = True) -> Iterator[None]:
+        """Ends in KeyboardInterrupt if a signal stopped the block. It may be nested, and works on the main thread."""
+        if self._listening or threading.current_thread() is not threading.main_thread():
+            yield
+            return
+        previous = {number: signal.signal(number, self._on_signal) for number in (signal.SIGINT, signal.SIGTERM)}
+        self._listening = True
+        self.stop_is_final = final
+        try:
+            yield
+        except Stopped:
             raise KeyboardInterrupt from None
         finally:
             for number, handler in previous.items():
                 signal.signal(number, handler or signal.SIG_DFL)
+            self._listening = False
+            self._first_signal = None
+            self._loop.call_soon_threadsafe(self.stop.clear)
+
+    @property
+    def signalled(self) -> bool:
+        return self._first_signal is not None
+
+    def _on_signal(self, *_: Any) -> None:
+        if self._first_signal is None:
+            self._first_signal = time.monotonic()
+            self._loop.call_soon_threadsafe(self.stop.set)
+            if self.may_interrupt():
+                raise Stopped
+        elif time.monotonic() - self._first_signal >= _SAME_SIGNAL_SECONDS:
+            raise KeyboardInterrupt
+
+
+def run_stoppable(main: Callable[[asyncio.Event], Awaitable[T]]) -> T:
+    """Runs `main` on a loop of its own, and gives it the event that the first signal sets."""
+    with closing(ControllerLoop()) as loop, loop.stopping_on_signals():
+        return loop.run(main(loop.stop))

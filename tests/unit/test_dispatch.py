@@ -1,22 +1,18 @@
-"""The real loop and dispatcher, over replicas whose episodes finish in random orders."""
+"""Which replica gets which group, and how finished episodes come back."""
 
 import asyncio
 import random
-from types import SimpleNamespace
 
 import pytest
 
 from baton.actors.rollout.outbox import Outbox
-from baton.config.schema import AlgorithmConfig, Config
-from baton.controller.loop import train_steps
-from baton.controller.schedule.admission import Feed
-from baton.controller.schedule.dispatch import Dispatcher, WorkerLost
+from baton.controller.schedule.dispatch import Dispatcher
 from baton.types import Episode, GroupRequest
 
 
 class Replica:
-    def __init__(self, rng, failure_rate=0.0):
-        self.rng, self.failure_rate, self.version, self.requests = rng, failure_rate, 0, []
+    def __init__(self, rng):
+        self.rng, self.version, self.requests = rng, 0, []
 
     async def generate(self, request, finished):
         self.requests.append(request)
@@ -24,54 +20,12 @@ class Replica:
         for index in self.rng.sample(request.indices, len(request.indices)):
             for _ in range(int(self.rng.paretovariate(0.8)) % 200):
                 await asyncio.sleep(0)
-            if self.rng.random() < self.failure_rate:
-                raise WorkerLost("rollout", "died")
             finished([Episode(request.step, request.row, request.group, index, oldest_version=version)])
         return [(request.row, index) for index in request.indices]
 
 
 def block(step, groups, size):
     return [GroupRequest(step, g, (step - 1) * groups + g, {}, "", range(size), (), 1.0) for g in range(groups)]
-
-
-@pytest.mark.parametrize("seed", range(60))
-def test_groups_stay_whole_and_ordered_the_bound_holds_and_each_is_trained_once(seed):
-    rng = random.Random(seed)
-    steps, groups, size, bound = 8, rng.randint(1, 5), rng.randint(2, 6), rng.randint(0, 3)
-    replicas, trained = [Replica(rng, rng.choice([0, 0.05])) for _ in range(rng.randint(1, 4))], []
-
-    async def nothing(*_):
-        pass
-
-    async def train(batch):
-        trained.append(batch)
-        for _ in range(rng.randrange(50)):
-            await asyncio.sleep(0)
-        fleet.version += 1
-
-    async def catch_up(replica):  # as a replaced replica does, some time after the others
-        for _ in range(rng.randrange(100)):
-            await asyncio.sleep(0)
-        replica.version = fleet.version
-        fleet.dispatcher.pump()
-
-    async def publish():
-        lagging.extend(asyncio.create_task(catch_up(replica)) for replica in replicas)
-
-    lagging = []
-    fleet = SimpleNamespace(
-        version=0, train=train, publish=publish, dispatcher=Dispatcher(lambda: replicas, rng.randint(1, 20))
-    )
-    config = Config(model=None, data=None, algorithm=AlgorithmConfig(max_staleness=bound))
-    run = SimpleNamespace(config=config, last_step=steps, record=nothing, evaluate_if_due=nothing, save_if_due=nothing)
-    run.unless_stopped = run.unless_abandoned = lambda work, *_: work
-    prompts = SimpleNamespace(position=0, block=lambda step, _: block(step, groups, size))
-    asyncio.run(train_steps(run, fleet, Feed(config, prompts, fleet.dispatcher, 0)))
-
-    expected = [(row, index) for row in range(steps * groups) for index in range(size)]
-    assert [(episode.row, episode.index) for batch in trained for episode in batch.episodes] == expected
-    assert [place for batch in trained for place in batch.transcripts] == expected
-    assert all(0 <= batch.step - 1 - e.oldest_version <= bound for batch in trained for e in batch.episodes)
 
 
 @pytest.mark.parametrize(

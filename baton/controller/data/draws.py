@@ -4,43 +4,76 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from baton.config.schema import Config
 from baton.controller.data.prompts import make_example
-from baton.types import GroupRequest
+from baton.types import GroupRequest, Row
 
 if TYPE_CHECKING:
     from baton.controller.data.rows import Rows
 
-_TRAIN, _EVAL = 0, 1  # separate streams of seeds
+# Separate streams of seeds: for draws, for held-out rows, and for whatever else a user's step samples.
+_TRAIN_SEEDS, _EVAL_SEEDS, OWN_SEEDS = 0, 1, 2
 
 
 @dataclass
 class CheckedRows:
+    """A set of rows that has passed the checks before a run."""
+
     rows: Rows
     usable: np.ndarray  # row numbers
     fingerprint: str
     longest: int  # the tokens in the longest prompt, judged by its bytes
     prompt_hashes: np.ndarray = field(default_factory=lambda: np.empty(0))  # comparable within this process only
     first_prompt: str = ""  # as the model will see it
+    has_prompts: bool = True  # they were checked for sampling
+    has_replies: bool = False  # they were checked for supervised training
+
+    def draws_in(self, passes: float) -> int:
+        return max(1, round(passes * len(self.usable)))
+
+
+class Draw(NamedTuple):
+    number: int  # its place in the endless order
+    row: int  # its place in the data
+    data: Row
+
+    @property
+    def seed(self) -> tuple[int, ...]:
+        return _TRAIN_SEEDS, self.number
 
 
 class PromptSource:
     """Draw d takes the d-th row of an endless seeded order, so the whole state is one number."""
 
     def __init__(self, config: Config, data: CheckedRows, position: int = 0) -> None:
-        self._config, self._data, self.position = config, data, position
+        self._config = config
+        self._data = data
+        self.position = position
         self._order: tuple[int, np.ndarray] | None = None
 
+    def take(self, count: int) -> list[Draw]:
+        self.position += count
+        return self.peek(range(self.position - count, self.position))
+
+    def peek(self, numbers: Sequence[int]) -> list[Draw]:
+        rows = [self._row_of(number) for number in numbers]
+        return list(map(Draw, numbers, rows, self._data.rows.take(rows))) if rows else []
+
+    def requests(self, draws: Sequence[Draw], step: int, size: int) -> list[GroupRequest]:
+        temperature = self._config.rollout.temperature
+        return [
+            make_request(self._config, draw.data, draw.row, step, group, draw.seed, size, temperature)
+            for group, draw in enumerate(draws)
+        ]
+
     def block(self, step: int, count: int | None = None) -> list[GroupRequest]:
-        """The next `count` draws, or a batch's worth."""
-        start, rollout = self.position, self._config.rollout
-        self.position += count or self._config.train.prompts_per_step
-        rows = [(self._row_of(draw), (_TRAIN, draw)) for draw in range(start, self.position)]
-        return _requests(self._config, self._data, step, rows, rollout.generations_per_prompt, rollout.temperature)
+        """The requests for the next `count` draws, or for a batch's worth."""
+        draws = self.take(count or self._config.train.prompts_per_step)
+        return self.requests(draws, step, self._config.rollout.generations_per_prompt)
 
     def _row_of(self, draw: int) -> int:
         epoch, place = divmod(draw, len(self._data.usable))
@@ -54,29 +87,33 @@ class PromptSource:
 def eval_block(config: Config, data: CheckedRows, step: int) -> list[GroupRequest]:
     """Every evaluation uses the same seeds, so that a change in its score comes from the weights."""
     temperature = config.rollout.temperature if config.eval.temperature is None else config.eval.temperature
-    rows = [(row, (_EVAL, row)) for row in data.usable.tolist()]
-    return _requests(config, data, step, rows, config.eval.generations, temperature)
+    numbers = data.usable.tolist()
+    return [
+        make_request(config, row, number, step, group, (_EVAL_SEEDS, number), config.eval.generations, temperature)
+        for group, (number, row) in enumerate(zip(numbers, data.rows.take(numbers)))
+    ]
 
 
-def _requests(
-    config: Config, data: CheckedRows, step: int, rows: Sequence[tuple[int, tuple[int, int]]], size: int, heat: float
-) -> list[GroupRequest]:
-    requests = []
-    for group, ((number, identity), row) in enumerate(zip(rows, data.rows.take([number for number, _ in rows]))):
-        seed = *divmod(config.seed, 2**32), *identity
-        example = make_example(row, config.data)
-        requests.append(
-            GroupRequest(
-                step,
-                group,
-                number,
-                example.columns,
-                example.prompt,
-                range(size),
-                seed,
-                heat,
-                example.tools,
-                example.reference,
-            )
-        )
-    return requests
+def make_request(
+    config: Config,
+    row: Row,
+    number: int | None,
+    step: int,
+    group: int,
+    seed: tuple[int, ...],
+    size: int,
+    temperature: float,
+) -> GroupRequest:
+    example = make_example(row, config.data)
+    return GroupRequest(
+        step=step,
+        group=group,
+        row=number,
+        data=example.columns,
+        prompt=example.prompt,
+        indices=range(size),
+        seed=(*divmod(config.seed, 2**32), *seed),
+        temperature=temperature,
+        tools=example.tools,
+        reference=example.reference,
+    )

@@ -12,6 +12,8 @@ from baton.types import Metrics
 
 
 class Console:
+    """Everything that the controller prints goes through one, so that no message breaks the progress bar."""
+
     def __init__(self) -> None:
         self._bar: Any = None
         self._pace = 0.0  # seconds per step, smoothed
@@ -24,27 +26,31 @@ class Console:
     def sample(self, label: str, prompt: str, answer: str) -> None:
         self.say(f"{label}: {_shortened(prompt)!r} -> {_shortened(answer)!r}")
 
-    def evaluation(self, label: str, metrics: Metrics) -> None:
-        def figure(name: str) -> str:
-            return f"{metrics[f'eval/{name}/mean']:.3f} (standard error {metrics[f'eval/{name}/stderr']:.3f})"
+    def evaluation(self, subject: str, metrics: Metrics) -> None:
+        """`subject` is such as "at step 3"."""
 
-        sizes = [found[1] for name in metrics if (found := re.fullmatch(r"eval/pass_at_(\d+)/mean", name))]
-        self.say(
-            "\n".join(
-                [
-                    f"{label}: {figure('reward')}{_shortfall(metrics, 'eval/')}",
-                    *(f"  pass@{k}: {figure(f'pass_at_{k}')}" for k in sizes),
-                ]
-            )
-        )
+        def figure(mean: str) -> str:
+            error = metrics[f"eval/{mean.removesuffix('/mean')}/stderr"]
+            return f"{metrics[f'eval/{mean}']:.3f} (standard error {error:.3f})"
 
-    def step(self, metrics: Metrics, total: int) -> None:
-        step, seconds = int(metrics["step"]), metrics["time/step"]
+        if "eval/reward/mean" in metrics:
+            self.say(f"Held-out reward {subject}: {figure('reward/mean')}{_shortfall(metrics, 'eval/')}")
+        for name in metrics:
+            if found := re.fullmatch(r"eval/(pass_at_(\d+)/mean)", name):
+                self.say(f"  pass@{found[2]}: {figure(found[1])}")
+        for name, words in (("loss", "loss"), ("teacher_kl", "KL to the teacher")):
+            if f"eval/{name}" in metrics:
+                self.say(f"Held-out {words} {subject}: {figure(name)}")
+
+    def step(self, metrics: Metrics, total: int | None) -> None:
+        """A session that the user drives has no `total`."""
+        step = int(metrics["step"])
+        seconds = metrics["time/step"]
+        status = f"{_headline(metrics)} | {seconds:.1f} s/step | {metrics['tokens/per_second']:.0f} tokens/s"
+        if total is None:
+            return self.say(f"step {step} | {status}")
         self._pace = 0.7 * self._pace + 0.3 * seconds if self._pace else seconds
-        status = (
-            f"reward {metrics['reward/mean']:.3f}{_shortfall(metrics)} | {seconds:.1f} s/step"
-            f" | {metrics['tokens/per_second']:.0f} tokens/s | {tqdm.format_interval(self._pace * (total - step))} left"
-        )
+        status += f" | {tqdm.format_interval(self._pace * (total - step))} left"
         if not sys.stdout.isatty() or not os.get_terminal_size().lines:  # a terminal with no size would show no bar
             return self.say(f"step {step}/{total} | {status}")
         if self._bar is None:
@@ -58,6 +64,15 @@ class Console:
         if self._bar is not None:
             self._bar.close()
             self._bar = None
+
+
+def _headline(metrics: Metrics) -> str:
+    figures = []
+    if "reward/mean" in metrics:
+        figures.append(f"reward {metrics['reward/mean']:.3f}{_shortfall(metrics)}")
+    if "teacher_kl" in metrics:
+        figures.append(f"KL to the teacher {metrics['teacher_kl']:.3f}")
+    return " | ".join(figures) or f"loss {metrics['loss']:.3f}"
 
 
 def _shortfall(metrics: Metrics, prefix: str = "") -> str:

@@ -5,38 +5,55 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import compress
 
 import numpy as np
 
 from baton.algorithms.advantages import scored_groups
 from baton.config.schema import EvalConfig
-from baton.types import FINISH_REASONS, Batch, Episode, Metrics, StepResult
+from baton.types import FINISH_REASONS, NOT_SAMPLED, Batch, Episode, Metrics, StepResult
 
 _ROUNDING = 1e-9  # weights of 0.7, 0.2 and 0.1 add up to just under 1
 
 
 class Stopwatch:
+    """Times a step, and adds up the time spent in each of its phases."""
+
     def __init__(self) -> None:
         self._start = time.perf_counter()
-        self._phases: Metrics = {}
+        self._phases = {"wait_for_rollouts": 0.0, "train": 0.0, "weight_sync": 0.0}
 
     @contextmanager
     def __call__(self, phase: str) -> Iterator[None]:
         start = time.perf_counter()
         yield
-        self._phases[f"time/{phase}"] = time.perf_counter() - start
+        self._phases[phase] += time.perf_counter() - start
 
     def metrics(self) -> Metrics:
-        return {"time/step": time.perf_counter() - self._start, **self._phases}
+        phases = {f"time/{phase}": seconds for phase, seconds in self._phases.items()}
+        return {"time/step": time.perf_counter() - self._start, **phases}
 
 
-def step_metrics(batch: Batch, result: StepResult, times: Metrics, rollout_idle: float) -> Metrics:
+def step_metrics(batch: Batch, result: StepResult, times: Metrics, rollout_idle: float, can_score: bool) -> Metrics:
+    """A step with no rewards has no reward metrics, and one that sampled nothing has none about sampling."""
     episodes = batch.episodes
-    ages = [batch.step - 1 - e.oldest_version for e in episodes if e.oldest_version is not None] or [0]
+    rewards = np.array(result.rewards, dtype=float)
+    is_sampled = np.array([episode.oldest_version != NOT_SAMPLED for episode in episodes])
+    sampled = list(compress(episodes, is_sampled))
+    has_reward = (is_sampled & can_score) | ~np.isnan(rewards)
+    ages = [batch.step - 1 - e.oldest_version for e in sampled if e.oldest_version is not None] or [0]
+    learner = {name: value for name, value in result.metrics.items() if name != "groups/flat"}
+    metrics: Metrics = {"step": batch.step}
+    if has_reward.any():
+        metrics |= _reward_metrics(episodes, rewards[has_reward])
+        flat = [np.ptp(rewards[members]) == 0 for members in scored_groups(rewards, [e.group for e in episodes])]
+        learner["groups/flat"] = _mean(flat) if flat else 1.0
+    if sampled:
+        metrics |= _sampling_metrics(sampled)
     return {
-        "step": batch.step,
-        **_episode_metrics(episodes, np.array(result.rewards, dtype=float)),
-        **result.metrics,
+        **metrics,
+        "episodes/count": len(episodes),
+        **learner,
         "staleness/max": max(ages),
         "staleness/mean": _mean(ages),
         **times,
@@ -46,15 +63,25 @@ def step_metrics(batch: Batch, result: StepResult, times: Metrics, rollout_idle:
     }
 
 
-def eval_metrics(batch: Batch, rewards: np.ndarray, config: EvalConfig) -> Metrics:
+def eval_metrics(batch: Batch, rewards: np.ndarray, config: EvalConfig, can_score: bool = True) -> Metrics:
     """The standard error is over rows, since the samples of one row are not independent."""
-    rows = [rewards[members].mean() for members in scored_groups(rewards, [e.group for e in batch.episodes])]
-    found = _episode_metrics(batch.episodes, rewards) | {"reward/stderr": _standard_error(rows)}
-    return (
-        {"step": batch.step}
-        | {f"eval/{name}": value for name, value in found.items()}
-        | _passes(batch, rewards, config)
-    )
+    found = {"episodes/count": len(batch.episodes), **_sampling_metrics(batch.episodes)}
+    if can_score:
+        rows = [rewards[members].mean() for members in scored_groups(rewards, [e.group for e in batch.episodes])]
+        found = _reward_metrics(batch.episodes, rewards) | {"reward/stderr": _standard_error(rows)} | found
+        found |= _passes(batch, rewards, config)
+    return {"step": batch.step} | {f"eval/{name}": value for name, value in found.items()}
+
+
+def per_token_mean(name: str, sums: np.ndarray, lengths: Sequence[int], rows: Sequence[int]) -> Metrics:
+    """The mean over all tokens, from each episode's sum. The standard error is that of a ratio, over rows."""
+    totals = np.bincount(rows, sums)
+    tokens = np.bincount(rows, lengths)
+    if not tokens.any():
+        return {name: math.nan, f"{name}/stderr": math.nan}
+    mean = float(totals.sum() / tokens.sum())
+    residuals = (totals - mean * tokens) / tokens.mean()
+    return {name: mean, f"{name}/stderr": _standard_error(residuals.tolist())}
 
 
 def _passes(batch: Batch, rewards: np.ndarray, config: EvalConfig) -> Metrics:
@@ -65,7 +92,7 @@ def _passes(batch: Batch, rewards: np.ndarray, config: EvalConfig) -> Metrics:
     metrics: Metrics = {}
     for k in [*(2**power for power in range((config.generations - 1).bit_length())), config.generations]:
         rows = [_pass_at(k, samples, passes) for samples, passes in counts if samples >= k]
-        metrics |= {f"eval/pass_at_{k}/mean": _mean(rows), f"eval/pass_at_{k}/stderr": _standard_error(rows)}
+        metrics |= {f"pass_at_{k}/mean": _mean(rows), f"pass_at_{k}/stderr": _standard_error(rows)}
     return metrics
 
 
@@ -74,18 +101,22 @@ def _pass_at(k: int, samples: int, passes: int) -> float:
     return 1 - math.comb(samples - passes, k) / math.comb(samples, k)
 
 
-def _episode_metrics(episodes: Sequence[Episode], rewards: np.ndarray) -> Metrics:
-    scored, endings = rewards[~np.isnan(rewards)], Counter(episode.ending for episode in episodes)
-    sampled, turns = sum(e.sampled_tokens for e in episodes), sum(e.turns for e in episodes)
+def _reward_metrics(episodes: Sequence[Episode], rewards: np.ndarray) -> Metrics:
+    scored = rewards[~np.isnan(rewards)]
     metrics = {"reward/mean": _mean(scored.tolist()), "reward/std": float(scored.std()) if len(scored) else math.nan}
     for name in dict.fromkeys(name for episode in episodes for name in episode.scores):
         metrics[f"scores/{name}"] = _mean([s for e in episodes if (s := e.scores.get(name)) is not None])
     for name in dict.fromkeys(name for episode in episodes for name in episode.extras):
         if numbers := [value for e in episodes if isinstance(value := e.extras.get(name), int | float)]:
             metrics[f"extras/{name}"] = _mean(numbers)
-    return metrics | {
-        "episodes/count": len(episodes),
-        "episodes/unscored": len(rewards) - len(scored),
+    return metrics | {"episodes/unscored": len(rewards) - len(scored)}
+
+
+def _sampling_metrics(episodes: Sequence[Episode]) -> Metrics:
+    endings = Counter(episode.ending for episode in episodes)
+    sampled = sum(episode.sampled_tokens for episode in episodes)
+    turns = sum(episode.turns for episode in episodes)
+    return {
         "episodes/errors": sum(episode.error is not None for episode in episodes),
         **{f"endings/{ending}": endings[ending] / len(episodes) for ending in FINISH_REASONS},
         "turns/mean": turns / len(episodes),

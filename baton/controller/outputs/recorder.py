@@ -1,8 +1,9 @@
-"""Where a run's news goes: the run folder, MLflow and the terminal."""
+"""Sending a run's metrics, episodes and events to the run folder, MLflow and the terminal."""
 
 from __future__ import annotations
 
 import asyncio
+import math
 from collections import deque
 from contextlib import suppress
 from pathlib import Path
@@ -16,7 +17,7 @@ from baton.controller.outputs.console import Console
 from baton.controller.outputs.run_folder import RunFolder
 from baton.controller.outputs.tracking import Tracker
 from baton.errors import one_line
-from baton.types import Batch, Metrics, StepResult, Transcript
+from baton.types import NOT_SAMPLED, Batch, Metrics, StepResult, Transcript
 
 if TYPE_CHECKING:
     from baton.models.chat import ChatFormat
@@ -27,20 +28,27 @@ _STATUS_WORDS = {"FINISHED": "finished", "FAILED": "failed", "KILLED": "stopped"
 
 
 class Recorder:
+    """The outputs of one run, for as long as its process lasts."""
+
     def __init__(
         self, config: Config, folder: RunFolder, console: Console, chat: ChatFormat, trains: bool = True
     ) -> None:
         """`trains` is false for a run that had already finished, whose settings are then not logged."""
-        self._config, self.folder, self.console, self._chat = config, folder, console, chat
+        self._config = config
+        self.folder = folder
+        self.console = console
+        self._chat = chat
         self.tracker = Tracker(config, folder, console.say, log_settings=trains)
         self._hide_secrets = SecretFilter(config)
         self.health = Health(config, self.event)
         self._step = 0
         self._placement: list[str] = []
         self._caught_up = False
+        self._logged_names: set[str] = set()
 
     def event(self, kind: str, message: str, step: int | None = None) -> None:
-        step, message = self._step if step is None else step, self._hide_secrets(message)
+        step = self._step if step is None else step
+        message = self._hide_secrets(message)
         self.console.say(message if kind == "resume" else f"Warning: {message}")
         self.tracker.log_event(step, kind, message)
         with suppress(OSError):  # the event may be that the disk is full
@@ -49,7 +57,8 @@ class Recorder:
     def show_placement(self, placement: Placement) -> None:
         if placement.describe() != self._placement:
             self._placement = placement.describe()
-            self.console.say(f"Engine: {placement.engine}. " + "\n  ".join(["Placement:", *self._placement]))
+            engine = f"Engine: {placement.engine}. " if placement.rollout else ""
+            self.console.say("\n  ".join([f"{engine}Placement:", *self._placement]))
 
     async def rewind(self, step: int) -> None:
         self._step = step
@@ -58,42 +67,54 @@ class Recorder:
             self.tracker.catch_up()
             self._caught_up = True
 
-    async def step(self, batch: Batch, result: StepResult, metrics: Metrics) -> None:
-        step, last = batch.step, self._config.train.steps
-        self._step = step
-        self.folder.append("metrics.jsonl", metrics)
-        self.tracker.log_metrics(metrics)
+    async def step(
+        self, batch: Batch, result: StepResult, metrics: Metrics, logged: Metrics, last_step: int | None
+    ) -> None:
+        """`logged` are the user's own metrics. A session that the user drives has no `last_step`."""
+        step = self._step = batch.step
+        line = metrics | self._apart_from(metrics, logged)
+        self.folder.append("metrics.jsonl", line)
+        self.tracker.log_metrics(line)
         await self.folder.write_episodes(batch, result)
-        self.console.step(metrics, last)
-        if step in (1, last) or step % -(-last // _SAMPLED_STEPS) == 0:
+        self.console.step(metrics, last_step)
+        if step in (1, last_step) or step % math.ceil(self._config.train.steps / _SAMPLED_STEPS) == 0:
             first = [stored for e, stored in zip(batch.episodes[:8], batch.transcripts) if e.group == 0]
             transcripts = await asyncio.gather(*(stored.read() for stored in first))
             self.tracker.log_samples(_table(batch, result, transcripts))
             self._send_traces(batch, result)
-            if step in (1, last) and self._config.data.eval is None:
-                self._show_sample(step == last, transcripts[0])
+            is_sampled = batch.episodes[0].oldest_version != NOT_SAMPLED
+            if last_step and step in (1, last_step) and is_sampled and self._config.data.eval is None:
+                self._show_sample(step == last_step, transcripts[0])
         self.health.check_episodes(batch)
         self.health.check_step(metrics)
 
-    def has_evaluated(self, step: int) -> bool:
-        return any(record["step"] == step for record in self.folder.records("eval.jsonl"))
+    def amend_last_step(self, logged: Metrics) -> None:
+        """For metrics that were logged when no further step came to carry them."""
+        if logged and (last := self._last_record("metrics.jsonl")):
+            own = {name: value for name, value in last.items() if name not in self._logged_names}
+            added = self._apart_from(own, logged)
+            self.folder.replace_last("metrics.jsonl", last | added)
+            self.tracker.log_metrics({"step": last["step"], **added})
 
-    async def evaluation(self, batch: Batch, metrics: Metrics) -> None:
+    def recorded_evaluation(self, step: int) -> Metrics | None:
+        return next(
+            (_with_nans(record) for record in self.folder.records("eval.jsonl") if record["step"] == step), None
+        )
+
+    async def evaluation(self, metrics: Metrics, batch: Batch | None, is_last: bool) -> None:
+        """`batch` has the episodes, if the evaluation sampled any."""
+        step = int(metrics["step"])
         self.folder.append("eval.jsonl", metrics)
         self.tracker.log_metrics(metrics)
-        if batch.step in (0, self._config.train.steps):
-            self._show_sample(batch.step > 0, await batch.transcripts[0].read())
-        if failed := [episode for episode in batch.episodes if episode.error]:
+        if batch and (step == 0 or is_last):
+            self._show_sample(step > 0, await batch.transcripts[0].read())
+        if batch and (failed := [episode for episode in batch.episodes if episode.error]):
             message = f"{len(failed)} held-out episodes failed. Row {failed[0].row}:"
             self.event("episode_error", f"{message}\n{failed[0].error}")
-        self.console.evaluation(f"Held-out reward at step {batch.step}", metrics)
+        self.console.evaluation(f"at step {step}", metrics)
 
     def final_metrics(self) -> Metrics:
-        final: Metrics = {}
-        for name in ("eval.jsonl", "metrics.jsonl"):
-            for record in deque(self.folder.records(name), maxlen=1):
-                final |= {key: float("nan") if value is None else value for key, value in record.items()}
-        return final
+        return self._last_record("eval.jsonl") | self._last_record("metrics.jsonl")
 
     def close(self, status: str) -> Path | None:
         """Ends the MLflow run with one of its statuses. Returns the report, if there is one."""
@@ -111,6 +132,22 @@ class Recorder:
             self.tracker.close(status, report)
         return report
 
+    def _last_record(self, name: str) -> Metrics:
+        last = deque(self.folder.records(name), maxlen=1)
+        return _with_nans(last[0]) if last else {}
+
+    def _apart_from(self, own: Metrics, logged: Metrics) -> Metrics:
+        """A user's metric never replaces one of Baton's, which the report and the health checks rely on."""
+        renamed = {}
+        for name, value in logged.items():
+            if name in own:
+                if f"user/{name}" not in self._logged_names:
+                    self.event("warning", f"Baton has a metric '{name}' of its own, so yours is 'user/{name}'.")
+                name = f"user/{name}"
+            renamed[name] = value
+        self._logged_names.update(renamed)
+        return renamed
+
     def _send_traces(self, batch: Batch, result: StepResult) -> None:
         if self._config.mlflow.traces and any(episode.turns > 1 for episode in batch.episodes):
             from baton.controller.outputs.traces import sampled_traces
@@ -122,6 +159,10 @@ class Recorder:
         if after:
             self.console.close()
         self.console.sample("After" if after else "Before", _question(transcript), transcript.text)
+
+
+def _with_nans(record: dict[str, Any]) -> Metrics:
+    return {name: math.nan if value is None else value for name, value in record.items()}
 
 
 def _question(transcript: Transcript) -> str:

@@ -27,6 +27,8 @@ _MAX_PENDING_WRITES = 2
 
 
 class RunFolder:
+    """Reads and writes `output_dir`. docs/runs.md describes its files."""
+
     def __init__(self, config: Config) -> None:
         self._config = config
         self.path = Path(config.output_dir)
@@ -76,6 +78,10 @@ class RunFolder:
 
     def append(self, name: str, record: dict[str, Any]) -> None:
         append_file(self.path / name, json.dumps(finite(record)).encode() + b"\n")
+
+    def replace_last(self, name: str, record: dict[str, Any]) -> None:
+        records = [*list(self.records(name))[:-1], finite(record)]
+        replace_file(self.path / name, (json.dumps(each).encode() + b"\n" for each in records))
 
     def add_event(self, step: int, kind: str, message: str) -> None:
         self.append("events.jsonl", {"time": time.time(), "step": step, "kind": kind, "message": message})

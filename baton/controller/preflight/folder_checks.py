@@ -12,7 +12,7 @@ import fsspec
 import ray
 
 from baton.actors.worker import on_node
-from baton.config.schema import Config
+from baton.config.schema import INTERACTIVE, Config
 from baton.config.secrets import without_passwords
 from baton.controller.checkpoints import Checkpoint, Checkpoints
 from baton.controller.cluster import env_vars
@@ -81,9 +81,10 @@ def check_resumable(config: Config, identity: dict[str, str]) -> Checkpoint | No
         raise ConfigError(
             *(f"{key}: this differs from what the run in {folder.path} began with. {advice}" for key in changed)
         )
-    if newest and newest.step > config.train.steps:
+    has_an_end = config.train.step != INTERACTIVE
+    if has_an_end and newest and newest.step > config.train.steps:
         raise ConfigError(f"train.steps: the run in {folder.path} is already at step {newest.step}. {fresh}.")
-    if state.get("finished") == config.train.steps or newest:
+    if newest or (has_an_end and state.get("finished") == config.train.steps):
         return newest
     if state.get("saved"):
         skipped.append(

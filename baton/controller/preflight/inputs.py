@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import asyncio
+import math
 import operator
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -16,17 +15,17 @@ from baton.actors.rollout.episodes.runner import as_messages, with_prompt_text
 from baton.actors.rollout.episodes.task import Task
 from baton.actors.train.backends.composer_parts import build_parts, fsdp_settings
 from baton.algorithms.parts import training_identity
-from baton.config.schema import Config, DataConfig
+from baton.config.rules import needs_rewards
+from baton.config.schema import INTERACTIVE, Config
 from baton.controller.data.draws import CheckedRows, PromptSource
-from baton.controller.data.prompts import make_example, prompt_columns
-from baton.controller.data.rows import Rows, has_subset
 from baton.controller.preflight import model_checks
-from baton.controller.preflight.row_checks import RowChecker
+from baton.controller.preflight.data_checks import Consumers, check_data
+from baton.controller.preflight.problems import Problems
 from baton.controller.preflight.starting_point import StartingPoint
 from baton.controller.signals import unless_stopped
+from baton.controller.step.calling import load_step
 from baton.errors import ConfigError
 from baton.models.chat import ChatFormat
-from baton.models.messages import BadRow
 from baton.rewards.calling import Reward, reward_names
 from baton.rewards.pool import RewardPool
 from baton.types import Episode, TokenSequence, Transcript
@@ -36,32 +35,25 @@ _SAMPLE_REPLIES = ("42", "The answer is 7.")
 
 @dataclass
 class Checked:
-    config: Config  # with its starting point resolved. It replaces the config that was given.
+    """What the checks have opened and worked out, for the run to use."""
+
+    config: Config  # with its starting point and its length resolved. It replaces the config that was given.
     chat: ChatFormat
-    train: CheckedRows
+    train: CheckedRows | None
     eval: CheckedRows | None
+    can_score: bool  # a reward, an environment or an agent scores episodes
     identity: dict[str, str]  # what a resumed run must not change, by config key
     notes: list[str]
     start: StartingPoint  # holds the temporary files that `config` may name
     mlflow_run_id: str | None = None  # as the newest checkpoint has it
 
 
-class Problems(list[str]):
-    @contextmanager
-    def collect(self) -> Iterator[None]:
-        try:
-            yield
-        except ConfigError as error:
-            self.extend(problem for problem in error.problems if problem not in self)
-
-    def raise_any(self) -> None:
-        if self:
-            raise ConfigError(*self)
-
-
 def check_inputs(config: Config, problems: Problems) -> Checked | None:
     """The model's files, the user's code and every row. None if too much is wrong to go on."""
-    prompter, task, rewards, notes, warnings = None, None, dict[str, Reward](), list[str](), list[str]()
+    prompter, task = None, None
+    rewards: dict[str, Reward] = {}
+    notes: list[str] = []
+    warnings: list[str] = []
     with problems.collect():
         start = StartingPoint(config)
         config = start.config
@@ -74,7 +66,7 @@ def check_inputs(config: Config, problems: Problems) -> Checked | None:
     with problems.collect():
         task = Task(config.rollout)
         warnings += task.notes
-        if not config.rewards and not task.scores:
+        if needs_rewards(config) and not config.rewards and not task.scores:
             raise ConfigError("rewards: nothing would score an episode. Add one, or give the environment get_reward().")
     for i, (name, entry) in enumerate(zip(reward_names(config.rewards), config.rewards)):
         with problems.collect():
@@ -89,59 +81,47 @@ def check_inputs(config: Config, problems: Problems) -> Checked | None:
             fsdp_settings(config.train.composer)
     problems.extend(f"cluster.files: there is no {name}." for name in config.cluster.files if not Path(name).exists())
 
-    sets: dict[str, CheckedRows] = {}
-    users: list[Reward | Task] = [*rewards.values(), task] if task else [*rewards.values()]
-    asked = list(dict.fromkeys(name for user in users for name in user.required_columns))
-    needed = [*prompt_columns(config.data), *asked, *(name for r in rewards.values() for name in r.mapped_from)]
-    for key in ("data.train", "data.eval") if config.data.eval is not None else ("data.train",):
+    if config.train.step not in (None, INTERACTIVE):
         with problems.collect():
-            rows = _open_rows(config.data, key, needed)
-            columns, fitting = _columns_of(rows, config.data), {}
-            for name, reward in rewards.items():
-                with problems.collect():
-                    reward.check(columns, task is None or task.lends_environments)
-                    fitting[name] = reward
-            with problems.collect():
-                if task:
-                    task.check(columns)
-            checker = RowChecker(config, prompter, task, fitting, [name for name in asked if name in columns])
-            sets[key] = checker.check(rows, key, config.eval.max_rows if key == "data.eval" else None, notes)
+            load_step(config.train.step)
+
+    can_score = bool(config.rewards) or task is None or task.scores
+    config, sets = check_data(config, Consumers(prompter, task, rewards, can_score), problems, notes)
     if problems or prompter is None:
         return None
+    train, held_out = sets.get("data.train"), sets.get("data.eval")
     identity = {
-        "data.train": sets["data.train"].fingerprint,
+        **({"data.train": train.fingerprint} if train else {}),
         **trained,
         **start.identity(trained["lora"]),
         "seed": str(config.seed),
         "data.shuffle": str(config.data.shuffle),
     }
-    train, held_out = sets["data.train"], sets.get("data.eval")
     notes += [*warnings, *_overlap(config, train, held_out)]
-    return Checked(config, prompter.chat, train, held_out, identity, notes, start)
+    config = _without_idle_replicas(_with_steps_for_passes(config, train, notes), held_out)
+    return Checked(config, prompter.chat, train, held_out, can_score, identity, notes, start)
 
 
-def _open_rows(data: DataConfig, key: str, needed: list[str]) -> Rows:
-    if key == "data.train":
-        return Rows(data.train, data.train_split, data.subset, needed, key, data.revision)
-    assert data.eval is not None
-    is_same_source = data.eval == data.train
-    revision = data.eval_revision or (data.revision if is_same_source else None)
-    subset = data.eval_subset
-    if subset is None and data.subset and (is_same_source or has_subset(data.eval, data.subset, revision)):
-        subset = data.subset
-    return Rows(data.eval, data.eval_split, subset, needed, key, revision)
+def _with_steps_for_passes(config: Config, train: CheckedRows | None, notes: list[str]) -> Config:
+    passes = config.train.passes
+    if passes is None or train is None:
+        return config
+    steps = math.ceil(train.draws_in(passes) / config.train.prompts_per_step)
+    notes.append(f"train.passes: {passes:g} over data.train comes to {steps:,} steps.")
+    return replace(config, train=replace(config.train, steps=steps))
 
 
-def _columns_of(rows: Rows, data: DataConfig) -> list[str]:
-    try:
-        return list(make_example(rows[0], data).columns)
-    except BadRow:  # it is reported with the other rows' problems
-        return list(rows[0])
+def _without_idle_replicas(config: Config, held_out: CheckedRows | None) -> Config:
+    """Supervised training samples only to evaluate."""
+    samples = config.rollout.http or (held_out and held_out.has_prompts)
+    if config.algorithm.name != "sft" or config.train.step is not None or samples:
+        return config
+    return replace(config, rollout=replace(config.rollout, replicas=0))
 
 
-def _overlap(config: Config, train: CheckedRows, held_out: CheckedRows | None) -> list[str]:
+def _overlap(config: Config, train: CheckedRows | None, held_out: CheckedRows | None) -> list[str]:
     """An environment or an agent may make different tasks of equal prompts."""
-    if held_out is None or config.rollout.environment or config.rollout.agent:
+    if train is None or held_out is None or config.rollout.environment or config.rollout.agent:
         return []
     if not (count := np.isin(held_out.prompt_hashes, train.prompt_hashes).sum()):
         return []
@@ -153,8 +133,11 @@ async def try_rewards(config: Config, checked: Checked, stop: asyncio.Event) -> 
 
     Reward models and rewards that take `environments` are left out, since nothing that they need is running.
     """
+    prompts = next((rows for rows in (checked.train, checked.eval) if rows and rows.has_prompts), None)
+    if prompts is None or not config.rewards:
+        return
     pool = RewardPool(config.rewards, len(config.rewards), config.rollout.reward_memory_gb, config.train.steps)
-    block = [with_prompt_text(request, checked.chat) for request in PromptSource(config, checked.train).block(1)]
+    block = [with_prompt_text(request, checked.chat) for request in PromptSource(checked.config, prompts).block(1)]
     failing: dict[str, str] | None = None
     try:
         for reply, request in zip(_SAMPLE_REPLIES, (block[0], block[-1])):

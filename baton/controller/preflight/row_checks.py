@@ -8,7 +8,7 @@ from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,18 +16,27 @@ from baton.actors.rollout.episodes.prompting import ContextFull, Prompter
 from baton.actors.rollout.episodes.runner import as_messages
 from baton.actors.rollout.episodes.task import CHOICE, Task
 from baton.config.schema import Config
+from baton.controller.data import conversations
 from baton.controller.data.draws import CheckedRows
 from baton.controller.data.prompts import TOOLS, Example, column, make_example, prompt_columns
 from baton.controller.data.rows import Rows
 from baton.controller.data.text_rows import MAX_ROW_CHARACTERS
 from baton.errors import ConfigError, one_line
 from baton.models.messages import BadRow, as_schemas
+from baton.models.supervised import TooLong, supervised_sequences
 from baton.rewards.calling import Reward
 from baton.rewards.conventions import extra_info
 from baton.types import Message, Row, TokenPrompt
 
 _MAX_PROBLEMS = 10
 _FOR_THE_MODEL = ("system", "system_prompt", "chat_template_kwargs", "images", "image")  # columns, in other trainers
+
+
+class Uses(NamedTuple):
+    """What a set's rows are checked for."""
+
+    prompts: bool  # to be sampled
+    replies: bool  # to be trained on or measured as they are
 
 
 class _Findings:
@@ -62,9 +71,14 @@ class RowChecker:
         task: Task | None,
         rewards: dict[str, Reward],
         columns: list[str],
+        uses: Uses,
     ) -> None:
-        self._config, self._prompter, self._task = config, prompter, task
-        self._rewards, self._columns = rewards, columns
+        self._config = config
+        self._prompter = prompter
+        self._task = task
+        self._rewards = rewards
+        self._columns = columns
+        self._uses = uses
         self._most_ids = 0
         self._unshown = [name for name in _FOR_THE_MODEL if name not in prompt_columns(config.data)]
         self._longest: tuple[int, str] = 0, ""
@@ -76,19 +90,17 @@ class RowChecker:
     def check(self, rows: Rows, key: str, limit: int | None, notes: list[str]) -> CheckedRows:
         digest, usable, prompts, too_long = hashlib.sha256(), array("q"), array("q"), 0
         problems, remarks = _Findings(), _Findings()
+        subject = "conversation" if self._uses.replies else "prompt"
+        overflow = "the conversation is too long" if self._uses.replies else "the prompt leaves no room to reply"
         for number, row in enumerate(islice(rows, limit)):
             digest.update(text := json.dumps(row, sort_keys=True, default=str).encode())
             self._remarks = []
             try:
                 if len(text) > 6 * MAX_ROW_CHARACTERS:
                     raise BadRow(f"a row may be at most {MAX_ROW_CHARACTERS >> 20} MiB.")
-                example = make_example(row, self._config.data)
-                self._check_columns(example)
-                fits = self._fits(example)
+                fits, identity = self._check_row(row)
                 if not fits and self._config.data.long_prompts == "refuse":
-                    raise BadRow(
-                        "the prompt leaves no room to reply. Raise model.max_context, or set data.long_prompts: skip."
-                    )
+                    raise BadRow(f"{overflow}. Raise model.max_context, or set data.long_prompts: skip.")
             except BadRow as error:
                 problems.add(str(error), number)
                 if len(problems) >= _MAX_PROBLEMS:
@@ -98,20 +110,56 @@ class RowChecker:
                 too_long += 1
                 continue
             usable.append(number)
-            prompts.append(hash(repr(getattr(example.prompt, "ids", example.prompt))))
+            prompts.append(hash(repr(identity)))
             for remark in dict.fromkeys(self._remarks):
                 remarks.add(remark, number)
         if problems:
             raise ConfigError(*problems.lines(key))
         if not usable:
-            raise ConfigError(f"{key}: no prompt leaves room for a reply. Raise model.max_context.")
+            none_fits = "every conversation is too long" if self._uses.replies else "no prompt leaves room for a reply"
+            raise ConfigError(f"{key}: {none_fits}. Raise model.max_context.")
         if too_long:
-            notes.append(f"{key}: skipping {too_long} of {too_long + len(usable)} rows, whose prompts are too long.")
+            notes.append(f"{key}: skipping {too_long} of {too_long + len(usable)} rows, whose {subject}s are too long.")
         notes.append(f"{key}: {len(usable):,} row{'s' * (len(usable) > 1)} from {rows.origin}.")
         notes += [*rows.notes, *remarks.lines(key)]
         digest.update(usable)
         numbers, hashes = np.frombuffer(usable, np.int64), np.frombuffer(prompts, np.int64)
-        return CheckedRows(rows, numbers, digest.hexdigest()[:16], self._longest_tokens(), hashes, self._first_prompt)
+        fingerprint = digest.hexdigest()[:16]
+        return CheckedRows(rows, numbers, fingerprint, self._longest_tokens(), hashes, self._first_prompt, *self._uses)
+
+    def _check_row(self, row: Row) -> tuple[bool, Any]:
+        """Whether it fits in the context, and what makes it the same as another row."""
+        fits = True
+        identity: Any = row
+        if self._uses.replies:
+            conversation = conversations.of_row(row, self._config.data)
+            fits, identity = self._conversation_fits(conversation), conversation.messages
+        if self._uses.prompts:
+            example = make_example(row, self._config.data)
+            self._check_columns(example)
+            fits = self._fits(example) and fits
+            identity = identity if self._uses.replies else getattr(example.prompt, "ids", example.prompt)
+        if any(self._uses):
+            self._remark_on_unused_columns(row)
+        return fits, identity
+
+    def _conversation_fits(self, conversation: conversations.Conversation) -> bool:
+        messages, tools, first_trained = conversation
+        if self._prompter is None:
+            return True
+        chat = self._prompter.chat
+        try:
+            sequences = supervised_sequences(chat, messages, tools or None, first_trained)
+        except TooLong:
+            return False
+        for sequence in sequences:
+            if sequence.token_ids.max() >= chat.model_config.vocab_size:
+                raise BadRow("the conversation has a token for which the model has no embedding.")
+            self._most_ids = max(self._most_ids, len(sequence.token_ids))
+        texts = [chat.decode(sequence.token_ids.tolist()) for sequence in sequences]
+        self._remarks += _left_out(messages, tools, "".join(texts))
+        self._first_prompt = self._first_prompt or texts[0]
+        return True
 
     def _longest_tokens(self) -> int:
         return max(self._most_ids, len(self._prompter.chat.encode(self._longest[1])) if self._prompter else 0)
@@ -125,7 +173,9 @@ class RowChecker:
             self._check_reward(name, reward, row)
         if self._task and self._task.chooses and row.get(CHOICE) not in list(self._task.environments):
             raise BadRow(f"the column '{CHOICE}' must be one of: {', '.join(self._task.environments)}.")
-        if not example.tools and as_schemas(row.get(TOOLS)) is None:
+
+    def _remark_on_unused_columns(self, row: Row) -> None:
+        if as_schemas(row.get(TOOLS)) is None:
             self._remarks.append(f"the column '{TOOLS}' does not hold schemas, so the model is not shown it.")
         for name in self._unshown:
             if row.get(name):

@@ -9,6 +9,7 @@ from __future__ import annotations
 import asyncio
 import heapq
 import itertools
+import math
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -23,7 +24,8 @@ class WorkerLost(Exception):
 
     def __init__(self, name: str, reason: str, raised: bool = False) -> None:
         super().__init__(f"{name} {reason}")
-        self.name, self.raised = name, raised
+        self.name = name
+        self.raised = raised
 
 
 class Replica(Protocol):
@@ -52,13 +54,19 @@ class _Work:
 
 
 class Dispatcher:
+    """The queue of groups for one fleet's replicas. `capacity` is the episodes that each may play at once."""
+
     def __init__(self, replicas: Callable[[], Iterable[Replica]], capacity: int, may_split: bool = True) -> None:
-        self._replicas, self._capacity, self.may_split = replicas, capacity, may_split
+        self._replicas = replicas
+        self._capacity = capacity
+        self.may_split = may_split
         self._queue: list[_Work] = []
         self._load: Counter[Replica] = Counter()  # unfinished episodes
         self._tasks: set[asyncio.Task[None]] = set()
-        self._blocks, self._pump_due = itertools.count(), False
-        self._idle, self._idle_since = 0.0, time.perf_counter()
+        self._blocks = itertools.count()
+        self._pump_due = False
+        self._idle = 0.0
+        self._idle_since = time.perf_counter()
 
     def submit(self, requests: Sequence[GroupRequest], min_version: int) -> asyncio.Future[Batch]:
         """The future gives the block's episodes in group order."""
@@ -80,16 +88,22 @@ class Dispatcher:
             loads = [self._load.get(replica, 0) for replica in ready]
             if min(loads, default=self._capacity) >= self._capacity:
                 return
-            replica, work = ready[loads.index(min(loads))], heapq.heappop(self._queue)
+            replica = ready[loads.index(min(loads))]
+            work = heapq.heappop(self._queue)
             work = self._split(work, ways=loads.count(0) // (len(self._queue) + 1))
             self._load[replica] += len(work.request.indices)
             self._idle = self.idle_seconds()
-            self._tasks.add(task := asyncio.create_task(self._run(work, replica)))
+            task = asyncio.create_task(self._run(work, replica))
+            self._tasks.add(task)
             task.add_done_callback(self._ended)
 
     def idle_seconds(self) -> float:
         """The total time for which no replica had anything to do."""
         return self._idle + (0 if self._tasks else time.perf_counter() - self._idle_since)
+
+    async def until_idle(self) -> None:
+        while self._queue or self._tasks:
+            await asyncio.sleep(0.005)
 
     def close(self) -> None:
         self._queue.clear()
@@ -99,7 +113,7 @@ class Dispatcher:
     def _split(self, work: _Work, ways: int) -> _Work:
         """Leaves part of a group in the queue, if replicas would otherwise stand idle."""
         indices = work.request.indices
-        size = -(-len(indices) // max(ways, 1))
+        size = math.ceil(len(indices) / max(ways, 1))
         if size >= len(indices) or not self.may_split:
             return work
         rest = replace(work.request, indices=indices[size:])

@@ -1,0 +1,100 @@
+"""The train group: every call on it is made on all ranks, and in one order."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager
+from pathlib import Path
+from typing import Literal, TypeVar
+
+import numpy as np
+import ray
+
+from baton.actors.train.actor import TrainActor
+from baton.config.schema import ClusterConfig
+from baton.controller.cluster import ray_runtime
+from baton.controller.fleet.handles import Handle, despite_failures
+from baton.controller.schedule.dispatch import WorkerLost
+from baton.controller.signals import first_of
+from baton.types import Batch, StepResult, TrainOptions
+
+T = TypeVar("T")
+Trainer = Handle[TrainActor]
+Model = Literal["policy", "reference", "teacher"]
+
+
+class Trainers:
+    """The ranks of one fleet. They cannot be replaced one by one, so the loss of any ends the fleet."""
+
+    def __init__(
+        self, limits: ClusterConfig, turn_with_devices: Callable[[], AbstractAsyncContextManager[None]]
+    ) -> None:
+        """`turn_with_devices` holds `turn`, and frees the memory of GPUs that are shared with the replicas."""
+        self._limits = limits
+        self._turn_with_devices = turn_with_devices
+        self.ranks: list[Trainer] = []
+        self.version = 0  # of their weights: the number of steps trained
+        self.turn = asyncio.Lock()  # held for each collective call
+        self.started = asyncio.Event()
+
+    async def supervise(self) -> None:
+        """Starts the ranks, and raises WorkerLost once one of them is lost."""
+        limit = self._limits.start_timeout
+        await asyncio.gather(*(rank.within(limit, rank.call(TrainActor.prepare)) for rank in self.ranks))
+        leader = self.ranks[0]
+        address = await leader.within(limit, leader.call(TrainActor.listen, None))
+        starts = (rank.within(limit, rank.call(TrainActor.start, i, address)) for i, rank in enumerate(self.ranks))
+        await asyncio.gather(*starts)
+        self.started.set()
+        await first_of(*(rank.watch(self._limits.stuck_timeout) for rank in self.ranks))
+
+    async def train(self, batch: Batch, options: TrainOptions | None = None) -> StepResult | None:
+        """None if the step was abandoned."""
+        shared_batch = ray.put(batch)  # or it would be serialised once for each rank
+        shared_options = ray.put(options)
+        async with self._turn_with_devices():
+            result = await self._on_all(lambda rank: rank.call(TrainActor.train, shared_batch, shared_options))
+            if result is not None:
+                self.version += 1
+        return result
+
+    async def logprobs(self, batch: Batch, model: Model, temperature: float) -> list[np.ndarray] | None:
+        """None if the work was abandoned."""
+        shared = ray.put(batch)
+        async with self._turn_with_devices():
+            return await self._on_all(lambda rank: rank.call(TrainActor.logprobs, shared, model, temperature))
+
+    async def abandon(self) -> None:
+        """Gives up the work in progress at its next pass, unless it has already changed the weights."""
+        await despite_failures(rank.call(TrainActor.abandon) for rank in self.ranks)
+
+    async def load(self, folder: str) -> None:
+        """May raise DamagedCheckpoint or StorageError."""
+        await self.started.wait()
+        async with self.turn:
+            await self._on_all(lambda rank: rank.call(TrainActor.load, folder))
+
+    async def save(self, folder: str) -> None:
+        async with self.turn:
+            if problem := await self._on_all(lambda rank: rank.call(TrainActor.save, folder)):
+                raise OSError(problem)
+
+    async def export(self, folder: Path) -> None:
+        node = ray_runtime.this_node()
+        async with self.turn:
+            if problem := await self._on_all(lambda rank: rank.call(TrainActor.export, folder.absolute(), node)):
+                raise OSError(problem)
+
+    async def root_cause(self, failure: WorkerLost) -> WorkerLost:
+        """When a rank dies, whoever was talking to it raises, and that error often arrives first."""
+        if not failure.raised:
+            return failure
+        others = [rank for rank in self.ranks if rank.slot.name != failure.name]
+        await despite_failures(rank.stalled_for(self._limits.stuck_timeout) for rank in others)
+        return next((rank.failure for rank in others if rank.failure and not rank.failure.raised), failure)
+
+    async def _on_all(self, call: Callable[[Trainer], Awaitable[T]]) -> T:
+        """Returns rank 0's answer."""
+        answers = await asyncio.gather(*map(call, self.ranks))
+        return answers[0]

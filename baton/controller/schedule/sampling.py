@@ -1,0 +1,152 @@
+"""Turning a step's rows into requests, and sampling ahead when `max_staleness` allows it.
+
+A step that samples exactly what it drew is expected to do so again. So the next `max_staleness` steps' draws are sent
+to the replicas at once, and are sampled while this step trains. Any other step is sampled when it asks.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from baton.config.schema import Config
+from baton.controller.data.draws import OWN_SEEDS, Draw, PromptSource, make_request
+from baton.controller.schedule.dispatch import Dispatcher
+from baton.types import Batch, Episode, GroupRequest, Row, Stored
+
+Group = tuple[list[Episode], list[Stored]]
+
+
+class _Ticket(NamedTuple):
+    """Where one group's episodes will be."""
+
+    block: asyncio.Future[Batch]
+    start: int
+    size: int
+    version: int  # of the weights when it was sent
+
+
+@dataclass(eq=False)
+class Submission:
+    """Groups that a step has asked for."""
+
+    requests: list[GroupRequest]
+    draws: list[int | None]  # for each group whose row has come straight from the data: which draw it is
+    step: int
+    may_reuse: bool = False  # the rows are the last draw, unchanged
+    tickets: list[_Ticket] = field(default_factory=list)
+    sampler: Sampler | None = None  # the one that sent it
+
+
+class Sampler:
+    """The draws and the sampling of one fleet. `submit` and `collect` run on the controller's loop."""
+
+    def __init__(self, config: Config, prompts: PromptSource | None, dispatcher: Dispatcher) -> None:
+        self._config = config
+        self._staleness = config.algorithm.max_staleness
+        self._prompts = prompts
+        self._dispatcher = dispatcher
+        self._ahead: dict[int, _Ticket] = {}  # by draw
+        self._uncollected: list[Submission] = []
+        self.begin_step(0)
+
+    def begin_step(self, step: int) -> None:
+        """Seeds depend only on what happens within a step, so a step that is done again gets the same samples."""
+        self._step = step
+        self._drawn: dict[int, Draw] = {}  # by the id of its row
+        self._seeded: set[int] = set()  # the draws whose own seed has been used
+        self._own_seeds = 0
+        self._last_draw = ""
+        self._has_sent_ahead = False
+        self._uncollected = [s for s in self._uncollected if step - s.step <= max(self._staleness, 1)]
+
+    @property
+    def position(self) -> int:
+        """Where a resumed run goes on drawing. Draws that were submitted and not yet collected are drawn again."""
+        waiting = [draw for submission in self._uncollected for draw in submission.draws if draw is not None]
+        return min(waiting, default=self._prompts.position if self._prompts else 0)
+
+    def draw(self, count: int) -> list[Row]:
+        assert self._prompts is not None
+        draws = self._prompts.take(count)
+        self._ahead = {number: ticket for number, ticket in self._ahead.items() if number >= draws[0].number}
+        self._drawn |= {id(draw.data): draw for draw in draws}
+        rows = [draw.data for draw in draws]
+        self._last_draw = self._fingerprint(rows)
+        return rows
+
+    def row_number(self, row: Row) -> int | None:
+        """Its place in `data.train`, if this step drew it."""
+        draw = self._drawn.get(id(row))
+        return draw.row if draw else None
+
+    def prepare(self, rows: Sequence[Row], size: int) -> Submission:
+        """Raises BadRow for a row that has no prompt."""
+        submission = Submission([], [], self._step)
+        temperature = self._config.rollout.temperature
+        for group, row in enumerate(rows):
+            draw = self._drawn.get(id(row))
+            if draw and draw.number not in self._seeded:
+                self._seeded.add(draw.number)
+                submission.draws.append(draw.number)
+                seed = draw.seed
+            else:
+                self._own_seeds += 1
+                submission.draws.append(None)
+                seed = OWN_SEEDS, self._step, self._own_seeds
+            request = make_request(self._config, row, self.row_number(row), self._step, group, seed, size, temperature)
+            submission.requests.append(request)
+        if self._last_draw and None not in submission.draws:
+            submission.may_reuse = self._fingerprint(rows) == self._last_draw
+        return submission
+
+    def submit(self, submission: Submission, version: int) -> None:
+        """`version` is that of the trainers' weights."""
+        found: list[_Ticket | None] = []
+        for request, draw in zip(submission.requests, submission.draws):
+            ticket = None if draw is None else self._ahead.pop(draw, None)
+            fits = ticket and ticket.size == len(request.indices) and version - ticket.version <= self._staleness
+            found.append(ticket if fits and submission.may_reuse else None)
+        missing = [request for request, ticket in zip(submission.requests, found) if ticket is None]
+        sent = iter(self._send(missing, version))
+        submission.tickets = [ticket or next(sent) for ticket in found]
+        submission.sampler = self
+        self._uncollected.append(submission)
+
+    def send_ahead(self, like: Submission, version: int, steps_left: float) -> None:
+        """Once a step, starts on the draws of the steps that may still train on this version's samples."""
+        if self._has_sent_ahead or not like.may_reuse:
+            return
+        assert self._prompts is not None
+        self._has_sent_ahead = True
+        count = len(like.requests)
+        size = len(like.requests[0].indices)
+        for ahead in range(int(min(self._staleness, steps_left))):
+            first = self._prompts.position + ahead * count
+            numbers = [number for number in range(first, first + count) if number not in self._ahead]
+            requests = self._prompts.requests(self._prompts.peek(numbers), self._step + ahead + 1, size)
+            self._ahead.update(zip(numbers, self._send(requests, version)))
+
+    async def collect(self, submission: Submission) -> list[Group]:
+        """The groups, in the order of their rows."""
+        blocks = {ticket.block for ticket in submission.tickets}
+        await asyncio.gather(*map(asyncio.shield, blocks))
+        if submission in self._uncollected:
+            self._uncollected.remove(submission)
+        groups = []
+        for block, start, size, _ in submission.tickets:
+            batch = block.result()
+            groups.append((batch.episodes[start : start + size], batch.transcripts[start : start + size]))
+        return groups
+
+    def _send(self, requests: list[GroupRequest], version: int) -> list[_Ticket]:
+        if not requests:
+            return []
+        block = self._dispatcher.submit(requests, version)
+        size = len(requests[0].indices)
+        return [_Ticket(block, place * size, size, version) for place in range(len(requests))]
+
+    def _fingerprint(self, rows: Sequence[Row]) -> str:
+        return repr(list(rows)) if self._staleness else ""

@@ -1,0 +1,1 @@
+"""What a step function holds and hands back: episodes, its arguments to `train`, and its state."""

@@ -1,0 +1,101 @@
+"""An episode as a step function sees it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from numbers import Real
+from typing import Any
+
+from baton.errors import StepRefused, nearest
+from baton.types import Episode, Message, Transcript
+
+_RECORDED = ("step", "row", "group", "index", "finish_reason", "ending", "error", "turns", "scores", "extras")
+_COUNTS = ("prompt_tokens", "sampled_tokens", "total_tokens", "tool_calls", "tool_errors")
+
+
+class Bundle:
+    """Transcripts that travel together. They stay in Ray's object store until one of them is read."""
+
+    def __init__(self, owner: object, reference: Any, read: Callable[[], list[Transcript]]) -> None:
+        """`owner` is the session's mark. `reference` is None for a transcript that was made in this process."""
+        self.owner = owner
+        self.reference = reference
+        self._read = read
+        self._transcripts: list[Transcript] | None = None
+
+    def transcripts(self) -> list[Transcript]:
+        if self._transcripts is None:
+            self._transcripts = self._read()
+        return self._transcripts
+
+
+class EpisodeView:
+    """One episode, with the attributes of its line in `episodes/`. A step may set `reward` and `dropped`."""
+
+    __slots__ = ("_advantage", "_bundle", "_origin", "_place", "_record", "_reward")
+
+    def __init__(self, record: Episode, reward: float | None, bundle: Bundle, place: int, origin: object) -> None:
+        """`origin` is shared by the episodes that were sampled as one group."""
+        self._record = record
+        self._reward = reward
+        self._bundle = bundle
+        self._place = place
+        self._origin = origin
+        self._advantage: float | None = None
+
+    @property
+    def reward(self) -> float | None:
+        """The weighted sum of its scores, or None if it has none."""
+        return self._reward
+
+    @reward.setter
+    def reward(self, value: float) -> None:
+        if not isinstance(value, Real) or not math.isfinite(value):
+            raise StepRefused(f"A reward must be a finite number, not {value!r:.60}. To leave one out, set `dropped`.")
+        self._reward = self._record.given_reward = float(value)
+
+    @property
+    def dropped(self) -> str | None:
+        """Why it is left out of the update, if it is."""
+        return self._record.dropped
+
+    @dropped.setter
+    def dropped(self, reason: str | None) -> None:
+        if reason is not None and not (isinstance(reason, str) and reason):
+            raise StepRefused(f"`dropped` is a reason such as 'too short', or None. It cannot be {reason!r:.60}.")
+        self._record.dropped = reason
+
+    @property
+    def advantage(self) -> float | None:
+        """None until it has been trained on."""
+        return self._advantage
+
+    @property
+    def text(self) -> str:
+        """The last reply."""
+        return self._transcript.text
+
+    @property
+    def messages(self) -> list[Message]:
+        return self._transcript.messages
+
+    @property
+    def sequences(self) -> list[dict[str, list[Any]]]:
+        """Each has `token_ids`, `loss_mask`, `logprobs` and `versions`."""
+        return [sequence.as_json() for sequence in self._transcript.sequences]
+
+    @property
+    def _transcript(self) -> Transcript:
+        return self._bundle.transcripts()[self._place]
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _RECORDED or name in _COUNTS:
+            return getattr(self._record, name)
+        raise AttributeError(f"An episode has no '{name}'.{nearest(name, dir(self))}")
+
+    def __dir__(self) -> list[str]:
+        return [*_RECORDED, *_COUNTS, "reward", "dropped", "advantage", "text", "messages", "sequences"]
+
+    def __repr__(self) -> str:
+        return f"Episode(row={self.row}, index={self.index}, reward={self.reward}, tokens={self.sampled_tokens})"

@@ -1,0 +1,64 @@
+"""The loss that a step asks for: checked in the controller, and made fit to travel to the trainers."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Collection
+from typing import NamedTuple
+
+from ray import cloudpickle
+
+from baton import user_code, user_files
+from baton.algorithms.parts import check_loss
+from baton.config.algorithm import AlgorithmConfig
+from baton.errors import ConfigError, StepRefused, one_line
+from baton.types import Code
+
+
+class Loss(NamedTuple):
+    code: Code | None  # None is the config's
+    is_policy_gradient: bool  # it is right only for episodes that recent weights sampled
+    needs_rewards: bool
+
+
+class Losses:
+    def __init__(self, algorithm: AlgorithmConfig, has_teacher: bool) -> None:
+        self._algorithm = algorithm.resolved()
+        self._has_teacher = has_teacher
+
+    def choose(self, loss: Code | None, columns: Collection[str], has_advantages: bool) -> Loss:
+        key = "algorithm.loss" if loss is None else "loss"
+        if not (loss is None or isinstance(loss, str) or callable(loss)):
+            raise StepRefused(f"`loss` is a built-in name or a function, not {loss!r:.60}.")
+        try:
+            inputs = check_loss(self._algorithm.loss if loss is None else loss, columns, key)
+            code = None if loss is None else _portable(loss)
+        except ConfigError as error:
+            raise StepRefused(str(error)) from None
+        if has_advantages and "advantages" not in inputs:
+            raise StepRefused(f"{key}: this loss does not ask for `advantages`, so they would have no effect.")
+        if "teacher_logprobs" in inputs and not self._has_teacher:
+            raise StepRefused(f"{key}: this loss asks for `teacher_logprobs`, and the config names no `teacher`.")
+        return Loss(
+            code,
+            is_policy_gradient=bool(inputs & {"advantages", "old_logprobs"}),
+            needs_rewards="advantages" in inputs and not has_advantages and not self._algorithm.teacher_coef,
+        )
+
+
+def _portable(loss: Code) -> Code:
+    """A function from a user's file travels by value, because a trainer on another node may not have the file."""
+    if isinstance(loss, str) and ":" not in loss:
+        return loss
+    function = user_code.load(loss, "loss")
+    for name, module in list(sys.modules.items()):
+        if name.startswith(f"{user_files.__name__}."):
+            cloudpickle.register_pickle_by_value(module)
+    try:
+        cloudpickle.dumps(function)
+    except Exception as error:  # each object that cannot be pickled has its own
+        raise StepRefused(
+            f"The loss cannot be sent to the trainers. {one_line(error)}\n"
+            "It must not refer to the session or to episodes. Pass what it needs as columns."
+        ) from None
+    return function

@@ -1,0 +1,219 @@
+"""One step's work: what it draws and samples, and its one update."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple, get_args
+from weakref import WeakSet
+
+from baton.algorithms.advantages import weighted_rewards
+from baton.controller.data import conversations
+from baton.controller.fleet.supervision import Fleet
+from baton.controller.fleet.trainers import Model
+from baton.controller.outputs.metrics import Stopwatch, step_metrics
+from baton.controller.preflight.inputs import Checked
+from baton.controller.schedule.sampling import Group, Sampler, Submission
+from baton.controller.step import batches
+from baton.controller.step.episodes import Bundle, EpisodeView
+from baton.controller.step.losses import Losses
+from baton.controller.workers import Workers
+from baton.errors import StepRefused, nearest
+from baton.models.messages import BadRow
+from baton.rewards.calling import reward_weights
+from baton.types import NOT_SAMPLED, Batch, Code, Metrics, Row, StepResult, TrainOptions, Transcript
+
+
+@dataclass
+class Context:
+    """What all the steps of a run share."""
+
+    checked: Checked
+    workers: Workers
+    losses: Losses
+    bundles: WeakSet[Bundle]  # those that someone can still read
+
+
+class Update(NamedTuple):
+    batch: Batch
+    result: StepResult
+    metrics: Metrics
+
+
+class Step:
+    """It lasts from the step's first verb until the step is recorded. `Session` documents the verbs."""
+
+    def __init__(self, context: Context, sampler: Sampler, number: int, last_step: float) -> None:
+        self._context = context
+        self._config = context.checked.config
+        self._workers = context.workers
+        self._sampler = sampler
+        self._steps_left = last_step - number
+        self._watch = Stopwatch()
+        self._idle_at_start = self._workers.fleet.dispatcher.idle_seconds()
+        self._sampled: list[EpisodeView] = []
+        self._uses_replicas = self._config.rollout.http
+        self.number = number
+        self.update: Update | None = None
+        sampler.begin_step(number)
+
+    def submit(self, rows: Any, generations: int | None, sample_ahead: bool) -> Submission:
+        size = self._config.rollout.generations_per_prompt if generations is None else generations
+        rows = _as_rows(rows)
+        check_count("generations", size, most=65536)
+        if not self._config.rollout.replicas:
+            raise StepRefused("There is nothing to sample with: rollout.replicas is 0.")
+        try:
+            submission = self._sampler.prepare(rows, size)
+        except BadRow as error:
+            raise StepRefused(f"A row cannot be sampled: {error}") from None
+        self._send(submission, sample_ahead)
+        return submission
+
+    def collect(self, submission: Submission) -> list[list[EpisodeView]]:
+        if submission.sampler is not self._sampler:  # its fleet was lost
+            self._send(submission, sample_ahead=False)
+        with self._watch("wait_for_rollouts"):
+            groups = self._workers.wait(lambda _: self._sampler.collect(submission))
+        views = self._views(groups)
+        self._sampled += [view for group in views for view in group]
+        return views
+
+    def episode(self, source: Any, tools: Any) -> EpisodeView:
+        data = self._config.data
+        try:
+            if isinstance(source, dict) and "role" not in source:
+                conversation = conversations.of_row(source if tools is None else source | {"tools": tools}, data)
+            elif isinstance(source, list | tuple):
+                conversation = conversations.of_messages(list(source), tools, data)
+            else:
+                raise BadRow(f"expected a list of messages or a row, and found {source!r:.60}.")
+            row = self._sampler.row_number(source)
+            record, transcript = conversations.given_episode(self._context.checked.chat, conversation, self.number, row)
+        except BadRow as error:
+            raise StepRefused(f"No episode can be made of this conversation: {error}") from None
+        return EpisodeView(record, None, Bundle(self._workers, None, lambda: [transcript]), 0, object())
+
+    def train(self, episodes: Any, advantages: Any, loss: Code | None, columns: Mapping[str, Any]) -> Metrics:
+        if self.update:
+            raise StepRefused(
+                "train() was called twice in one step. Pass all the episodes at once, and set algorithm.minibatches or "
+                "algorithm.epochs for several updates."
+            )
+        given = batches.Given(episodes, self._workers)
+        arranged = batches.for_training(self.number, given, self._sampled)
+        if not arranged.views:
+            raise StepRefused("train() was given no episodes.")
+        chosen = self._context.losses.choose(loss, columns, has_advantages=advantages is not None)
+        if chosen.is_policy_gradient:
+            self._check_fresh(given.episodes)
+        if chosen.needs_rewards:
+            self._check_scorable(given.episodes)
+        options = TrainOptions(loss=chosen.code)
+        if advantages is not None:
+            options.advantages = arranged.in_batch_order(given.column("advantages", advantages))
+        options.columns = {name: arranged.in_batch_order(given.column(name, v)) for name, v in columns.items()}
+
+        with self._watch("train"):
+            result = self._workers.compute(lambda fleet: fleet.trainers.train(arranged.batch, options))
+        self._workers.postpone_stop = True
+        for view, advantage in zip(arranged.views, result.advantages):
+            view._advantage = advantage
+        metrics = self._workers.complete(partial(self._after_update, arranged.batch, result))
+        self.update = Update(arranged.batch, result, metrics)
+        return dict(metrics)
+
+    async def _after_update(self, batch: Batch, result: StepResult, fleet: Fleet) -> Metrics:
+        if self._uses_replicas:  # otherwise they get the weights when they are next asked to sample
+            with self._watch("weight_sync"):
+                await fleet.publish()
+        times = self._watch.metrics()
+        idle = fleet.dispatcher.idle_seconds() - self._idle_at_start
+        return step_metrics(batch, result, times, idle, self._context.checked.can_score) | await fleet.usage()
+
+    def logprobs(self, episodes: Any, model: Any, temperature: float | None) -> list[Any]:
+        if model not in get_args(Model):
+            raise StepRefused(f"`model` is policy, reference or teacher.{nearest(str(model), get_args(Model))}")
+        if model == "teacher" and not self._config.teacher.name:
+            raise StepRefused("There is no teacher. Name one in the config, as in teacher: {name: ...}.")
+        given = batches.Given(episodes, self._workers)
+        if temperature is None:
+            any_sampled = any(view._record.oldest_version != NOT_SAMPLED for view in given.episodes)
+            temperature = self._config.rollout.temperature if any_sampled else 1.0
+        if not isinstance(temperature, int | float) or not 0 < temperature < math.inf:
+            raise StepRefused(f"`temperature` must be a positive number, not {temperature!r:.60}.")
+        if not given.episodes:
+            return given.shaped([])
+        batch = batches.for_scoring(self.number, given.episodes)
+        with self._watch("train"):
+            return given.shaped(self._workers.compute(lambda fleet: fleet.trainers.logprobs(batch, model, temperature)))
+
+    def _send(self, submission: Submission, sample_ahead: bool) -> None:
+        async def send(fleet: Fleet) -> None:
+            await fleet.publish()
+            self._sampler.submit(submission, fleet.trainers.version)
+            if sample_ahead:
+                self._sampler.send_ahead(submission, fleet.trainers.version, self._steps_left)
+
+        self._uses_replicas = True
+        self._workers.wait(send)
+
+    def _views(self, groups: Sequence[Group]) -> list[list[EpisodeView]]:
+        records = [record for episodes, _ in groups for record in episodes]
+        rewards = iter(weighted_rewards(records, reward_weights(self._config.rewards)).tolist())
+        references = {stored.bundle for _, transcripts in groups for stored in transcripts}
+        bundles = {ref: Bundle(self._workers, ref, partial(_read, self._workers, ref)) for ref in references}
+        self._context.bundles.update(bundles.values())
+        views = []
+        for number, (episodes, transcripts) in enumerate(groups):
+            origin = object()
+            group = []
+            for record, stored, reward in zip(episodes, transcripts, rewards):
+                record.step = self.number
+                record.group = number
+                known_reward = None if math.isnan(reward) else reward
+                group.append(EpisodeView(record, known_reward, bundles[stored.bundle], stored.place, origin))
+            views.append(group)
+        return views
+
+    def _check_fresh(self, episodes: Iterable[EpisodeView]) -> None:
+        limit = self._config.algorithm.max_staleness
+        for episode in episodes:
+            version = episode._record.oldest_version
+            if episode.dropped or version is None or version == NOT_SAMPLED:
+                continue
+            if not 0 <= self.number - 1 - version <= limit:
+                raise StepRefused(
+                    f"Step {self.number} was given an episode that the weights of step {version} sampled, and "
+                    f"algorithm.max_staleness is {limit}. Sample it again, raise max_staleness, or train on it with "
+                    "loss='cross_entropy'."
+                )
+
+    def _check_scorable(self, episodes: Sequence[EpisodeView]) -> None:
+        can_score = self._context.checked.can_score
+        may_have_reward = (
+            e.reward is not None or (can_score and e._record.oldest_version != NOT_SAMPLED) for e in episodes
+        )
+        if episodes and not any(may_have_reward):
+            raise StepRefused(
+                "None of these episodes has a reward, so the algorithm would learn nothing. Add `rewards` to the "
+                "config, set each episode's `reward`, pass `advantages`, or train with loss='cross_entropy'."
+            )
+
+
+def check_count(name: str, count: Any, most: int) -> None:
+    if isinstance(count, bool) or not hasattr(count, "__index__") or not 1 <= count <= most:
+        raise StepRefused(f"`{name}` must be a whole number from 1 to {most:,}, not {count!r:.60}.")
+
+
+def _read(workers: Workers, reference: Any) -> list[Transcript]:
+    return workers.wait(lambda _: reference)
+
+
+def _as_rows(rows: Any) -> list[Row]:
+    found = list(rows) if isinstance(rows, Iterable) and not isinstance(rows, str | Mapping) else None
+    if found is None or not all(isinstance(row, dict) for row in found):
+        raise StepRefused(f"Expected a list of rows such as [{{'prompt': ...}}], and found {rows!r:.80}.")
+    return found

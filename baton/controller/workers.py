@@ -1,0 +1,133 @@
+"""Blocking calls on a run's fleet. Each ends with its result, with a stop, or with a rollback to a checkpoint."""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from baton.controller.checkpoints import Checkpoint
+from baton.controller.fleet.supervision import Fleet
+from baton.controller.recovery import Recovery
+from baton.controller.schedule.dispatch import WorkerLost
+from baton.controller.signals import ControllerLoop, Stopped, first_of, unless_stopped
+from baton.errors import BatonError, RolledBack, StepRefused
+
+T = TypeVar("T")
+Work = Callable[[Fleet], Awaitable[T]]
+_STOP_SECONDS = 5
+
+
+class Workers:
+    """After a trainer is lost, every call raises RolledBack until the run has gone back too, with `take_over`."""
+
+    def __init__(self, loop: ControllerLoop, recovery: Recovery) -> None:
+        self._loop = loop
+        self._recovery = recovery
+        self._healing = threading.Lock()
+        self._is_down = True  # there is no fleet that can be used
+        self._restarted_from: Checkpoint | None = None
+        self._fatal: BatonError | None = None  # why no further call can work
+        self.postpone_stop = False  # the step has made its update, so a stop waits for the step to end
+
+    @property
+    def fleet(self) -> Fleet:
+        return self._recovery.fleet
+
+    @property
+    def are_usable(self) -> bool:
+        return not (self._is_down or self._restarted_from or self._fatal)
+
+    def take_over(self) -> Checkpoint:
+        """Starts a fleet if there is none. Returns the checkpoint that it holds."""
+        self._start_if_down()
+        assert self._restarted_from is not None
+        start, self._restarted_from = self._restarted_from, None
+        self.postpone_stop = False
+        return start
+
+    def wait(self, work: Work[T]) -> T:
+        """A stop cancels the work."""
+        return self._run(
+            lambda fleet: unless_stopped(fleet.dismissed if self.postpone_stop else self._loop.stop, work(fleet))
+        )
+
+    def complete(self, work: Work[T]) -> T:
+        """A stop lets the work finish."""
+        return self._run(lambda fleet: first_of(work(fleet), self._hurry_on_stop(fleet)))
+
+    def compute(self, work: Work[T | None]) -> T:
+        """For passes of the trainers' model. A stop ends them between two passes, unless the weights have changed."""
+        try:
+            return self.complete(lambda fleet: self._unless_abandoned(fleet, work))
+        except (StepRefused, RolledBack):
+            raise
+        except BatonError as error:  # the weights may be partway between two steps
+            self._fatal = error
+            raise
+        except KeyboardInterrupt:  # a second signal, which did not wait to learn whether the update was made
+            self._is_down = True
+            raise
+
+    def check(self) -> None:
+        """Raises RolledBack if the fleet is no longer the one that the run was using."""
+        self._start_if_down()
+        if self._restarted_from:
+            raise RolledBack(self._restarted_from.step)
+
+    def close(self) -> None:
+        self._fatal = self._fatal or BatonError("The session is closed.")
+        self._loop.run(self._recovery.close())
+
+    def _run(self, work: Work[T]) -> T:
+        self.check()
+        fleet = self.fleet
+        try:
+            return self._loop.run(self._recovery.watching(work))
+        except WorkerLost as failure:
+            with self._healing:  # an async step may have several calls waiting
+                if fleet is self.fleet and self.are_usable:
+                    self._is_down = True
+                    self._heal(self._recovery.account_for(failure))
+        self.check()
+        raise RolledBack(self.fleet.trainers.version)
+
+    def _start_if_down(self) -> None:
+        with self._healing:
+            if self._fatal:
+                raise self._fatal
+            if self._is_down:
+                self._restarted_from = self._heal(self._recovery.start())
+                self._is_down = False
+
+    def _heal(self, work: Awaitable[T]) -> T:
+        try:
+            return self._loop.run(unless_stopped(self._loop.stop, work))
+        except BatonError as error:
+            self._fatal = error
+            raise
+
+    async def _unless_abandoned(self, fleet: Fleet, work: Work[T | None]) -> T:
+        if self.postpone_stop:
+            stop = asyncio.Event()
+        elif (stop := self._loop.stop).is_set():
+            raise Stopped
+
+        async def abandon_on_stop() -> None:
+            await stop.wait()
+            while True:  # the ranks may not have begun yet
+                await fleet.trainers.abandon()
+                await asyncio.sleep(0.5)
+
+        if (result := await first_of(work(fleet), abandon_on_stop())) is None:
+            raise Stopped
+        return result
+
+    async def _hurry_on_stop(self, fleet: Fleet) -> None:
+        """The save needs no replica, so one that is stuck must not use up the platform's grace period."""
+        await self._loop.stop.wait()
+        await asyncio.sleep(_STOP_SECONDS)
+        if self._loop.stop_is_final:
+            fleet.dismiss_replicas()
+        await asyncio.Future()
