@@ -7,7 +7,7 @@ from backend_suite import make_episodes, start, train_on, weights_of
 from papers import Paper
 
 from baton.actors.train.parallel.shard_files import load_tensors, save_tensors
-from baton.actors.train.parallel.sharding import whole
+from baton.actors.train.parallel.sharding import full_tensor
 
 LIMIT = 14
 REWARDS = [[1.0, 0.0, 0.25, None, 0.5], [1.0, 1.0, 1.0], [0.3], [0.0, 2.0, 0.5, 1.0]]
@@ -61,7 +61,7 @@ def check_lora(folder, device, scratch, **train):
                 r=4, lora_alpha=8, target_modules=backend.policy.model.peft_config["default"].target_modules
             )
             model = peft.get_peft_model(reference.load(folder), settings).double()
-            drawn = {f"base_model.model.{name}": whole(p, torch.float64) for name, p in backend.trained().items()}
+            drawn = {f"base_model.model.{name}": full_tensor(p, torch.float64) for name, p in backend.trained().items()}
             assert not model.load_state_dict(drawn, strict=False).unexpected_keys
         else:
             load_tensors(learner.tensors(), f"{scratch}/lora-{step - 1}", lambda: None)

@@ -10,6 +10,7 @@ import trl
 from backend_suite import make_episodes, start, train_on, weights_of
 from harness import ROOT
 from papers import descend
+from post_training_suite import BETA, dpo_step, given_episodes
 
 LIMIT, EPOCHS = 14, 3
 SAME = {"use_bias_correction_kl": False}
@@ -93,3 +94,46 @@ def test_the_guides_conversion_of_max_steps_gives_trls_batches_and_updates(model
     _, learner = start(model_folder(), algorithm={"minibatches": minibatches, "epochs": epochs})
     updates = train_on(learner, make_episodes(reference.load(model_folder()), [[0.0, 1.0]] * 2)).metrics["updates"]
     assert (steps, steps * updates) == (len(batches), theirs["max_steps"])
+
+
+ON_CPU = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "report_to": "none"}
+
+
+def one_turn_pairs(folder):
+    """Three groups of two given replies, each of which follows its prompt's 11 tokens."""
+    episodes = given_episodes(reference.load(folder), [2, 2, 2])
+    for episode in episodes:
+        sequence = episode["sequences"][0]
+        episode["sequences"] = [sequence | {"loss_mask": [0] * 11 + [1] * (len(sequence["token_ids"]) - 11)}]
+    return episodes
+
+
+def test_sft_makes_the_loss_and_the_updates_of_trls_sft_trainer(model_folder, tmp_path):
+    episodes = given_episodes(reference.load(model_folder()), [1] * 6)
+    rows = [{"input_ids": s["token_ids"], "assistant_masks": s["loss_mask"]} for e in episodes for s in e["sequences"]]
+    trainer = trl.SFTTrainer(
+        model_folder(), trl.SFTConfig(str(tmp_path), **ON_CPU), None, datasets.Dataset.from_list(rows)
+    )
+    backend, learner = start(model_folder(), lr=0.1, algorithm={"name": "sft"})
+    for step in (1, 2):
+        loss = trainer.compute_loss(trainer.model.train(), trainer.data_collator(list(trainer.train_dataset)))
+        descend(trainer.model, loss, 0.1)
+        assert math.isclose(train_on(learner, episodes, step).metrics["loss"], loss.item(), rel_tol=1e-4)
+    assert reference.largest_difference(weights_of(backend), trainer.model.state_dict()) < 2e-5
+
+
+def test_dpo_as_a_column_makes_the_loss_and_the_updates_of_trls_dpo_trainer(model_folder, tmp_path):
+    episodes = one_turn_pairs(model_folder())
+    ids = [episode["sequences"][0]["token_ids"] for episode in episodes]
+    pairs = [{"prompt_ids": a[:11], "chosen_ids": a[11:], "rejected_ids": b[11:]} for a, b in zip(ids[::2], ids[1::2])]
+    unused = datasets.Dataset.from_list([{"prompt": "Hello", "chosen": " there", "rejected": " user"}])
+    settings = trl.DPOConfig(str(tmp_path), beta=BETA, **ON_CPU)
+    trainer = trl.DPOTrainer(model_folder(), args=settings, train_dataset=unused)
+    backend, learner = start(model_folder(), lr=0.02, algorithm={"normalizer": "sums"})
+    for step in (1, 2, 3):
+        loss = trainer.compute_loss(trainer.model.train(), trainer.data_collator(pairs))
+        norm = descend(trainer.model, loss, 0.02)
+        metrics, found = dpo_step(learner, episodes, step)
+        assert math.isclose(found, loss.item(), rel_tol=1e-3)
+        assert math.isclose(metrics["grad_norm"], norm, rel_tol=1e-3)
+    assert reference.largest_difference(weights_of(backend), trainer.model.state_dict()) < 2e-5

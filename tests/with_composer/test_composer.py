@@ -1,9 +1,12 @@
+from signal import SIGINT, SIGTERM, getsignal
+
 import pytest
 import reference
 import tiny
 import torch
 from backend_suite import check_backend, on_ranks, start
 from harness import LR, ROOT, baton, settings
+from post_training_suite import check_refusals, check_starting_adapter, save_adapter
 from preset_suite import check_case, check_lora
 
 from baton.actors.train.backends.composer_parts import build_parts, import_composer
@@ -35,6 +38,9 @@ def conformance(folders, device, fsdp, scratch):
         check_backend(folder, f"{scratch}/{i}", device, **options)
     check_case("ppo", folders[0], device, 30, scratch, **options)
     check_lora(folders[0], device, scratch, **options)
+    check_refusals(folders[0], device=device, lr=0.1, **options)
+    adapter = save_adapter(folders[0], f"{scratch}/adapter-{torch.distributed.get_rank()}")
+    check_starting_adapter(folders[0], adapter, device=device, lr=0.1, **options)
     parameters = list(start(folders[0], device, **options)[0].policy.parameters())
     return sum(local_shard(p).numel() for p in parameters) / sum(p.numel() for p in parameters)
 
@@ -70,6 +76,11 @@ def test_composer_with_vllm_runs_the_users_algorithm_callback_and_scheduler(mode
         gap, _ = reference.sgd_step(model, reference.records(tmp_path / f"run/episodes/{step:06d}.jsonl"), LR / 2)
         assert gap < 1e-3
     assert reference.largest_difference(reference.load(tmp_path / "run/model").state_dict(), model.state_dict()) < 1e-4
+
+
+def test_importing_composer_leaves_the_signal_handlers_alone():
+    import_composer()
+    assert not any("composer" in getattr(getsignal(number), "__module__", "") for number in (SIGTERM, SIGINT))
 
 
 def test_an_unknown_part_is_refused_with_the_nearest():

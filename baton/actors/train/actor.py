@@ -1,4 +1,4 @@
-"""The TrainActor: one rank of the train group. A thin shell round the learner and its backend."""
+"""The TrainActor: one rank of the train group. It exposes the Learner and its backend as Ray methods."""
 
 from __future__ import annotations
 
@@ -29,7 +29,11 @@ class _Abandoned(Exception):
 
 
 class TrainActor(Worker):
-    """All of torch's work runs on one thread, so the event loop can always say whether that work is advancing."""
+    """One train rank, from the start of a fleet until it closes or rolls back.
+
+    All of torch's work runs on one thread, which records a heartbeat as it advances. The event loop stays free, so it
+    can always tell the controller whether that work has stalled.
+    """
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
@@ -55,7 +59,7 @@ class TrainActor(Worker):
         await self._work(lambda: self._start(address))
 
     async def connect(self, replica: int, ranks: int) -> bool:
-        """Off the working thread, so that a replica which never arrives holds up nothing."""
+        """Opens the link to a rollout replica. It waits on its own thread, so a missing replica blocks no training."""
         from baton.actors.weights.link import Link
 
         store = self._stores[replica]
@@ -97,7 +101,7 @@ class TrainActor(Worker):
         return result if self._rank == 0 else None
 
     def abandon(self) -> None:
-        """Gives up the step in progress at its next pass, unless it has already changed the weights."""
+        """Stops `train` or `logprobs` at its next forward pass, unless the weights have already changed."""
         self._abandoning = True
 
     async def send_weights(self, version: int, replicas: list[int]) -> tuple[Receipt, list[int]]:
@@ -135,7 +139,8 @@ class TrainActor(Worker):
         def write() -> str | None:
             problem = None
             for name, data in model_files(self._backend, leader=self._rank == 0):
-                problem = problem or _write_on(node, folder / name, data)  # the other ranks need this one to go on
+                # After a failure the loop goes on without writing, because the other ranks wait in its gathers.
+                problem = problem or _write_on(node, folder / name, data)
                 self._heartbeat()
             return problem
 
@@ -150,7 +155,8 @@ class TrainActor(Worker):
         from baton.actors.train.parallel.collectives import all_reduce
 
         self._heartbeat()
-        if all_reduce(torch.tensor(int(self._abandoning and not self._learner.updating), device=self.device), "MAX"):
+        abandon = self._abandoning and not self._learner.updating
+        if all_reduce(torch.tensor(int(abandon), device=self.device), "MAX"):  # all ranks stop at the same pass
             raise _Abandoned
 
     async def _work(self, function: Callable[[], T]) -> T:
@@ -173,12 +179,12 @@ class TrainActor(Worker):
         from baton.actors.train.learner import Learner
         from baton.actors.weights.link import join_store
 
-        config, size = self.setup.config, self.setup.config.train.replicas
+        config = self.setup.config
         dist.init_process_group(
             "nccl" if self.device.type == "cuda" and self.setup.own_gpus else "gloo",
             store=join_store(address, self.patience),
             rank=self._rank,
-            world_size=size,
+            world_size=config.train.replicas,
             timeout=timedelta(seconds=self.patience),
         )
         with half_the_threads():

@@ -19,11 +19,12 @@ SHARD_BYTES = 1 << 30
 
 
 def model_files(backend: Backend, leader: bool, dtype: torch.dtype = torch.float32) -> Iterator[tuple[str, bytes]]:
-    """Names and contents, on the leading rank. The others yield nothing, but must read this to its end.
+    """Collective. Yields each file's name and contents on the leader. Other ranks yield nothing, but must exhaust it.
 
-    The float32 master weights are saved, since rounding to bfloat16 would erase much of a small update.
+    The default saves the float32 master weights, since rounding to bfloat16 would erase much of a small update.
     """
-    model, shard = backend.policy.model, dict[str, torch.Tensor]()
+    model = backend.policy.model
+    shard: dict[str, torch.Tensor] = {}
     parameters = {name for name, _ in model.named_parameters(remove_duplicate=False)}
     buffers = [([name], tensor) for name, tensor in model.state_dict().items() if name not in parameters]
     index: dict[str, str] = {}
@@ -53,7 +54,8 @@ def model_files(backend: Backend, leader: bool, dtype: torch.dtype = torch.float
             json.dumps({"metadata": {"total_size": total}, "weight_map": index}).encode(),
         )
     config = copy.deepcopy(model.config)
-    config.dtype, config.architectures = dtype, [type(model).__name__]
+    config.dtype = dtype
+    config.architectures = [type(model).__name__]
     if model.get_output_embeddings().weight is not model.get_input_embeddings().weight:
         config.tie_word_embeddings = False  # transformers overlooks a wrong value here, and vLLM would drop the head
     yield from _own_code(model)
@@ -61,7 +63,7 @@ def model_files(backend: Backend, leader: bool, dtype: torch.dtype = torch.float
 
 
 def adapter_files(backend: Backend, leader: bool, dtype: torch.dtype) -> Iterator[tuple[str, bytes]]:
-    """The same for the PEFT adapter alone. A model without LoRA has no such files."""
+    """Like `model_files`, for the PEFT adapter alone. A model without LoRA has no such files."""
     adapters = {
         lora.saved_name(name): backend.gather(parameter, dtype).cpu()
         for name, parameter in backend.trained().items()

@@ -46,8 +46,10 @@ def _load_adapters(model: Any, folder: Path) -> None:
     """Sets the adapters to a PEFT folder's tensors. They must correspond one to one, so that none is lost or random."""
     import peft
 
+    if not any((folder / name).is_file() for name in (peft.utils.SAFETENSORS_WEIGHTS_NAME, peft.utils.WEIGHTS_NAME)):
+        raise ConfigError(f"lora.adapter: there is no {peft.utils.SAFETENSORS_WEIGHTS_NAME} in {folder.absolute()}.")
     try:
-        saved = peft.load_peft_weights(str(folder.absolute()), device="cpu", local_files_only=True)
+        saved = peft.load_peft_weights(str(folder), device="cpu")
     except Exception as error:
         raise ConfigError(f"lora.adapter: the tensors in {folder} cannot be read. {one_line(error)}") from None
     adapters = {saved_name(name): parameter for name, parameter in model.named_parameters() if base_name(name) is None}

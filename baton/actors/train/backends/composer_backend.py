@@ -1,8 +1,9 @@
 """The `composer` backend: the update is made by a real Composer Trainer.
 
 The whole run is one `fit`, so Composer's events fire as they do anywhere else, and durations such as `0.1dur` mean a
-share of the run; a `ba` is one optimizer step. The fit runs on a thread of its own, and its data loader waits for each
-batch. It takes turns with `update`, so only one of the two threads is ever in a collective call.
+fraction of the run; a `ba` is one optimizer step. The fit runs on a thread of its own, and its data loader waits for
+each batch. It takes turns with `update`, so only one of the two threads is ever in a collective call. An update past
+`train.steps` repeats the run's last batch number, in a new `fit`.
 """
 
 from __future__ import annotations
@@ -40,6 +41,8 @@ class ComposerBackend(Backend):
         self.microbatches: Sequence[PackAndLoss] = []
         self.metrics: Metrics = {}
         self.accept: Callable[[], bool] = lambda: True
+        self.interruption: Exception | None = None  # what `before_pass` raised during this update
+        self._total_updates = config.train.steps * self._per_step
         self._batches: queue.SimpleQueue[list[dict[str, Any]]] = queue.SimpleQueue()
         self._idle: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
         self._fit: threading.Thread | None = None
@@ -55,7 +58,7 @@ class ComposerBackend(Backend):
                 get_num_samples_in_batch=lambda batch: len(batch) if isinstance(batch, list) else 1,
                 get_num_tokens_in_batch=_count_tokens,
             ),
-            max_duration=f"{config.train.steps * self._per_step}ba",
+            max_duration=f"{self._total_updates}ba",
             device_train_microbatch_size=1,
             algorithms=[*parts["algorithms"], _Clip(self)],  # after a batch, the last algorithm runs first
             callbacks=parts["callbacks"],
@@ -72,9 +75,10 @@ class ComposerBackend(Backend):
     def update(
         self, microbatches: Sequence[PackAndLoss], step: int, number: int, accept: Callable[[], bool]
     ) -> Metrics:
-        state, self.accept = self.trainer.state, accept
+        state = self.trainer.state
         done = (step - 1) * self._per_step + number
-        state.timestamp = state.timestamp.copy(batch=done, batch_in_epoch=done)
+        position = min(done, self._total_updates - 1)
+        state.timestamp = state.timestamp.copy(batch=position, batch_in_epoch=position)
         if self._fit is None:
             self._fit = threading.Thread(target=self._run_fit, daemon=True)
             self._fit.start()
@@ -82,12 +86,21 @@ class ComposerBackend(Backend):
         rate = learning_rate(self.config.train, step) * math.prod(scheduler(state) for scheduler in self._schedulers)
         self.set_learning_rate(rate)
         composer.utils.reproducibility.seed_all(hash((self.config.seed, done, dist.get_rank())) % 2**31)
-        self.microbatches, self.metrics = microbatches or [filler_microbatch()], {"lr": rate}
+        self.microbatches = microbatches or [filler_microbatch()]
+        self.metrics = {"lr": rate}
+        self.accept = accept
+        self.interruption = None
         packs = [pack for pack, _ in self.microbatches]
         self._batches.put([{"index": i, "input_ids": torch.from_numpy(pack.ids)[None]} for i, pack in enumerate(packs)])
         self._wait()
         self.optimizer.zero_grad()
+        if self.interruption is not None:
+            raise self.interruption
         return self.metrics
+
+    def microbatch(self, index: int) -> PackAndLoss:
+        """An exception would end the fit, so an update that was interrupted runs its remaining passes on fillers."""
+        return self.microbatches[index] if self.interruption is None else filler_microbatch()
 
     def precision(self) -> AbstractContextManager[Any]:
         return composer.core.get_precision_context(self.trainer.state.precision)
@@ -95,6 +108,7 @@ class ComposerBackend(Backend):
     def _run_fit(self) -> None:
         try:
             self.trainer.fit()
+            self._fit = None
             self._idle.put(None)
         except BaseException as error:
             self._idle.put(error)
@@ -110,8 +124,11 @@ def _count_tokens(batch: Any) -> int:
 
 
 class _Loader:
+    """Composer's data loader. Being asked for a batch means that the previous update is over."""
+
     def __init__(self, batches: queue.SimpleQueue[Any], idle: queue.SimpleQueue[Any]) -> None:
-        self._batches, self._idle = batches, idle
+        self._batches = batches
+        self._idle = idle
 
     def __iter__(self) -> Iterator[Any]:
         while True:
@@ -122,7 +139,8 @@ class _Loader:
 class _Model(composer.ComposerModel):  # type: ignore[name-defined]
     def __init__(self, backend: ComposerBackend) -> None:
         super().__init__()
-        self._backend, self.policy = backend, backend.policy
+        self._backend = backend
+        self.policy = backend.policy
         blocks = set(layers(self.policy))
         self.policy.fsdp_wrap_fn = blocks.__contains__  # type: ignore[assignment]
 
@@ -131,16 +149,23 @@ class _Model(composer.ComposerModel):  # type: ignore[name-defined]
         return super().train(False)
 
     def forward(self, batch: dict[str, Any]) -> TokenOutputs:
-        self._backend.before_pass()
-        return self.policy(self._backend.microbatches[batch["index"]][0])
+        if self._backend.interruption is None:
+            try:
+                self._backend.before_pass()
+            except Exception as error:
+                self._backend.interruption = error
+        pack, _ = self._backend.microbatch(batch["index"])
+        return self.policy(pack)
 
-    def loss(self, scores: TokenOutputs, batch: dict[str, Any]) -> torch.Tensor:
+    def loss(self, outputs: TokenOutputs, batch: dict[str, Any]) -> torch.Tensor:
         """Composer averages over micro-batches and ranks, and the loss is a sum over both."""
-        microbatches = self._backend.microbatches
-        return microbatches[batch["index"]][1](scores) * len(microbatches) * world_size()
+        _, loss = self._backend.microbatch(batch["index"])
+        return loss(outputs) * len(self._backend.microbatches) * world_size()
 
 
 class _Clip(composer.Algorithm):  # type: ignore[name-defined]
+    """Clips the gradient, and drops it if the update must not be made."""
+
     def __init__(self, backend: ComposerBackend) -> None:
         self._backend = backend
 
@@ -149,8 +174,8 @@ class _Clip(composer.Algorithm):  # type: ignore[name-defined]
 
     def apply(self, event: Any, state: Any, logger: Any) -> None:
         norm = self._backend.metrics["grad_norm"] = self._backend.clip_gradients()
-        if not (self._backend.accept() and math.isfinite(norm)):
-            self._backend.optimizer.zero_grad()  # the optimizer passes over parameters that have no gradient
+        if not (self._backend.interruption is None and self._backend.accept() and math.isfinite(norm)):
+            self._backend.optimizer.zero_grad()  # the optimizer skips parameters that have no gradient
 
 
 class _Collect(composer.loggers.LoggerDestination):  # type: ignore[name-defined]

@@ -2,11 +2,12 @@
 
 import importlib
 import importlib.util
-import signal
+import logging
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from types import ModuleType
 from typing import Any
-from unittest import mock
 
 from baton import user_code
 from baton.config.schema import ComposerConfig
@@ -17,7 +18,21 @@ _OPTIONAL = {
     "torchvision": ["transforms", "transforms.functional", "datasets", "models", "models.resnet", "ops", "utils"],
     "mcli": [],
 }
-_HOMES = {"algorithms": "algorithms", "callbacks": "callbacks", "schedulers": "optim"}
+_SUBPACKAGES = {"algorithms": "algorithms", "callbacks": "callbacks", "schedulers": "optim"}
+
+
+class _MissingModule(ModuleType):
+    """Stands in for a package that is not installed while Composer is imported. Using any of its names raises."""
+
+    def __getattr__(self, name: str) -> type:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        package = self.__name__.partition(".")[0]
+
+        def refuse(*arguments: Any, **options: Any) -> None:
+            raise ConfigError(f"train.composer: a part that is named there needs {package}, which is not installed.")
+
+        return type(name, (), {"__init__": refuse})
 
 
 @cache
@@ -26,25 +41,41 @@ def import_composer() -> Any:
         raise ConfigError("train.backend: Composer is not installed. docs/clusters.md says how to install it.")
     for name in ("torchmetrics", "transformers.modeling_utils"):  # these must look for the real torchvision first
         importlib.import_module(name)
-    missing = [name for name in _OPTIONAL if importlib.util.find_spec(name) is None]
-    stand_ins = [*missing, *(f"{name}.{part}" for name in missing for part in _OPTIONAL[name])]
-    sys.modules.update({name: mock.MagicMock(VisionDataset=object, Bottleneck=object) for name in stand_ins})
+    stand_ins = _missing_modules()
+    sys.modules.update(stand_ins)
+    # Imported on the main thread, Composer takes over SIGTERM and SIGINT. On another, it only logs that it could not.
+    engine_log = logging.getLogger("composer.core.engine")
+    engine_log.disabled = True
     try:
-        with mock.patch.object(signal, "signal"):  # it would take over SIGTERM
-            for home in _HOMES.values():
-                importlib.import_module(f"composer.{home}")
+        with ThreadPoolExecutor(1) as thread:
+            for subpackage in _SUBPACKAGES.values():
+                thread.submit(importlib.import_module, f"composer.{subpackage}").result()
     finally:
+        engine_log.disabled = False
         for name in stand_ins:
             del sys.modules[name]
     return sys.modules["composer"]
 
 
+def _missing_modules() -> dict[str, ModuleType]:
+    modules: dict[str, ModuleType] = {}
+    for package, submodules in _OPTIONAL.items():
+        if importlib.util.find_spec(package) is not None:
+            continue
+        modules[package] = _MissingModule(package)
+        for name in (f"{package}.{submodule}" for submodule in submodules):
+            parent, _, child = name.rpartition(".")
+            modules[name] = _MissingModule(name)
+            setattr(modules[parent], child, modules[name])
+    return modules
+
+
 def build_parts(config: ComposerConfig) -> dict[str, list[Any]]:
     """A name is one of Composer's classes, as `GradientClipping` or `gradient_clipping`, or `file.py:Class`."""
     composer = import_composer()
-    parts: dict[str, list[Any]] = {kind: [] for kind in _HOMES}
-    for kind, home in _HOMES.items():
-        known = {name: part for name, part in vars(getattr(composer, home)).items() if isinstance(part, type)}
+    parts: dict[str, list[Any]] = {kind: [] for kind in _SUBPACKAGES}
+    for kind, subpackage in _SUBPACKAGES.items():
+        known = {name: part for name, part in vars(getattr(composer, subpackage)).items() if isinstance(part, type)}
         spellings = {name.lower().removesuffix("scheduler"): part for name, part in known.items()}
         for name, arguments in getattr(config, kind).items():
             key = f"train.composer.{kind}.{name}"

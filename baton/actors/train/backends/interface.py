@@ -15,7 +15,7 @@ from torch import Tensor
 from baton.actors.train import lora
 from baton.actors.train.batching.packing import Pack, filler_pack
 from baton.actors.train.parallel.collectives import all_reduce
-from baton.actors.train.parallel.sharding import load_policy, local_shard, reshard, whole
+from baton.actors.train.parallel.sharding import full_tensor, load_policy, local_shard, reshard
 from baton.actors.train.policy import Policy, TokenOutputs
 from baton.actors.weights.link import NamedWeight
 from baton.config.schema import Config, TrainConfig
@@ -45,7 +45,7 @@ class Backend(ABC):
         self.device = device
         self.dtype = compute_dtype(config.model.dtype, device)
         self.before_pass: Callable[[], None] = lambda: None  # may raise, on all ranks at once, to give up the update
-        self.gather: Callable[[Tensor, torch.dtype], Tensor] = whole  # an export may read from a checkpoint instead
+        self.gather: Callable[[Tensor, torch.dtype], Tensor] = full_tensor  # an export reads a checkpoint instead
 
     @abstractmethod
     def update(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from functools import partial
 
 import torch
@@ -49,38 +50,43 @@ def shard(policy: Policy, device: torch.device, dtype: torch.dtype) -> Policy:
     mesh = DeviceMesh.from_group(dist.group.WORLD, device.type)
     precision = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     for layer in layers(policy):
-        fully_shard(_master(layer), mesh=mesh, mp_policy=precision, reshard_after_forward=world_size() > 1)
+        fully_shard(_in_float32(layer), mesh=mesh, mp_policy=precision, reshard_after_forward=world_size() > 1)
     # The root stays gathered through a pass, which is what lets the policy call the output head by itself.
-    fully_shard(_master(policy), mesh=mesh, mp_policy=precision, reshard_after_forward=False)
+    fully_shard(_in_float32(policy), mesh=mesh, mp_policy=precision, reshard_after_forward=False)
     return policy
 
 
 def reshard(policy: Policy) -> None:
-    """A pass without a backward leaves the gathered parameters in place of the master ones."""
+    """Puts the sharded master weights back. A forward pass with no backward leaves gathered copies in their place."""
     for module in policy.modules():
         if hasattr(module, "reshard"):
             module.reshard()  # type: ignore[operator]
 
 
-def _master(module: torch.nn.Module) -> torch.nn.Module:
+def _in_float32(module: torch.nn.Module) -> torch.nn.Module:
     for parameter in module.parameters():
         if parameter.dtype != torch.float32:
             parameter.data = parameter.data.float()
     return module
 
 
-def whole(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """A parameter gathered from every rank's shard, which makes this a collective call."""
+def full_tensor(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Collective. A parameter gathered from every rank's shard, or the parameter itself if it is not sharded."""
     tensor = tensor.detach().to(dtype)
-    if not hasattr(tensor, "to_local"):
-        return tensor
-    shard, rows = tensor.to_local(), -(-len(tensor) // world_size())
-    if world_size() == 1:
-        return shard
-    gathered = shard.new_empty(rows * world_size(), *shard.shape[1:])
-    padded = shard if len(shard) == rows else torch.cat([shard, shard.new_zeros(rows - len(shard), *shard.shape[1:])])
-    dist.all_gather(list(gathered.split(rows)), padded)
-    return gathered[: len(tensor)]
+    if world_size() == 1 or not hasattr(tensor, "full_tensor"):
+        return local_shard(tensor)
+    if tensor.is_cuda and dist.get_backend() == "gloo":
+        return _gather_over_gloo(local_shard(tensor), len(tensor))
+    return tensor.full_tensor()
+
+
+def _gather_over_gloo(mine: torch.Tensor, rows: int) -> torch.Tensor:
+    """For ranks that share a GPU. They use gloo, on which `DTensor.full_tensor` does not support CUDA tensors."""
+    rows_per_rank = math.ceil(rows / world_size())
+    gathered = mine.new_empty(rows_per_rank * world_size(), *mine.shape[1:])
+    padding = mine.new_zeros(rows_per_rank - len(mine), *mine.shape[1:])
+    dist.all_gather(list(gathered.split(rows_per_rank)), torch.cat([mine, padding]))
+    return gathered[:rows]
 
 
 def local_shard(tensor: torch.Tensor) -> torch.Tensor:
