@@ -1,4 +1,4 @@
-"""Each preset, and LoRA, on the demo task: python benchmarks/presets.py [NAME ...] [--seeds 0,1,2] [--set key=value]
+"""Each RL preset, and LoRA, on the demo task: python benchmarks/presets.py [NAME ...] [--seeds 0,1,2] [--set key=value]
 
 There are two updates a step, since with one the presets' losses are all the same. Each core has a run of its own.
 """
@@ -16,7 +16,8 @@ from common import records, train
 from baton.config.algorithm import PRESETS
 
 COMMON = ["algorithm.minibatches=2", "train.steps=6", "checkpoint.every=null"]
-CASES = {name: [f"algorithm.name={name}"] for name in PRESETS} | {"lora": ["lora.rank=16", "train.lr=3e-4"]}
+CASES = {name: [f"algorithm.name={name}"] for name in PRESETS if name not in ("sft", "distill")}
+CASES["lora"] = ["lora.rank=16", "train.lr=3e-4"]
 CASES["ppo"] += ["train.steps=8", "algorithm.value_lr=1e-4", "model.dtype=bfloat16"]
 CASES["lora"] += ["model.dtype=bfloat16"]
 
