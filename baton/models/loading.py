@@ -22,12 +22,10 @@ def compute_dtype(name: str, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if fast else torch.float32
 
 
-def load_model(config: ModelConfig, dtype: torch.dtype | str) -> Any:
-    """On the CPU, with dropout off. Tensors that are stored in `dtype` stay mapped from their file."""
+def load_model(config: ModelConfig, dtype: torch.dtype | str, key: str = "model.name") -> Any:
+    """On the CPU, with dropout off. Tensors stored in `dtype` stay mapped from their file. Errors name `key`."""
     transformers.logging.disable_progress_bar()
-    model, _ = load_whole(
-        transformers.AutoModelForCausalLM, config.name, "model.name", dtype=dtype, **config.hub_options
-    )
+    model, _ = load_whole(transformers.AutoModelForCausalLM, config.name, key, dtype=dtype, **config.hub_options)
     use_fast_linear(model)
     return model.eval()
 

@@ -98,8 +98,8 @@ class WithStartingAdapters(CurrentPolicy):
 class FrozenModel(LogprobModel):
     """A separate model, sharded like the policy. Its embedding may be padded to another size than the policy's."""
 
-    def __init__(self, backend: Backend, config: ModelConfig) -> None:
-        policy = load_model_as_policy(config, temperature=1.0).requires_grad_(False)
+    def __init__(self, backend: Backend, config: ModelConfig, key: str) -> None:
+        policy = load_model_as_policy(config, temperature=1.0, key=key).requires_grad_(False)
         self._vocabulary = len(policy.model.get_input_embeddings().weight)
         super().__init__(backend, shard(policy, backend.device, backend.dtype))
 
@@ -132,11 +132,11 @@ class Models:
     def reference(self) -> LogprobModel:
         config = self._config
         if config.reference.name or not config.lora.rank:
-            return FrozenModel(self._backend, config.reference.like(config.model))
+            return FrozenModel(self._backend, config.reference.like(config.model), "reference.name")
         return WithStartingAdapters(self._backend) if config.lora.adapter else WithoutAdapters(self._backend)
 
     @cached_property
     def teacher(self) -> LogprobModel:
         if not self._config.teacher.name:
             raise StepRefused("The teacher's log-probs were asked for, but there is no teacher. Set teacher.name.")
-        return FrozenModel(self._backend, self._config.teacher.like(self._config.model))
+        return FrozenModel(self._backend, self._config.teacher.like(self._config.model), "teacher.name")

@@ -16,9 +16,9 @@ from baton.config.schema import Config, ModelConfig
 from baton.models.loading import load_model
 
 
-def load_model_as_policy(config: ModelConfig, temperature: float) -> Policy:
+def load_model_as_policy(config: ModelConfig, temperature: float, key: str = "model.name") -> Policy:
     """On the CPU. With several ranks the weights stay mapped from their files, until each rank copies out its shard."""
-    return Policy(load_model(config, torch.float32 if world_size() == 1 else "auto"), temperature).probe()
+    return Policy(load_model(config, torch.float32 if world_size() == 1 else "auto", key), temperature).probe()
 
 
 def load_policy(config: Config) -> Policy:
