@@ -63,11 +63,13 @@ class Parameters:
     """The names that a function asks for."""
 
     def __init__(self, function: Callable[..., Any], skip_self: bool = False) -> None:
-        found = list(inspect.signature(function).parameters.values())[skip_self:]
+        found = list(inspect.signature(function).parameters.values())
+        if skip_self:
+            found = found[1:]
         named = [p for p in found if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
         self.names = [p.name for p in named]
         self.required = [p.name for p in named if p.default is p.empty]
-        self.switches = [p.name for p in named if isinstance(p.default, bool) or p.annotation in (bool, "bool")]
+        self.booleans = [p.name for p in named if isinstance(p.default, bool) or p.annotation in (bool, "bool")]
         self.takes_any = any(p.kind is p.VAR_KEYWORD for p in found)
 
     def pick(self, offered: Mapping[str, Any]) -> dict[str, Any]:

@@ -18,7 +18,7 @@ HELLO = [{"role": "user", "content": "Hello there"}]
 
 @asynccontextmanager
 async def serving(config, engine, prompter, key="unused"):
-    endpoint = Endpoint(config, engine, prompter)
+    endpoint = Endpoint(config.rollout, config.model.name, engine, prompter)
     async with openai.AsyncOpenAI(base_url=await endpoint.start("127.0.0.1"), api_key=key, max_retries=0) as client:
         try:
             yield client

@@ -7,6 +7,7 @@ import tiny
 from baton.actors.rollout.engines.interface import Token
 from baton.actors.rollout.episodes.prompting import Prompter
 from baton.actors.rollout.episodes.runner import EpisodeRunner
+from baton.config.secrets import SecretFilter
 from baton.models.chat import ChatFormat
 from baton.rewards.pool import RewardPool
 from baton.types import GroupRequest
@@ -36,15 +37,20 @@ def parts(folder, replies, context=None, **rollout):
     return config, ScriptedEngine(prompter.chat, replies), prompter
 
 
+def runner_for(config, engine, prompter, rewards=None):
+    rewards = rewards or RewardPool([], 1)
+    return EpisodeRunner(config.rollout, engine, prompter, rewards, config.data.system_prompt, SecretFilter(config))
+
+
 def play(config, engine, prompter, count=1):
     """The (episode, transcript) of each member of a group, in the order in which they finish."""
 
     async def main():
-        runner = EpisodeRunner(config, engine, prompter, RewardPool([], 1))
+        runner = runner_for(config, engine, prompter)
         if config.rollout.agent:
             from baton.actors.rollout.server.endpoint import Endpoint
 
-            runner.endpoint = Endpoint(config, engine, prompter)
+            runner.endpoint = Endpoint(config.rollout, config.model.name, engine, prompter)
             await runner.endpoint.start("127.0.0.1")
         request = GroupRequest(
             1,

@@ -58,12 +58,13 @@ def text_of_parts(parts: list[Any], gap: str) -> str:
 
 
 def as_message(stored: Any) -> Message:
-    """From OpenAI's form, old or new, or ShareGPT's."""
+    """Converts a message in OpenAI's form, old or new, or in ShareGPT's."""
     if not isinstance(stored, dict):
         raise BadRow("each message must be an object with a role and a content.")
     message = {name: value for name, value in stored.items() if value is not None}  # see _without_nulls
     if "role" not in message and "from" in message:
-        message["role"], message["content"] = message.pop("from"), message.pop("value", None)
+        message["role"] = message.pop("from")
+        message["content"] = message.pop("value", None)
     if not isinstance(role := message.get("role"), str):
         raise BadRow("each message must be an object with a role and a content.")
     message["role"] = _ROLES.get(role.strip().lower(), role)
@@ -74,9 +75,8 @@ def as_message(stored: Any) -> Message:
         message["tool_calls"] = [_as_call(call) for call in calls]
     if message.get("content") is None and not calls:
         others = [name for name, value in message.items() if name != "role" and value]
-        raise BadRow(
-            f"a {role!r:.40} message has no content." + f" It has: {', '.join(map(str, others))}." * bool(others)
-        )
+        hint = f" It has: {', '.join(map(str, others))}." if others else ""
+        raise BadRow(f"a {role!r:.40} message has no content.{hint}")
     return message | {"content": _as_content(message.get("content"), message["role"])}
 
 
@@ -104,7 +104,9 @@ def as_schemas(stored: Any) -> list[dict[str, Any]] | None:
 def _as_list(stored: Any, what: str) -> list[Any]:
     if isinstance(stored, str):
         stored = parse_cell(stored, what) if stored.strip() else None
-    return stored if isinstance(stored, list) else [] if stored is None else [stored]
+    if stored is None:
+        return []
+    return stored if isinstance(stored, list) else [stored]
 
 
 def _as_content(content: Any, role: str) -> str:
@@ -121,7 +123,7 @@ def _as_content(content: Any, role: str) -> str:
 
 
 def _as_call(stored: Any) -> dict[str, Any]:
-    """Templates write the arguments as JSON themselves, so text would be quoted twice."""
+    """Parses arguments that are stored as text, which a template would otherwise encode as JSON a second time."""
     function = (stored.get("function") or stored) if isinstance(stored, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise BadRow("each tool call must be an object with a name and arguments.")

@@ -12,7 +12,8 @@ def load_whole(kind: Any, name: str, key: str, **options: Any) -> tuple[Any, lis
     Returns the model, and the names of the tensors in the files that it has no use for.
     """
     model, found = kind.from_pretrained(name, output_loading_info=True, ignore_mismatched_sizes=True, **options)
-    missing, unused = found["missing_keys"], sorted(found["unexpected_keys"])
+    missing = found["missing_keys"]
+    unused = sorted(found["unexpected_keys"])
     if misshapen := [entry[0] for entry in found["mismatched_keys"]]:
         raise ConfigError(f"{key}: in {name}, {some_of(misshapen)} do not have the shapes that config.json gives.")
     if missing:
@@ -26,4 +27,5 @@ def load_whole(kind: Any, name: str, key: str, **options: Any) -> tuple[Any, lis
 
 def some_of(names: Collection[str]) -> str:
     more = f" and {len(names) - 3:,} more" if len(names) > 3 else ""
-    return f"the tensor{'s' * (len(names) > 1)} {', '.join(sorted(names)[:3])}{more}"
+    noun = "tensors" if len(names) > 1 else "tensor"
+    return f"the {noun} {', '.join(sorted(names)[:3])}{more}"

@@ -33,23 +33,25 @@ def split_thinking(text: str) -> tuple[str, str]:
 
     A closing mark with no opening one closes thinking that the prompt had opened.
     """
-    thinking, outside, start = list[str](), list[str](), 0
-    awaited = None
+    thinking: list[str] = []
+    outside: list[str] = []
+    start = 0
+    expected_close = None
     for mark in _MARK.finditer(text):
         before = text[start : mark.start()]
-        if awaited is None and mark[0] in COMMON_MARKS:
+        if expected_close is None and mark[0] in COMMON_MARKS:
             outside.append(before)
-            awaited = COMMON_MARKS[mark[0]]
-        elif awaited is None:
+            expected_close = COMMON_MARKS[mark[0]]
+        elif expected_close is None:
             thinking += [*outside, before]
             outside = []
-        elif mark[0] == awaited:
+        elif mark[0] == expected_close:
             thinking.append(before)
-            awaited = None
+            expected_close = None
         else:
             continue
         start = mark.end()
-    (outside if awaited is None else thinking).append(text[start:])
+    (outside if expected_close is None else thinking).append(text[start:])
     if not thinking:
         return "", text
     return "\n".join(part.strip() for part in thinking).strip(), "\n".join(outside).strip()
@@ -60,8 +62,9 @@ def final_text(text: str) -> str:
 
 
 def skip_thinking(text: str, until: str, marks: Mapping[str, str] = COMMON_MARKS) -> int:
-    """The place after all the thinking that opens before the first `until` outside it. Unclosed, that is the end."""
-    opening, at = re.compile("|".join(map(re.escape, [until, *marks]))), 0
+    """The index after the last thinking block that precedes `until`. An unclosed block runs to the end of the text."""
+    opening = re.compile("|".join(map(re.escape, [until, *marks])))
+    at = 0
     while (found := opening.search(text, at)) and found[0] in marks:
         closed = text.find(marks[found[0]], found.end())
         if closed < 0:
@@ -88,7 +91,7 @@ class _Template(Protocol):
 
 
 class ThinkingMarks:
-    """One model's marks: those in the config, else those that its chat template writes, and the common ones."""
+    """The marks that open and close one model's thinking: the common ones, and its own from the config or template."""
 
     def __init__(self, chat: _Template, configured: Sequence[str] | None = None) -> None:
         self._chat = chat
@@ -97,12 +100,12 @@ class ThinkingMarks:
         self.pairs = COMMON_MARKS | own
         in_template = [pair for pair in COMMON_MARKS.items() if pair[0] in str(chat.tokenizer.chat_template)]
         self.own_pair = [*own.items(), *in_template, (OPEN, CLOSE)][0]
-        self._respelt = dict.fromkeys(headers, "")
+        self._replacements = dict.fromkeys(headers, "")
         for opening, closing in self.pairs.items():
             if opening not in COMMON_MARKS or self._first_special(opening + closing):
-                self._respelt |= {opening: OPEN, closing: CLOSE}
-        longest_first = sorted(self._respelt, key=len, reverse=True)
-        self._respelling = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+                self._replacements |= {opening: OPEN, closing: CLOSE}
+        longest_first = sorted(self._replacements, key=len, reverse=True)
+        self._replaced_pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
     def opened_by(self, prompt_ids: Sequence[int]) -> str:
         """The opening mark that the prompt ends with, and the space after it; or nothing."""
@@ -115,8 +118,8 @@ class ThinkingMarks:
 
         `opened` is from `opened_by`. `plain` is the reply decoded without special tokens, and `whole` with them.
         """
-        if self._respelt and self._respelling.search(opened + whole):
-            text = self._respelling.sub(lambda mark: self._respelt[mark[0]], opened + whole)
+        if self._replacements and self._replaced_pattern.search(opened + whole):
+            text = self._replaced_pattern.sub(lambda mark: self._replacements[mark[0]], opened + whole)
             for token in self._special - {OPEN, CLOSE}:
                 text = text.replace(token, "")
             return text
@@ -126,17 +129,17 @@ class ThinkingMarks:
         return min((token for token in self._special if token in text), key=text.index, default=None)
 
     def _from_template(self) -> tuple[dict[str, str], list[str]]:
-        """Renders a reply with reasoning. Returns the marks round that, and what else comes before an answer."""
+        """Renders a reply with reasoning. Returns the marks around it, and any headers before the answer."""
         question: list[Message] = [{"role": "user", "content": "QUESTION"}]
         reply = {"role": "assistant", "content": "ANSWER"}
         reasoning = dict.fromkeys(REASONING_KEYS, "THOUGHT")
         try:
             prompt = self._chat.render(question).partition("QUESTION")[2]
             plain = self._chat.render([*question, reply], reply=False).partition("QUESTION")[2]
-            thoughtful = self._chat.render([*question, reply | reasoning], reply=False).partition("QUESTION")[2]
-        except Exception:  # templates raise whatever they like at what they do not support
+            with_reasoning = self._chat.render([*question, reply | reasoning], reply=False).partition("QUESTION")[2]
+        except Exception:  # a template may raise anything for a conversation that it does not support
             return {}, []
-        found = re.match(rf"{re.escape(prompt)}(.*?)THOUGHT(.+?)ANSWER", thoughtful, re.S)
+        found = re.match(rf"{re.escape(prompt)}(.*?)THOUGHT(.+?)ANSWER", with_reasoning, re.S)
         if not found or _MARK.search(found[2]):
             return {}, []
         opened_in_prompt = re.search(r"(<[^<>]+>|\[[^\[\]]+\])\s*\Z", prompt)

@@ -1,4 +1,4 @@
-"""Comparing runs of token ids."""
+"""Small helpers for sequences of token ids."""
 
 import numpy as np
 

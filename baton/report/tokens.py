@@ -29,7 +29,8 @@ def find_tokenizer(run: SavedRun, named: Path | None) -> Tokenizer | None:
 
 def _candidates(run: SavedRun) -> Iterator[Path]:
     yield run.path / "model/tokenizer.json"
-    name, output_dir = str(run.setting("model.name")), Path(str(run.setting("output_dir")))
+    name = str(run.setting("model.name"))
+    output_dir = Path(str(run.setting("output_dir")))
     here = run.path.resolve()
     if not output_dir.is_absolute() and here.parts[-len(output_dir.parts) :] == output_dir.parts:
         yield here.parents[len(output_dir.parts) - 1] / name / "tokenizer.json"  # from where the run was started
@@ -57,4 +58,5 @@ def split(tokenizer: Tokenizer, ids: Sequence[int], start: int, stop: int) -> It
         if text.endswith("\N{REPLACEMENT CHARACTER}") and end < stop and end - start < _MAX_TOKENS_PER_PIECE:
             continue
         yield range(start, end), text[len(before) :] if text.startswith(before) else decode(start, end)
-        context, start = start, end
+        context = start
+        start = end

@@ -87,7 +87,8 @@ class MultipleChoice:
         self.letters = self.letters.upper()
         if not self.letters.isalnum() or len(set(self.letters)) < max(2, len(self.letters)):
             raise ValueError("letters: expected two or more different letters or digits, such as ABCD.")
-        one, wrap = f"[{self.letters}]", r"(?:[\s*_$(\[{\"']|\\text\w*|(?i:option|choice))*"
+        one = f"[{self.letters}]"
+        wrap = r"(?:[\s*_$(\[{\"']|\\text\w*|(?i:option|choice))*"
         lead = r"(?:\\boxed|<answer>|####|(?i:\b(?:answer|(?P<weak>option|choice))[*\s]*(?:is[*\s]*:?|:)))"
         hedge = rf"[)*]*\s*(?:or|and|/|,(?!\s*{one} (?:is|was)\b))\s*[(*]*(?!I[ ']){one}\b"
         # A small letter, like the word `I`, counts only where no word follows it.
@@ -108,9 +109,8 @@ class MultipleChoice:
         reply = final_text(completion)
         named = set(re.findall(rf"(?m)^[ *(]*([{self.letters}])[.):]", reply))
         opening = self._opening.match(reply) if len(named) < 2 else None  # a list of the options chooses none
-        stated = sorted(
-            self._stated.finditer(reply), key=lambda match: not match["weak"]
-        )  # an `answer` outranks the rest
+        # The last match counts, and one that says `answer` outranks one that says `option` or `choice`.
+        stated = sorted(self._stated.finditer(reply), key=lambda match: not match["weak"])
         if found := [opening, *stated][-1]:
             return None if found["hedge"] else found["letter"].upper()
         mentioned = set(self._bracketed.findall(reply))

@@ -8,13 +8,13 @@ from baton.config.schema import RewardConfig
 from baton.errors import ConfigError, nearest
 from baton.rewards import answers, factories
 from baton.rewards.builtin import BUILT_IN
-from baton.rewards.conventions import YIELDING, Played, convention_for, ground_truth_path, lookup
+from baton.rewards.conventions import COLUMN_WINS, Played, convention_for, ground_truth_path, lookup
 from baton.rewards.model import RewardModel
-from baton.rewards.remote import Remote
-from baton.rewards.results import Report
+from baton.rewards.remote import RemoteReward
+from baton.rewards.results import ResultCollector
 from baton.types import GroupRequest
 
-OWN_SCORES = ("environment", "agent")
+RESERVED_NAMES = ("environment", "agent")  # the scores that an environment or an agent gives
 
 
 def reward_names(configs: Sequence[RewardConfig]) -> list[str]:
@@ -23,8 +23,9 @@ def reward_names(configs: Sequence[RewardConfig]) -> list[str]:
     for config in configs:
         name = base = config.name or user_code.name_of(config.fn)
         count = 1
-        while name in names or name in OWN_SCORES:
-            name = f"{base}_{(count := count + 1)}"
+        while name in names or name in RESERVED_NAMES:
+            count += 1
+            name = f"{base}_{count}"
         names.append(name)
     return names
 
@@ -34,24 +35,31 @@ def reward_weights(configs: Sequence[RewardConfig]) -> dict[str, float]:
 
 
 class Reward:
+    """One entry of `rewards`, loaded: its function, its calling convention and where it has to run."""
+
     def __init__(self, config: RewardConfig, key: str) -> None:
         if isinstance(config.fn, str) and ":" not in config.fn and config.fn not in BUILT_IN:
             raise ConfigError(
                 f"{key}.fn: '{config.fn}' is not a built-in reward ({', '.join(BUILT_IN)})."
                 f"{nearest(config.fn, BUILT_IN)} Name your own as file.py:function."
             )
-        self._config, self._key, self._args = config, key, config.args
+        self._config = config
+        self._key = key
+        self._args = config.args
         built_in = BUILT_IN.get(config.fn) if isinstance(config.fn, str) else None
         self.function: Any = built_in or user_code.load(config.fn, f"{key}.fn")
         if config.factory or factories.is_factory(self.function):
-            self.function, self._args = factories.make(self.function, config.args, key, bool(built_in)), {}
+            self.function = factories.make(self.function, config.args, key, bool(built_in))
+            self._args = {}
         self._built_in = bool(built_in)
         self._parameters = user_code.Parameters(self.function)
-        self._args = factories.with_switches(self._parameters, self._args)
+        self._args = factories.with_booleans(self._parameters, self._args)
         convention = convention_for(self._parameters.names)
-        self._offer, self.takes_group = convention.offer, convention.takes_group
+        self._offer = convention.offer
+        self.takes_group = convention.takes_group
         self.is_async = user_code.is_async(self.function)
-        self.is_model, self.is_remote = isinstance(self.function, RewardModel), isinstance(self.function, Remote)
+        self.is_model = isinstance(self.function, RewardModel)
+        self.is_remote = isinstance(self.function, RemoteReward)
         self.takes_environments = self.takes_group and self._mentions("environments")
         if self.is_remote:
             self.function.timeout = config.timeout
@@ -79,7 +87,7 @@ class Reward:
         return [name for name in self._parameters.required if name not in self._supplied]
 
     def mapped_columns(self, row: dict[str, Any]) -> dict[str, Any]:
-        """Raises KeyError, with the path, for one that the row lacks."""
+        """The row's values for parameters that have other names. Raises KeyError, with the path, for a missing one."""
         paths = {}
         for name in {"ground_truth", "ground_truths"} & self._offer.keys() & set(self._parameters.required):
             if name not in self._args:
@@ -111,17 +119,19 @@ class Reward:
             return {name: [value] * len(played) if self.takes_group else value for name, value in columns.items()}
 
         offered = {name: find(request, played) for name, find in self._parameters.pick(self._offer).items()}
-        offered = {name: value for name, value in offered.items() if name not in YIELDING or name not in request.data}
+        offered = {
+            name: value for name, value in offered.items() if name not in COLUMN_WINS or name not in request.data
+        }
         if "trainer_state" in offered:
             offered["trainer_state"].max_steps = steps
         mapped = spread(self.mapped_columns(request.data))
         return self._parameters.pick(spread(request.data) | offered | mapped | self._args)
 
-    def report(self, count: int) -> tuple[Report, dict[str, Any]]:
-        """For one call, with the arguments that write to it."""
-        report = Report(count, self.takes_group)
-        loggers = {"log_metric": report.log_metric, "log_extra": report.log_extra}
-        return report, self._parameters.pick(loggers) if self.takes_group else {}
+    def collector(self, count: int) -> tuple[ResultCollector, dict[str, Any]]:
+        """A collector for one call, and the arguments with which the reward can log to it."""
+        collector = ResultCollector(count, self.takes_group)
+        loggers = {"log_metric": collector.log_metric, "log_extra": collector.log_extra}
+        return collector, self._parameters.pick(loggers) if self.takes_group else {}
 
     @property
     def _supplied(self) -> list[str]:
@@ -129,7 +139,7 @@ class Reward:
         return [*self._offer, *late, *self._args, *self._config.columns]
 
     def _mentions(self, name: str) -> bool:
-        """As a parameter, or as in `kwargs["environments"]`."""
+        """Whether the function names it, as a parameter or as in `kwargs["environments"]`."""
         function = getattr(self.function, "func", self.function)
         code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
         return name in self._parameters.names or (self._parameters.takes_any and name in getattr(code, "co_consts", ()))

@@ -13,10 +13,14 @@ from baton.types import Message
 
 
 class Classifier:
+    """A sequence-classification model on a device. Only a RewardActor makes one."""
+
     def __init__(self, settings: RewardModel, device: torch.device, dtype: torch.dtype) -> None:
-        name, options = settings.model, settings.hub_options
+        name = settings.model
+        options = settings.hub_options
         transformers.logging.disable_progress_bar()
-        self._settings, self._device = settings, device
+        self._settings = settings
+        self._device = device
         self._tokenizer = transformers.AutoTokenizer.from_pretrained(name, truncation_side="left", **options)
         model, _ = load_whole(
             transformers.AutoModelForSequenceClassification, name, "args.model", dtype=dtype, **options
@@ -37,7 +41,7 @@ class Classifier:
         return self._tokenizer.encode(text, add_special_tokens=not templated, truncation=True, max_length=self._limit)
 
     def batches(self, sequences: Sequence[list[int]]) -> Iterator[list[int]]:
-        """Places in `sequences`, of like lengths, that fit `batch_tokens` with their padding."""
+        """Yields indices of sequences of similar length, as many as fit in `batch_tokens` when padded."""
         left = sorted(range(len(sequences)), key=lambda place: -len(sequences[place]))
         while left:
             size = max(1, self._settings.batch_tokens // max(1, len(sequences[left[0]])))

@@ -10,11 +10,11 @@ from typing import Any
 from baton.models.thinking import split_thinking
 from baton.types import Episode, GroupRequest, Transcript
 
-Played = Sequence[tuple[Episode, Transcript]]
+Played = Sequence[tuple[Episode, Transcript]]  # finished episodes
 Offer = dict[str, Callable[[GroupRequest, Played], Any]]  # a value is worked out only if it is asked for
 
 
-def _halves(request: GroupRequest, transcript: Transcript) -> tuple[Any, Any]:
+def _prompt_and_completion(request: GroupRequest, transcript: Transcript) -> tuple[Any, Any]:
     """The prompt and the completion: text for a text prompt, and otherwise messages, as the model saw them."""
     if isinstance(request.prompt, str):
         return request.prompt, transcript.text
@@ -52,16 +52,18 @@ def extra_info(row: dict[str, Any]) -> dict[str, Any]:
 
 
 def _ground_truth(row: dict[str, Any]) -> Any:
-    with suppress(KeyError):  # a reward that cannot do without it has been refused such a row
+    with suppress(KeyError):  # such rows were refused earlier if a reward requires it
         return lookup(row, ground_truth_path(row))
 
 
-YIELDING = ("final_text", "thinking_text")
+COLUMN_WINS = ("final_text", "thinking_text")  # a data column of such a name is passed instead
 
 
 @dataclass(frozen=True)
 class Convention:
-    offer: Offer  # these names win over a column's, except for those in YIELDING
+    """A calling convention: the parameters that a reward may ask for, and how to compute each."""
+
+    offer: Offer  # these names win over a column's, except for those in COLUMN_WINS
     takes_group: bool = False  # one call for a whole group, with each column as a list
 
 
@@ -78,8 +80,10 @@ OWN = Convention(
 )
 TRL = Convention(
     {
-        "completions": lambda request, played: [_halves(request, transcript)[1] for _, transcript in played],
-        "prompts": lambda request, played: [_halves(request, transcript)[0] for _, transcript in played],
+        "completions": lambda request, played: [
+            _prompt_and_completion(request, transcript)[1] for _, transcript in played
+        ],
+        "prompts": lambda request, played: [_prompt_and_completion(request, transcript)[0] for _, transcript in played],
         "completion_ids": lambda _, played: [_sampled_ids(transcript) for _, transcript in played],
         "trainer_state": lambda request, _: SimpleNamespace(global_step=max(request.step - 1, 0)),
     },
@@ -106,4 +110,6 @@ def convention_for(parameters: Sequence[str]) -> Convention:
     if "solution_strs" in parameters:
         return VERL_BATCH
     batched = "completion" not in parameters and {"prompts", "completion_ids", "environments"} & set(parameters)
-    return TRL if "completions" in parameters or batched else VERL if "solution_str" in parameters else OWN
+    if "completions" in parameters or batched:
+        return TRL
+    return VERL if "solution_str" in parameters else OWN

@@ -25,10 +25,10 @@ def check_names(parameters: Parameters, given: dict[str, Any], key: str) -> None
             )
 
 
-def with_switches(parameters: Parameters, args: dict[str, Any]) -> dict[str, Any]:
+def with_booleans(parameters: Parameters, args: dict[str, Any]) -> dict[str, Any]:
     """`no` is text in a config, which a parameter that is a boolean would take for true."""
     words = dict.fromkeys(("yes", "on", "true"), True) | dict.fromkeys(("no", "off", "false"), False)
-    given = {name: args[name] for name in parameters.switches if isinstance(args.get(name), str)}
+    given = {name: args[name] for name in parameters.booleans if isinstance(args.get(name), str)}
     return args | {name: words.get(word.lower(), word) for name, word in given.items()}
 
 
@@ -40,7 +40,7 @@ def make(factory: Callable[..., Any], args: dict[str, Any], key: str, built_in: 
     if built_in:
         return _validated(factory, args, key)
     try:
-        made = factory(**with_switches(parameters, args))
+        made = factory(**with_booleans(parameters, args))
     except (Exception, SystemExit) as error:
         raise ConfigError(f"{key}.args: making the reward from them failed.\n{user_traceback(error)}") from None
     if not callable(made):

@@ -11,6 +11,8 @@ from baton.types import Message
 
 @dataclass
 class RewardModel:
+    """The settings of a `reward_model` reward. As a function, it picks the messages that the model scores."""
+
     model: str
     device: Literal["auto", "cpu"] = "auto"
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
@@ -34,7 +36,7 @@ class RewardModel:
         return episode["messages"]
 
     def check(self, key: str) -> None:
-        """From its config and tokenizer."""
+        """Checks that the model has a scoring head, from its config and tokenizer alone."""
         from transformers import AutoConfig, AutoTokenizer
 
         try:
@@ -44,7 +46,8 @@ class RewardModel:
             raise ConfigError(
                 f"{key}.args.model: cannot read the config and tokenizer of '{self.model}'. {one_line(error)}"
             ) from None
-        kinds, count = config.architectures or [], config.num_labels
+        kinds = config.architectures or []
+        count = config.num_labels
         if not self.trust_remote_code and not any(kind.endswith("ForSequenceClassification") for kind in kinds):
             raise ConfigError(
                 f"{key}.args.model: '{self.model}' is a {' or '.join(kinds) or 'model'} with no scoring head. "

@@ -36,6 +36,8 @@ _START_SECONDS = 600
 
 
 class _Process:
+    """One worker process, and the calls that are waiting for its answers."""
+
     def __init__(self, configs: Sequence[RewardConfig], max_bytes: float) -> None:
         self._max_bytes = max_bytes
         self._calls: dict[int, asyncio.Future[Outcome]] = {}
@@ -77,7 +79,7 @@ class _Process:
                 call.set_result((None, cause or f"Its process died with status {status}."))
 
     async def _guard_memory(self, pid: int) -> str | None:
-        """Acts before the node runs short, when Ray would kill an actor instead."""
+        """Kills a worker that grows too large, before the node runs short of memory and Ray kills an actor."""
         with suppress(psutil.Error):
             process = psutil.Process(pid)
             while process.memory_info().rss <= self._max_bytes:
@@ -105,7 +107,8 @@ class _Process:
             return outcome
         finally:
             del self._calls[number]
-            self.usable &= outcome[1] is None
+            if outcome[1] is not None:
+                self.usable = False
             if not self.usable and not self._calls:
                 self.kill()
 
@@ -124,6 +127,8 @@ class _Process:
 
 
 class RewardPool:
+    """Calls the configured rewards for one replica, with at most `size` blocking calls at a time."""
+
     def __init__(
         self,
         configs: Sequence[RewardConfig],
@@ -133,12 +138,13 @@ class RewardPool:
         ask_model: AskModel | None = None,
     ) -> None:
         """`steps` is the run's length. Without `ask_model`, reward models give no score."""
-        self._steps, self._ask_model = steps, ask_model
+        self._steps = steps
+        self._ask_model = ask_model
         self._max_bytes = memory_gb * 2**30 if memory_gb else psutil.virtual_memory().total / 4
         self._configs = list(configs)
         self._names = reward_names(configs)
         self._rewards = load_rewards(configs)
-        self.compares = any(reward.takes_group for reward in self._rewards)
+        self.takes_groups = any(reward.takes_group for reward in self._rewards)
         self.takes_environments = any(reward.takes_environments for reward in self._rewards)
         self._slots = asyncio.Semaphore(size)
         self._idle: list[_Process] = []
@@ -148,23 +154,28 @@ class RewardPool:
     async def start(self) -> None:
         """Starts the first process, so that a file which cannot be imported there stops the run before it trains."""
         if any(reward.runs_in_worker for reward in self._rewards):
-            self._idle.append(process := self._spawn())
+            process = self._spawn()
+            self._idle.append(process)
             await process.started
             await asyncio.sleep(0)
             if not process.usable:
                 raise BatonError("A reward worker died while importing the rewards. Its traceback is in the logs.")
 
     async def score(
-        self, request: GroupRequest, played: Played, as_group: bool = False, beside: WithEnvironments | None = None
+        self,
+        request: GroupRequest,
+        played: Played,
+        as_group: bool = False,
+        call_with_environments: WithEnvironments | None = None,
     ) -> dict[str, str]:
-        """Adds scores to one episode, or `as_group` to a group's, from the rewards that take just that.
+        """Adds scores to one episode, or `as_group` to a group's, from the rewards that take one or a group.
 
         Returns what went wrong with each reward that failed, by name. Its episodes are then unscored.
-        Without `beside`, a reward that takes `environments` gives no score.
+        Without `call_with_environments`, a reward that takes `environments` gives no score.
         """
         chosen = [i for i, reward in enumerate(self._rewards) if reward.takes_group == as_group and played]
         errors = {}
-        outcomes = await asyncio.gather(*(self._score(i, request, played, beside) for i in chosen))
+        outcomes = await asyncio.gather(*(self._score(i, request, played, call_with_environments) for i in chosen))
         for i, (results, why) in zip(chosen, outcomes):
             if why:
                 errors[self._names[i]] = f"The reward '{self._names[i]}' failed. {why}"
@@ -173,7 +184,8 @@ class RewardPool:
                 for name, value in extras.items():
                     episode.extras[f"{self._names[i]}/{name}" if name in episode.extras else name] = value
                 episode.error = episode.error or errors.get(self._names[i])
-                episode.reward_crashed |= bool(why) and not (self._rewards[i].is_remote or self._rewards[i].is_model)
+                if why and not (self._rewards[i].is_remote or self._rewards[i].is_model):
+                    episode.reward_crashed = True
         return errors
 
     def close(self) -> None:
@@ -181,17 +193,17 @@ class RewardPool:
             process.kill()
 
     async def reaped(self) -> None:
-        """After `close`, for a caller whose event loop is about to end."""
+        """Waits for the processes that `close` killed. Call it before the event loop ends."""
         with suppress(TimeoutError):
             await asyncio.wait_for(asyncio.gather(*(process.reaped() for process in self._all)), 5)
 
     async def _score(
-        self, index: int, request: GroupRequest, played: Played, beside: WithEnvironments | None
+        self, index: int, request: GroupRequest, played: Played, call_with_environments: WithEnvironments | None
     ) -> Outcome:
         reward = self._rewards[index]
         arguments = reward.arguments(request, played, self._steps)
         if not reward.runs_in_worker:
-            return await self._score_here(index, arguments, len(played), beside)
+            return await self._score_in_process(index, arguments, len(played), call_with_environments)
         call = index, arguments, len(played), self._configs[index].timeout
         for attempt in range(_ATTEMPTS):
             if reward.is_async and attempt == 0:
@@ -207,22 +219,23 @@ class RewardPool:
                 break
         return score, error
 
-    async def _score_here(
-        self, index: int, arguments: dict[str, Any], count: int, beside: WithEnvironments | None
+    async def _score_in_process(
+        self, index: int, arguments: dict[str, Any], count: int, call_with_environments: WithEnvironments | None
     ) -> Outcome:
-        reward, timeout = self._rewards[index], self._configs[index].timeout
-        report, loggers = reward.report(count)
+        reward = self._rewards[index]
+        timeout = self._configs[index].timeout
+        collector, loggers = reward.collector(count)
         try:
             async with asyncio.timeout(timeout if reward.takes_environments else None) as limit:
                 if reward.is_remote:
                     value = await reward.function(**arguments)
                 elif reward.is_model and self._ask_model:
                     value = await self._ask_model(index, reward.function(**arguments))
-                elif reward.takes_environments and beside:
-                    value = await beside(reward.function, arguments | loggers)
+                elif reward.takes_environments and call_with_environments:
+                    value = await call_with_environments(reward.function, arguments | loggers)
                 else:
                     return None, None
-            return report.results(value), None
+            return collector.results(value), None
         except BatonError as error:
             return None, str(error)
         except Exception as error:
@@ -236,7 +249,8 @@ class RewardPool:
 
     def _spawn(self) -> _Process:
         self._all = {process for process in self._all if process.usable or process._calls}
-        self._all.add(process := _Process(self._configs, self._max_bytes))
+        process = _Process(self._configs, self._max_bytes)
+        self._all.add(process)
         return process
 
 

@@ -21,8 +21,10 @@ from baton.models.messages import TEXT_PARTS
 from baton.types import Message
 
 MAX_REPLY_BYTES = 1 << 20
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 60.0
+_FIRST_PAUSE = 0.5
+_LONGEST_PAUSE = 60.0
 _WORTH_RETRYING = (408, 409, 425, 429)  # and every 5xx
+_HINTS = {401: " Check args.api_key.", 403: " Check args.api_key.", 404: " Check args.url."}
 
 _INSTRUCTIONS = """\
 You grade the assistant's work in a conversation, by this rubric:
@@ -35,14 +37,17 @@ Reason briefly. Then end with a line of the form "Score: N", where N is from 0 (
 _VERDICT = re.compile(r"\bscore[*_\s]*[:=][*_\s]*(-?\d+(?:\.\d+)?)(?:\s*(?:/|out of)\s*(\d+))?[*_`\"\s.]*\Z", re.I)
 
 
-class _Failure(Exception):
+class _RequestFailed(Exception):
     def __init__(self, reason: str, final: bool = False, pause: float = 0) -> None:
         super().__init__(reason)
-        self.final, self.pause = final, pause
+        self.final = final
+        self.pause = pause
 
 
 @dataclass(kw_only=True, repr=False)
-class Remote:
+class RemoteReward:
+    """The base of rewards that post JSON to a server, with retries and a limit on concurrent requests."""
+
     url: str
     api_key: str | None = None
     headers: dict[str, str] = field(default_factory=dict)
@@ -69,8 +74,10 @@ class Remote:
         if self.max_concurrent < 1:
             raise ValueError(f"max_concurrent: expected 1 or more, got {self.max_concurrent}.")
         self._secrets = [word for value in (key, *self._headers.values()) for word in value.split()[-1:]]
-        self._headers |= {"Authorization": f"Bearer {key}"} if key else {}
-        self._address, self._slots = address, asyncio.Semaphore(self.max_concurrent)
+        if key:
+            self._headers["Authorization"] = f"Bearer {key}"
+        self._address = address
+        self._slots = asyncio.Semaphore(self.max_concurrent)
         self.timeout = 60.0  # for each request, from when it has a slot
 
     async def _ask(self, body: Any, read: Callable[[Any], Any]) -> Any:
@@ -80,9 +87,9 @@ class Remote:
             for attempt in range(self.retries + 1):
                 try:
                     return read(await self._post(content))
-                except _Failure as failure:
+                except _RequestFailed as failure:
                     if failure.final or attempt == self.retries:
-                        tries = f" That was the last of {attempt + 1} tries." * bool(attempt)
+                        tries = f" That was the last of {attempt + 1} tries." if attempt else ""
                         raise BatonError(f"{self._address.netloc} {failure}{tries}") from None
                     pause = max(failure.pause, _FIRST_PAUSE * 2**attempt * random.uniform(0.5, 1))
                 await asyncio.sleep(min(pause, _LONGEST_PAUSE))
@@ -90,7 +97,8 @@ class Remote:
     async def _post(self, content: bytes) -> Any:
         import httpx
 
-        data, headers = bytearray(), {"Content-Type": "application/json"} | self._headers
+        data = bytearray()
+        headers = {"Content-Type": "application/json"} | self._headers
         try:
             async with (
                 asyncio.timeout(self.timeout),
@@ -100,43 +108,48 @@ class Remote:
                 async for chunk in response.aiter_bytes():
                     data += chunk
                     if len(data) > MAX_REPLY_BYTES:
-                        raise _Failure(f"sent a reply of more than {MAX_REPLY_BYTES >> 20} MiB.", final=True)
+                        raise _RequestFailed(f"sent a reply of more than {MAX_REPLY_BYTES >> 20} MiB.", final=True)
         except TimeoutError:
-            raise _Failure(f"did not answer within the timeout of {self.timeout:g} s.") from None
+            raise _RequestFailed(f"did not answer within the timeout of {self.timeout:g} s.") from None
         except httpx.HTTPError as error:
-            raise _Failure(f"could not be reached. {type(error).__name__}: {self._hide(str(error))}.") from None
-        text, status = self._hide(data.decode(errors="replace"), shortest=8), response.status_code
+            raise _RequestFailed(f"could not be reached. {type(error).__name__}: {self._hide(str(error))}.") from None
+        text = self._hide(data.decode(errors="replace"), shortest=8)
+        status = response.status_code
         if not response.is_success:
             final = status < 500 and status not in _WORTH_RETRYING
-            hint = " Check args.api_key." * (status in (401, 403)) + " Check args.url." * (status == 404)
+            hint = _HINTS.get(status, "")
             pause = _seconds_to_wait(response.headers.get("Retry-After", ""))
-            raise _Failure(f"answered {status}: {self._hide(text)!r:.300}.{hint}", final, pause)
+            raise _RequestFailed(f"answered {status}: {self._hide(text)!r:.300}.{hint}", final, pause)
         try:
             return json.loads(text)
         except (ValueError, RecursionError):
-            raise _Failure(f"did not answer in JSON: {self._hide(text)!r:.300}.") from None
+            raise _RequestFailed(f"did not answer in JSON: {self._hide(text)!r:.300}.") from None
 
     def _hide(self, text: str, shortest: int = 1) -> str:
-        """Servers echo keys. A short one, such as the placeholder `x`, must not garble a good reply."""
+        """Masks keys that the server echoed. `shortest` keeps a placeholder key, such as `x`, from garbling a reply."""
         for secret in self._secrets:
             text = text.replace(secret, "***") if len(secret) >= shortest and not secret.isdigit() else text
         return text
 
 
 @dataclass(kw_only=True, repr=False)
-class HttpScorer(Remote):
+class HttpScorer(RemoteReward):
+    """The `http` reward: the server gets the episode, and answers with its score."""
+
     async def __call__(self, prompt: Any, episode: dict[str, Any], row: dict[str, Any]) -> Any:
         body = {name: episode[name] for name in ("messages", "finish_reason")}
         return await self._ask({"prompt": prompt, "completion": episode["text"], "row": row} | body, self._read)
 
     def _read(self, reply: Any) -> Any:
         if not isinstance(reply.get("score", "") if isinstance(reply, dict) else reply, int | float | None):
-            raise _Failure(f'must answer a number, null or {{"score": ...}}, not {reply!r:.300}.', final=True)
+            raise _RequestFailed(f'must answer a number, null or {{"score": ...}}, not {reply!r:.300}.', final=True)
         return reply
 
 
 @dataclass(kw_only=True, repr=False)
-class Judge(Remote):
+class Judge(RemoteReward):
+    """The `judge` reward: a chat model grades the conversation by a rubric."""
+
     model: str
     rubric: str
     max_score: float = 10
@@ -154,8 +167,9 @@ class Judge(Remote):
         self._address = self._address._replace(path=f"{path}/chat/completions")
 
     async def __call__(self, episode: dict[str, Any], reference: Any = None) -> Any:
-        material = [_element(message["role"], _said(message)) for message in episode["messages"]]
-        material += [] if reference is None else [_element("reference", str(reference))]
+        material = [_element(message["role"], _message_text(message)) for message in episode["messages"]]
+        if reference is not None:
+            material.append(_element("reference", str(reference)))
         messages = [
             {"role": "system", "content": _INSTRUCTIONS.format(rubric=self.rubric, top=self.max_score)},
             {"role": "user", "content": "\n".join(material)},
@@ -170,16 +184,16 @@ class Judge(Remote):
                 content = "".join(part["text"] for part in content if part["type"] in TEXT_PARTS)
             verdict = str(content)
         except (LookupError, TypeError):
-            raise _Failure(f"did not answer with a chat completion: {reply!r:.300}.", final=True) from None
+            raise _RequestFailed(f"did not answer with a chat completion: {reply!r:.300}.", final=True) from None
         if choice.get("finish_reason") == "length":
-            raise _Failure("cut the verdict off. Raise args.request.max_tokens.")
+            raise _RequestFailed("cut the verdict off. Raise args.request.max_tokens.")
         found = _VERDICT.search(verdict.rstrip()[-200:])
         if (
             not found
             or not 0 <= float(found[1]) <= self.max_score
             or float(found[2] or self.max_score) != self.max_score
         ):
-            raise _Failure(
+            raise _RequestFailed(
                 f"gave a verdict that does not end in a score of 0 to {self.max_score:g}: {verdict[-200:]!r}."
             )
         return {"score": float(found[1]) / self.max_score, "verdict": verdict}
@@ -193,7 +207,7 @@ def _seconds_to_wait(retry_after: str) -> float:
     return email.utils.mktime_tz(date) - time.time() if date else 0
 
 
-def _said(message: Message) -> str:
+def _message_text(message: Message) -> str:
     calls = [json.dumps(call.get("function"), ensure_ascii=False) for call in message.get("tool_calls") or []]
     return "\n".join(filter(None, [message.get("content"), *calls]))
 

@@ -11,8 +11,8 @@ MAX_EXTRA_CHARACTERS = 16 << 10
 Result = tuple[float | None, dict[str, Any]]
 
 
-class Report:
-    """Of one call, for `count` episodes. `log_metric` and `log_extra` are TRL's."""
+class ResultCollector:
+    """Gathers what one call of a reward returns and logs for `count` episodes. The `log_` methods follow TRL's."""
 
     def __init__(self, count: int, takes_group: bool) -> None:
         self._takes_group = takes_group
@@ -52,14 +52,17 @@ def as_score(value: Any) -> float | None:
     if value is None:
         return None
     if not isinstance(value, numbers.Real) or math.isinf(value):
-        hint = " If this function makes the reward, set `factory: true` beside its `fn`." * callable(value)
-        hint += " A dict needs the key 'score'." * isinstance(value, Mapping)
+        hint = ""
+        if callable(value):
+            hint = " If this function makes the reward, set `factory: true` beside its `fn`."
+        elif isinstance(value, Mapping):
+            hint = " A dict needs the key 'score'."
         raise TypeError(f"A reward must be a finite number or None, but this one is {value!r:.100}.{hint}")
     return None if math.isnan(value) else float(value)
 
 
 def _as_json(value: Any) -> Any:
-    """An extra is only a note, so one that is odd or huge becomes text rather than costing the episode its score."""
+    """An extra that is huge or is not JSON becomes text, so that the episode keeps its score."""
     try:
         text = json.dumps(value, default=lambda odd: odd.tolist() if hasattr(odd, "tolist") else str(odd))
     except (TypeError, ValueError):

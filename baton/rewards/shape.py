@@ -27,7 +27,7 @@ class Format:
 
 @dataclass
 class Length:
-    """A straight line through 0 at `zero_at` sampled tokens and 1 at `one_at`, and level beyond them."""
+    """Linear in the number of sampled tokens, from 0 at `zero_at` to 1 at `one_at`, and clamped to [0, 1]."""
 
     one_at: int
     zero_at: int = 0

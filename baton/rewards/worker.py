@@ -38,12 +38,12 @@ async def _serve(connection: socket.socket) -> None:
 
     async def answer(call: int, reward: Reward, arguments: dict[str, Any], count: int) -> None:
         try:
-            report, loggers = reward.report(count)
+            collector, loggers = reward.collector(count)
             if reward.is_async:
                 value = await reward.function(**arguments | loggers)
             else:
                 value = _outside_the_loop(reward, arguments | loggers)
-            send(writer, (call, report.results(value), None))
+            send(writer, (call, collector.results(value), None))
         except (Exception, SystemExit) as error:
             send(writer, (call, None, user_traceback(error)))
 
@@ -57,7 +57,7 @@ async def _serve(connection: socket.socket) -> None:
 
 
 def _outside_the_loop(reward: Reward, arguments: dict[str, Any]) -> Any:
-    """On the main thread, where signal-based time limits work, yet free to call asyncio.run itself."""
+    """Calls a blocking reward on the main thread, where signals work. Hiding the loop lets it call asyncio.run."""
     loop = asyncio.get_running_loop()
     asyncio._set_running_loop(None)
     try:

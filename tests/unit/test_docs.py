@@ -14,15 +14,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 from harness import ROOT
-from scripted import parts
+from scripted import parts, runner_for
 
 from baton import user_code
-from baton.actors.rollout.episodes.runner import EpisodeRunner
 from baton.actors.rollout.episodes.task import Task
 from baton.config.load import config_keys, load_config
 from baton.config.tree import merge, parse_yaml
 from baton.rewards.calling import load_rewards
-from baton.rewards.pool import RewardPool
 from baton.types import Episode, GroupRequest, TokenSequence, Transcript
 
 PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
@@ -62,7 +60,7 @@ def test_the_examples_run(page, tmp_path, monkeypatch, model_folder):
                 call(reward)
         if config.rollout.environment or config.rollout.tools:
             made, engine, prompter = parts(model_folder(stops=0), [REPLY], **tree["rollout"])
-            episode, _ = asyncio.run(EpisodeRunner(made, engine, prompter, RewardPool([], 1)).run(REQUEST, 0))
+            episode, _ = asyncio.run(runner_for(made, engine, prompter).run(REQUEST, 0))
             assert episode.error is None and episode.turns
 
 
@@ -71,9 +69,9 @@ def call(reward):
     transcript = Transcript(
         REPLY, [*ROW["prompt"], {"role": "assistant", "content": REPLY}], [TokenSequence(ids, ids // 2, ids, ids)]
     )
-    report, loggers = reward.report(1)
+    collector, loggers = reward.collector(1)
     value = reward.function(**reward.arguments(REQUEST, [(Episode(1, 0, 0, 0), transcript)], 1) | loggers)
-    ((score, _),) = report.results(asyncio.run(value) if inspect.iscoroutine(value) else value)
+    ((score, _),) = collector.results(asyncio.run(value) if inspect.iscoroutine(value) else value)
     assert score is not None
 
 

@@ -9,9 +9,8 @@ import openai
 import psutil
 import pytest
 from harness import ROOT
-from scripted import assert_token_exact, parts, play
+from scripted import assert_token_exact, parts, play, runner_for
 
-from baton.actors.rollout.episodes.runner import EpisodeRunner
 from baton.actors.rollout.episodes.tools import Toolbox
 from baton.models.tool_calls import parse_calls
 from baton.rewards.pool import RewardPool
@@ -280,7 +279,7 @@ def test_with_no_rewards_episodes_are_unscored_and_no_process_starts(model_folde
         children = psutil.Process().children()
         pool = RewardPool([], 1)
         await pool.start()
-        runner = EpisodeRunner(config, engine, prompter, pool)
+        runner = runner_for(config, engine, prompter, pool)
         played = [pair async for finished in runner.run_group(request) for pair in finished]
         assert psutil.Process().children() == children
         return played

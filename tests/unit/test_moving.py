@@ -15,10 +15,9 @@ import datasets
 import numpy as np
 import pytest
 from harness import ROOT, settings
-from scripted import ScriptedEngine, assert_token_exact
+from scripted import ScriptedEngine, assert_token_exact, runner_for
 
 from baton.actors.rollout.episodes.prompting import Prompter
-from baton.actors.rollout.episodes.runner import EpisodeRunner
 from baton.config.load import load_config
 from baton.controller.data.draws import PromptSource
 from baton.controller.data.rows import Rows
@@ -54,7 +53,7 @@ def run(tmp_path, model_folder):
 
         async def main():
             pool = RewardPool(config.rewards, 1)
-            runner, groups = EpisodeRunner(config, engine, Prompter(checked.chat), pool), []
+            runner, groups = runner_for(config, engine, Prompter(checked.chat), pool), []
             try:
                 for request in PromptSource(config, checked.train).block(1, len(checked.train.usable)):
                     group = [pair async for part in runner.run_group(request) for pair in part]

@@ -7,12 +7,10 @@ import datasets
 import pandas
 import pytest
 import tiny
-from scripted import ScriptedEngine
+from scripted import ScriptedEngine, runner_for
 
 from baton.actors.rollout.episodes.prompting import Prompter
-from baton.actors.rollout.episodes.runner import EpisodeRunner
 from baton.controller.data.draws import PromptSource
-from baton.rewards.pool import RewardPool
 
 HI = [{"role": "user", "content": "Hi"}]
 SCHEMA = {
@@ -45,7 +43,7 @@ def shown(check, model_folder, trl_template):
         )
         assert problems == ""
         request, engine = PromptSource(config, checked.train).block(1)[0], ScriptedEngine(checked.chat, ["Yes."])
-        asyncio.run(EpisodeRunner(config, engine, Prompter(checked.chat), RewardPool([], 1)).run(request, 0))
+        asyncio.run(runner_for(config, engine, Prompter(checked.chat)).run(request, 0))
         text = checked.chat.decode(engine.turns[0][0])
         assert getattr(checked.train, "first_prompt", text) == text  # what `baton check` prints
         return request, text, "\n".join(checked.notes)

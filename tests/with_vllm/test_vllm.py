@@ -5,7 +5,6 @@ import sys
 
 import pytest
 import reference
-import tiny
 import torch
 from endpoint_suite import EndpointSuite
 from engine_suite import EngineSuite, Rig
@@ -13,6 +12,7 @@ from harness import LR, TASKS, Command, baton, is_running, settings, wait_for
 
 from baton.actors.rollout.engines.vllm_engine import VllmEngine
 from baton.config.load import load_config
+from baton.config.schema import ModelConfig, RolloutConfig
 from baton.controller.preflight.model_checks import check_vllm
 from baton.errors import ConfigError
 
@@ -46,7 +46,9 @@ def rig(model_folder):
             patch.setenv(name, value)
         folder, device = model_folder(), "cuda" if torch.cuda.is_available() else "cpu"
         rig = Rig(
-            lambda: VllmEngine(tiny.config(folder), torch.device(device), 512, False),
+            lambda: VllmEngine(
+                ModelConfig(name=folder, dtype="float32"), RolloutConfig(), torch.device(device), 512, False
+            ),
             folder,
             1e-3,
             device,

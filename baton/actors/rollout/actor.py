@@ -1,4 +1,4 @@
-"""The RolloutActor: one replica of the engine, with its episodes, rewards and endpoint. A thin shell round them."""
+"""The RolloutActor: one replica of the engine, with its episodes, rewards and HTTP endpoint."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from baton.actors.rollout.episodes import user_calls
 from baton.actors.rollout.outbox import Outbox, Results
 from baton.actors.rollout.reward_actor import RewardActors
 from baton.actors.worker import Setup, Worker
+from baton.config.secrets import SecretFilter
 from baton.types import GroupRequest, Metrics, Receipt, Transcript
 
 if TYPE_CHECKING:
@@ -21,12 +22,15 @@ if TYPE_CHECKING:
 
 
 class RolloutActor(Worker):
+    """Samples and scores the groups that the controller submits. It lives until it fails or the run ends."""
+
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        self._progress = 0.0, time.monotonic()
+        self._tokens_seen = 0.0
+        self._last_progress = time.monotonic()
         self._counters: Metrics = {}
         self._engine: Engine | None = None
-        self._models = RewardActors()
+        self._reward_models = RewardActors()
 
     async def start(self) -> tuple[int, bool]:
         """Loads the model. Returns how many ranks will receive weights, and whether a reward needs whole groups."""
@@ -40,44 +44,54 @@ class RolloutActor(Worker):
             config.rollout.reward_workers,
             config.rollout.reward_memory_gb,
             config.train.steps,
-            self._models.score,
+            self._reward_models.score,
         )
         (engine, self._prompter), _ = await asyncio.gather(asyncio.to_thread(self._load), self._rewards.start())
-        self._runner = EpisodeRunner(config, engine, self._prompter, self._rewards)
+        self._runner = EpisodeRunner(
+            config.rollout, engine, self._prompter, self._rewards, config.data.system_prompt, SecretFilter(config)
+        )
         self._outbox = Outbox(self._runner.run_group, config.rollout.max_concurrent_episodes)
         self._engine = engine
-        return engine.ranks, self._rewards.compares
+        return engine.ranks, self._rewards.takes_groups
 
     def use_reward_models(self, actors: dict[int, ActorHandle]) -> None:
         """Takes the RewardActor of each reward model, by the reward's index. A replacement comes the same way."""
-        self._models.update(actors)
+        self._reward_models.update(actors)
 
     async def open_endpoint(self) -> str:
+        """Starts the OpenAI-compatible server, and returns its base URL."""
         from baton.actors.rollout.server.endpoint import Endpoint
 
-        self._runner.endpoint = Endpoint(self.setup.config, self.engine, self._prompter)
+        config = self.setup.config
+        self._runner.endpoint = Endpoint(config.rollout, config.model.name, self.engine, self._prompter)
         return await self._runner.endpoint.start(self.setup.host)
 
     def submit(self, requests: dict[int, GroupRequest]) -> None:
+        """Starts the requests, and returns at once. `collect` reports each under its key here, its ticket."""
         self._outbox.start(requests)
 
     async def collect(self) -> tuple[Results, list[Transcript]]:
+        """Waits for finished episodes. Call it with `num_returns=2`, so that transcripts travel by reference."""
         return await self._outbox.take()
 
     async def connect(self, address: Address) -> None:
+        """Joins the weight link that a train rank hosts at `address`."""
         await self.engine.connect(address, self.setup.host, self.patience)
 
     async def load_weights(self) -> list[Receipt]:
+        """Receives one weight update over the link, and returns a receipt for each engine rank."""
         receipts = await self.engine.load_weights()
-        self._progress = self._progress[0], time.monotonic()
+        self._last_progress = time.monotonic()
         return receipts
 
     async def sleep(self) -> None:
+        """Frees device memory for a trainer on the same GPU, until the next weight update."""
         await self.engine.sleep()
 
     def usage(self) -> Metrics:
-        """With what the engine has done since the last call."""
-        before, self._counters = self._counters, self.engine.counters()
+        """Device usage, and the work that the engine has done since the last call."""
+        before = self._counters
+        self._counters = self.engine.counters()
         work = {f"engine/{name}": self._counters[name] - before.get(name, 0) for name in ("busy", "prefilled_tokens")}
         return super().usage() | work
 
@@ -86,12 +100,14 @@ class RolloutActor(Worker):
         if self._engine is None:
             return 0.0
         counters = self._engine.counters()
-        work = counters["sampled_tokens"] + counters["prefilled_tokens"]
-        if work != self._progress[0] or not counters["requests"]:
-            self._progress = work, time.monotonic()
-        return time.monotonic() - self._progress[1]
+        tokens = counters["sampled_tokens"] + counters["prefilled_tokens"]
+        if tokens != self._tokens_seen or not counters["requests"]:
+            self._tokens_seen = tokens
+            self._last_progress = time.monotonic()
+        return time.monotonic() - self._last_progress
 
     def blocked_by(self) -> str | None:
+        """The name of a user's async function that is blocking its event loop past its time limit, if any."""
         return user_calls.blocked_by()
 
     async def close(self) -> None:
@@ -115,7 +131,8 @@ class RolloutActor(Worker):
         if self.setup.engine == "vllm":
             from baton.actors.rollout.engines.vllm_engine import VllmEngine
 
-            return VllmEngine(config, self.device, chat.max_context, self.setup.colocated), Prompter(chat)
+            engine = VllmEngine(config.model, config.rollout, self.device, chat.max_context, self.setup.colocated)
+            return engine, Prompter(chat)
         from baton.actors.rollout.engines.torch_engine import TorchEngine
 
         return TorchEngine(config.model, self.device, **config.rollout.engine_args), Prompter(chat)

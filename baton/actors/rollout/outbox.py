@@ -1,4 +1,4 @@
-"""What a replica has finished, held until it is worth a message.
+"""Batches a replica's finished episodes into few messages to the controller.
 
 A message costs the controller about a millisecond whatever its size, and a step may have thousands of episodes.
 """
@@ -13,53 +13,64 @@ from dataclasses import dataclass, field
 
 from baton.types import Episode, GroupRequest, Transcript
 
-Play = Callable[[GroupRequest], AsyncGenerator[list[tuple[Episode, Transcript]], None]]
+RunGroup = Callable[[GroupRequest], AsyncGenerator[list[tuple[Episode, Transcript]], None]]
 
 
 @dataclass
 class Results:
+    """One message from a replica. A ticket is the key under which the controller submitted a request."""
+
     episodes: dict[int, list[Episode]] = field(default_factory=dict)  # newly finished, by their request's ticket
     complete: dict[int, int] = field(default_factory=dict)  # by ticket: where its transcripts start in the bundle
 
 
 class Outbox:
-    """Results are sent once an eighth of the replica's `capacity` is free, or when a step's last group here is done."""
+    """Runs requests, and holds their results until an eighth of the replica's `capacity` episodes have finished.
 
-    def __init__(self, play: Play, capacity: int) -> None:
-        self._play, self._enough = play, max(1, capacity // 8)
-        self._results, self._bundle = Results(), list[Transcript]()
+    Results also go out when this replica has nothing left to do for a step.
+    """
+
+    def __init__(self, run_group: RunGroup, capacity: int) -> None:
+        self._run_group = run_group
+        self._batch_size = max(1, capacity // 8)
+        self._results = Results()
+        self._bundle = list[Transcript]()
         self._running: Counter[int] = Counter()  # requests, by step
         self._tasks: set[asyncio.Task[None]] = set()
-        self._due, self._failure = asyncio.Event(), list[Exception]()
+        self._due = asyncio.Event()
+        self._failure: Exception | None = None
 
     def start(self, requests: dict[int, GroupRequest]) -> None:
         for ticket, request in requests.items():
             self._running[request.step] += 1
-            self._tasks.add(task := asyncio.create_task(self._run(ticket, request)))
+            task = asyncio.create_task(self._run(ticket, request))
+            self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
 
     async def take(self) -> tuple[Results, list[Transcript]]:
         """Waits for results. With them come the transcripts of the requests that they complete, each in index order."""
         await self._due.wait()
         if self._failure:
-            raise self._failure[0]
+            raise self._failure
         self._due.clear()
-        taken, self._results, self._bundle = (self._results, self._bundle), Results(), []
+        taken = self._results, self._bundle
+        self._results = Results()
+        self._bundle = []
         return taken
 
     async def _run(self, ticket: int, request: GroupRequest) -> None:
         transcripts: dict[int, Transcript] = {}
         try:
-            async with aclosing(self._play(request)) as group:
+            async with aclosing(self._run_group(request)) as group:
                 async for finished in group:
                     transcripts |= {episode.index: transcript for episode, transcript in finished}
                     self._results.episodes.setdefault(ticket, []).extend(episode for episode, _ in finished)
-                    if sum(map(len, self._results.episodes.values())) >= self._enough:
+                    if sum(map(len, self._results.episodes.values())) >= self._batch_size:
                         self._due.set()
             self._results.complete[ticket] = len(self._bundle)
             self._bundle += [transcripts[index] for index in request.indices]
         except Exception as error:
-            self._failure.append(error)
+            self._failure = self._failure or error
         self._running -= Counter([request.step])
         if self._failure or not self._running[request.step]:
             self._due.set()

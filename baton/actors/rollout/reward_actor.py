@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class RewardActor(Worker):
-    """What arrives while one batch is on the device, from any replica, makes up the next."""
+    """Serves one reward model to all replicas. Requests that arrive during a batch make up the next batch."""
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
@@ -26,6 +26,7 @@ class RewardActor(Worker):
         self._busy_since: float | None = None
 
     async def start(self, index: int) -> None:
+        """Loads the model of the reward at `index` in the config."""
         try:
             self._classifier = await asyncio.to_thread(self._load, index)
         except Exception as error:
@@ -34,17 +35,20 @@ class RewardActor(Worker):
 
     async def score(self, messages: list[Message]) -> float | str:
         """The score, or what went wrong."""
-        self._waiting.append((messages, answer := asyncio.get_running_loop().create_future()))
+        answer: asyncio.Future[float | str] = asyncio.get_running_loop().create_future()
+        self._waiting.append((messages, answer))
         self._arrived.set()
         return await answer
 
     def stalled_for(self) -> float:
+        """For how many seconds the current batch has been on the device."""
         return 0.0 if self._busy_since is None else time.monotonic() - self._busy_since
 
     async def _serve(self) -> None:
         while await self._arrived.wait():
             self._arrived.clear()
-            waiting, self._waiting = self._waiting, []
+            waiting = self._waiting
+            self._waiting = []
             results = await asyncio.to_thread(self._score_all, [messages for messages, _ in waiting])
             for (_, answer), result in zip(waiting, results):
                 if not answer.done():
@@ -60,7 +64,7 @@ class RewardActor(Worker):
         except Exception as error:
             if len(conversations) == 1:
                 return [one_line(error)]
-            return [self._score_all([messages])[0] for messages in conversations]  # so that only the culprit fails
+            return [self._score_all([messages])[0] for messages in conversations]  # so that only the bad one fails
         finally:
             self._busy_since = None
         return [results[place] for place in range(len(conversations))]
@@ -75,7 +79,10 @@ class RewardActor(Worker):
 
 
 class RewardActors:
-    """A call that fails is made again until the actor or its successor answers. The controller limits that wait."""
+    """A replica's client for the RewardActors.
+
+    If an actor dies, calls are retried until its replacement answers. The controller limits that wait.
+    """
 
     def __init__(self) -> None:
         self._actors: dict[int, Any] = {}

@@ -35,6 +35,8 @@ NamedWeight = tuple[list[str], Tensor]  # a tied tensor has several names
 
 @dataclass(frozen=True)
 class Address:
+    """Where a link's rendezvous store listens."""
+
     host: str
     port: int
 
@@ -55,7 +57,7 @@ def join_store(address: Address, timeout: float) -> dist.TCPStore:
 
 
 class Checksum:
-    """Of tensors' bits, by name. Integer sums are exact in any order, so every device gives the same one."""
+    """A checksum of named tensors' bits. It uses integer sums, which are the same in any order and on any device."""
 
     def __init__(self) -> None:
         self._sums: dict[str, Tensor] = {}
@@ -70,25 +72,30 @@ class Checksum:
 
 
 class Link:
-    """Rank 0 sends, and the others receive. Every rank constructs its end at the same time."""
+    """A process group for weights: rank 0 sends, and the others receive. All ranks must construct it together."""
 
     def __init__(self, store: Any, rank: int, size: int, host: str, device: torch.device, timeout: float) -> None:
         wait = timedelta(seconds=timeout)
-        self._store, self._rank, self._device = store, rank, device
+        self._store = store
+        self._rank = rank
+        self._device = device
         options: Any = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
-        options._timeout, options._devices = wait, [dist.ProcessGroupGloo.create_device(hostname=host)]
+        options._timeout = wait
+        options._devices = [dist.ProcessGroupGloo.create_device(hostname=host)]
         self._gloo: Any = dist.ProcessGroupGloo(dist.PrefixStore("gloo", store), rank, size, options)
         store.set(f"device/{rank}", str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else "")
         gpus = [store.get(f"device/{other}") for other in range(size)]
         self._uses_gpus = all(gpus)
         self._any_shared = self._uses_gpus and gpus[0] in gpus[1:]
         self._shares_gpu = self._uses_gpus and rank > 0 and gpus[rank] == gpus[0]
-        apart = [other for other in range(size) if other == 0 or gpus[other] != gpus[0]]
+        nccl_ranks = [other for other in range(size) if other == 0 or gpus[other] != gpus[0]]
         self._nccl: Any = None
-        if self._uses_gpus and len(apart) > 1 and rank in apart:
+        if self._uses_gpus and len(nccl_ranks) > 1 and rank in nccl_ranks:
             settings: Any = dist.ProcessGroupNCCL.Options()
             settings._timeout = wait
-            self._nccl = dist.ProcessGroupNCCL(dist.PrefixStore("nccl", store), apart.index(rank), len(apart), settings)
+            self._nccl = dist.ProcessGroupNCCL(
+                dist.PrefixStore("nccl", store), nccl_ranks.index(rank), len(nccl_ranks), settings
+            )
         self._buffer = torch.empty(0, dtype=torch.uint8)
 
     def send(self, header: dict[str, Any], data: Tensor | None = None) -> None:
@@ -176,7 +183,8 @@ def send_weights(
 
     `weights` is read to its end even with no links, because gathering a sharded tensor takes every train rank.
     """
-    checksum, broken = Checksum(), list[int]()
+    checksum = Checksum()
+    broken = list[int]()
 
     def send(header: dict[str, Any], data: Tensor | None = None) -> None:
         for key in links.keys() - broken:
@@ -196,17 +204,19 @@ def send_weights(
 def _buckets(weights: Iterable[NamedWeight], limit: int | None) -> Iterator[tuple[list[Any], Tensor]]:
     """Copies tensors into one buffer, which is used again for the next bucket."""
     entries: list[Any] = []
-    buffer, used = torch.empty(0, dtype=torch.uint8), 0
+    buffer = torch.empty(0, dtype=torch.uint8)
+    used = 0
     for names, tensor in weights:
         limit = limit or (BUCKET_BYTES if tensor.is_cuda else CPU_BUCKET_BYTES)
         if entries and used + tensor.nbytes > limit:
             yield entries, buffer[:used]
-            entries, used = [], 0
+            entries = []
+            used = 0
         if len(buffer) < max(limit, tensor.nbytes):
             buffer = torch.empty(max(limit, tensor.nbytes), dtype=torch.uint8, device=tensor.device)
         entries.append([names, list(tensor.shape), str(tensor.dtype).removeprefix("torch."), used])
         _unpack(entries[-1:], buffer)[0][1].copy_(tensor)
-        used += -(-tensor.nbytes // 16) * 16
+        used += math.ceil(tensor.nbytes / 16) * 16  # keeps each tensor aligned
     if entries:
         yield entries, buffer[:used]
 
@@ -223,7 +233,8 @@ def _unpack(entries: list[Any], data: Tensor) -> list[NamedWeight]:
 def receive_into(model: torch.nn.Module, link: Link) -> Receipt:
     """Loads an update into a transformers model. The receipt is read back from the model's own parameters."""
     parameters = dict(model.named_parameters(remove_duplicate=False))
-    missing, checksum = set(parameters), Checksum()
+    missing = set(parameters)
+    checksum = Checksum()
 
     def load(bucket: list[NamedWeight]) -> None:
         for names, tensor in bucket:

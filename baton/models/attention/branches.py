@@ -1,4 +1,4 @@
-"""Tree attention on CPUs, one branch at a time: it copies no keys, and computes next to no hidden pair.
+"""Tree attention on CPUs, one branch at a time: it copies no keys, and computes almost no masked pairs.
 
 A pack lists its tree depth first, so the queries that see a branch's keys are one slice: the branch and all below it.
 Each branch is therefore one causal call to torch's kernel, and the calls are merged by their log-sum-exps.
@@ -18,6 +18,8 @@ _BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.
 
 
 class Branch(NamedTuple):
+    """A stretch of a pack's keys, and the queries that can see any of them."""
+
     keys: slice
     queries: slice
     mask: Tensor | None  # None: causal
@@ -31,7 +33,8 @@ def find_branches(ends: Tensor, dtype: torch.dtype) -> list[Branch]:
             starts.append(start)
     branches = []
     for start, stop in pairwise([*starts, len(ends)]):
-        own, mask = ends[start:stop], None
+        own = ends[start:stop]
+        mask = None
         last = int(own.max())
         if own.min() < last:
             queries = torch.arange(start, last)[:, None]
@@ -41,7 +44,7 @@ def find_branches(ends: Tensor, dtype: torch.dtype) -> list[Branch]:
 
 
 def attend_by_branch(query: Tensor, key: Tensor, value: Tensor, branches: list[Branch], scale: float) -> Tensor:
-    """As an `Attend`. Keys and values must have the same dim."""
+    """Takes and returns tensors as an `Attend` does. Keys and values must have the same dim."""
     query = query.unflatten(0, (len(key), -1))
     key, value = (tensor[:, None].expand_as(query) for tensor in (key, value))  # so that the work splits by query head
     return _Attention.apply(query, key, value, branches, scale).flatten(0, 1).transpose(0, 1)
@@ -61,20 +64,22 @@ class _Attention(torch.autograd.Function):
             before = total[:, :, queries]
             output[:, :, queries].lerp_(part.float(), (own - before).sigmoid_()[..., None])
             torch.logaddexp(before, own, out=before)
-        context.save_for_backward(query, key, value, output := output.to(query.dtype), total)
-        context.branches, context.scale = branches, scale
+        output = output.to(query.dtype)
+        context.save_for_backward(query, key, value, output, total)
+        context.branches = branches
+        context.scale = scale
         return output
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, output, total = context.saved_tensors
-        for_query, for_key, for_value = (torch.zeros_like(output, dtype=torch.float32) for _ in range(3))
+        query_grad, key_grad, value_grad = (torch.zeros_like(output, dtype=torch.float32) for _ in range(3))
         for keys, queries, mask in context.branches:
             inputs = query[:, :, queries], key[:, :, keys], value[:, :, keys]
             results = output[:, :, queries], total[:, :, queries]
             settings = {"dropout_p": 0.0, "is_causal": mask is None, "attn_mask": mask, "scale": context.scale}
-            part, for_key[:, :, keys], for_value[:, :, keys] = _BACKWARD(
+            part, key_grad[:, :, keys], value_grad[:, :, keys] = _BACKWARD(
                 gradient[:, :, queries], *inputs, *results, **settings
             )
-            for_query[:, :, queries].add_(part)
-        return for_query, for_key, for_value, None, None
+            query_grad[:, :, queries].add_(part)
+        return query_grad, key_grad, value_grad, None, None

@@ -46,17 +46,17 @@ def run_packed(model: Any, ids: Tensor, positions: Tensor, attend: Attend, keep:
     ).logits[0]
 
 
-class Call(NamedTuple):
+class AttentionCall(NamedTuple):
     layer: Layer
     shapes: list[tuple[int, int]]  # the heads and dim of its keys, and of its values
 
 
-def describe_attention(model: Any) -> list[Call]:
+def describe_attention(model: Any) -> list[AttentionCall]:
     """The calls that one pass makes to its `Attend`, in order."""
     calls = []
 
     def record(query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
-        calls.append(Call(layer, [(tensor.shape[0], tensor.shape[2]) for tensor in (key, value)]))
+        calls.append(AttentionCall(layer, [(tensor.shape[0], tensor.shape[2]) for tensor in (key, value)]))
         return query.new_zeros(1, len(query), value.shape[2])
 
     zero = torch.zeros(1, dtype=torch.int64, device=model.device)
@@ -134,7 +134,8 @@ class _Window:
 def _describe_mask(mask_function: Callable[..., Tensor], local_size: int | None = None, **_: Any) -> _Window | None:
     """Stands in for building a mask. Asks the model's own rule whether it is causal or a sliding window."""
     reach = local_size or 1 << 20
-    query, zero = torch.tensor(2 * reach + 1), torch.tensor(0)
+    query = torch.tensor(2 * reach + 1)
+    zero = torch.tensor(0)
     seen = [bool(mask_function(zero, zero, query, query - back)) for back in (-1, 0, reach - 1, reach)]
     if seen != [False, True, True, local_size is None]:
         raise NotImplementedError("the attention mask is neither causal nor a sliding window")

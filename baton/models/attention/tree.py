@@ -18,10 +18,11 @@ _FLEX_TILE = 128
 
 
 class TreeAttention:
-    """An `Attend` for one pack."""
+    """An `Attend` for one pack. Token i is visible to the tokens from i up to `ends[i]`, which are its subtree."""
 
     def __init__(self, positions: Tensor, ends: Tensor, block: int | None = None) -> None:
-        self._positions, self._ends = positions, ends
+        self._positions = positions
+        self._ends = ends
         self._block = block or (_FLEX_FROM if ends.is_cuda else _BLOCK)
         self._index = torch.arange(len(ends), device=ends.device)
         self._masks: dict[int | None, Any] = {}
@@ -76,7 +77,8 @@ class TreeAttention:
         padding = -length % _FLEX_TILE
         ends, positions = (torch.nn.functional.pad(t.int(), (0, padding)) for t in (self._ends, self._positions))
         reach = torch.tensor(window or length, device=ends.device)
-        tile_ends, tile_positions = ends.view(-1, _FLEX_TILE), positions.view(-1, _FLEX_TILE)
+        tile_ends = ends.view(-1, _FLEX_TILE)
+        tile_positions = positions.view(-1, _FLEX_TILE)
         first = self._index[::_FLEX_TILE]
         some = (first <= first[:, None]) & (first[:, None] < tile_ends.amax(1))
         some &= tile_positions.amin(1)[:, None] - tile_positions.amax(1) < reach

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from baton.actors.rollout.engines.fused_llama import FusedLlama
-from baton.actors.rollout.engines.kv_cache import PrefixCache, Rows
+from baton.actors.rollout.engines.kv_cache import KVBuffer, PrefixCache
 from baton.models.attention.packed import Layer, describe_attention, masked_attention, run_packed
 from baton.models.tokens import shared_length
 
@@ -25,7 +25,7 @@ from baton.models.tokens import shared_length
 class _Prefix:
     tokens: np.ndarray
     row: int
-    filled: int = 0
+    filled: int = 0  # how many of its tokens have been prefilled
     logits: Tensor | None = None  # after its last token
     samples: int = 0
 
@@ -50,10 +50,12 @@ class _Prefill:
 
 
 class BatchDecoder:
-    """Holds `cache_bytes` of live keys and values, and up to as much again of finished ones."""
+    """Keeps up to `cache_bytes` of keys and values for live samples, and as much again in its prefix cache."""
 
     def __init__(self, model: Any, cache_bytes: int, fuse: bool, prefill_tokens: int = 2048) -> None:
-        self._model, self._prefill_tokens, calls = model, prefill_tokens, describe_attention(model)
+        self._model = model
+        self._prefill_tokens = prefill_tokens
+        calls = describe_attention(model)
         self.run = FusedLlama(model, [call.layer for call in calls]) if fuse else partial(run_packed, model)
         self._shapes = [shape for call in calls for shape in call.shapes]
         token_bytes = sum(heads * dim for heads, dim in self._shapes) * model.dtype.itemsize
@@ -65,8 +67,8 @@ class BatchDecoder:
         self._samples: dict[Hashable, _Sample] = {}
         self._prefixes: list[_Prefix] = []  # by row
         self._tails: list[_Sample] = []  # by row
-        self._prefix_rows = Rows(self._shapes, self._model.dtype, self._model.device)
-        self._tail_rows = Rows(self._shapes, self._model.dtype, self._model.device)
+        self._prefix_rows = KVBuffer(self._shapes, self._model.dtype, self._model.device)
+        self._tail_rows = KVBuffer(self._shapes, self._model.dtype, self._model.device)
         self._prefix_cache = PrefixCache(self._max_tokens)
 
     def add(self, key: Hashable, prompt: list[int], max_tokens: int) -> bool:
@@ -79,7 +81,8 @@ class BatchDecoder:
         if self._samples and needed > self._max_tokens:
             return False
         if prefix is None:
-            self._prefixes.append(prefix := _Prefix(tokens, row=len(self._prefixes)))
+            prefix = _Prefix(tokens, row=len(self._prefixes))
+            self._prefixes.append(prefix)
         prefix.samples += 1
         self._samples[key] = _Sample(prefix, max_tokens)
         return True
@@ -88,24 +91,27 @@ class BatchDecoder:
         self._samples[key].tail.append(token)
 
     def remove(self, key: Hashable, keep: bool = False) -> None:
+        """With `keep`, the sample's own tokens go into the prefix cache too, for its next turn."""
         sample = self._samples.pop(key)
         prefix = sample.prefix
         prefix.samples -= 1
         if prefix.filled and (keep or not prefix.samples):
-            self._shelve(sample, sample.cached if keep else 0)
+            self._add_to_prefix_cache(sample, sample.cached if keep else 0)
         if sample.row is not None:
             last = self._tails.pop()
             if last is not sample:
                 self._tail_rows.move(len(self._tails), sample.row, last.cached)
-                self._tails[sample.row], last.row = last, sample.row
+                self._tails[sample.row] = last
+                last.row = sample.row
         if not prefix.samples:
             moved = self._prefixes.pop()
             if moved is not prefix:
                 self._prefix_rows.move(moved.row, prefix.row, moved.filled)
-                self._prefixes[prefix.row], moved.row = moved, prefix.row
+                self._prefixes[prefix.row] = moved
+                moved.row = prefix.row
 
     def step(self) -> tuple[list[Any], Tensor]:
-        """The samples that are due a token, and their logits. Each must then be appended to or removed."""
+        """The samples that are ready for a token, and their logits. Each must then be appended to or removed."""
         for sample in self._samples.values():
             if sample.tail and sample.row is None:
                 sample.row = len(self._tails)
@@ -120,8 +126,9 @@ class BatchDecoder:
         return [keys[sample] for sample in [*self._tails, *starting]], logits
 
     def _plan_prefills(self) -> list[_Prefill]:
-        """Oldest prompts first. A prompt copies what it shares with a shelved run or with any earlier prompt."""
-        prefills, budget = [], self._prefill_tokens
+        """Oldest prompts first. A prompt copies what it shares with a cached sequence or with any earlier prompt."""
+        prefills = []
+        budget = self._prefill_tokens
         for prefix in dict.fromkeys(sample.prefix for sample in self._samples.values()):
             if prefix.filled == len(prefix.tokens) or budget == 0:
                 continue
@@ -156,7 +163,7 @@ class BatchDecoder:
                 prefill.prefix.logits = row.clone()
         return logits[: len(self._tails)]
 
-    def _shelve(self, sample: _Sample, tail_length: int) -> None:
+    def _add_to_prefix_cache(self, sample: _Sample, tail_length: int) -> None:
         prefix = sample.prefix
         parts = [self._prefix_rows.read(prefix.row, prefix.filled)]
         if sample.row is not None:
@@ -169,19 +176,31 @@ class _CachedAttention:
     """One pass's attention, called once per layer. The pass holds one token per tail, and then the prefills."""
 
     def __init__(
-        self, prefixes: Rows, tails: Rows, samples: list[_Sample], prefills: list[_Prefill], device: torch.device
+        self,
+        prefixes: KVBuffer,
+        tails: KVBuffer,
+        samples: list[_Sample],
+        prefills: list[_Prefill],
+        device: torch.device,
     ) -> None:
-        self._prefixes, self._tails, self._prefills = prefixes.tensors, tails.tensors, prefills
-        self._samples, self._slot, self._device = samples, 0, device
-        self._seatings: dict[tuple[int, int | None], _Seating] = {}  # by key heads and window
+        self._prefixes = prefixes.tensors
+        self._tails = tails.tensors
+        self._prefills = prefills
+        self._samples = samples
+        self._slot = 0
+        self._device = device
+        self._groupings: dict[tuple[int, int | None], _PrefixGroups] = {}  # by key heads and window
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
-        slot, self._slot = self._slot, self._slot + 2
-        outputs, start = [], len(self._samples)
+        slot = self._slot  # the index of this layer's keys in the buffers. Its values follow them.
+        self._slot += 2
+        outputs = []
+        start = len(self._samples)
         if start:
             outputs.append(self._decode(slot, query[:, :start], key[:, :start], value[:, :start], layer))
         for prefill in self._prefills:
-            span = slice(start, start := start + prefill.stop - prefill.start)
+            span = slice(start, start + prefill.stop - prefill.start)
+            start = span.stop
             outputs.append(self._prefill(slot, prefill, query[:, span], key[:, span], value[:, span], layer))
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
@@ -197,42 +216,47 @@ class _CachedAttention:
 
     def _decode(self, slot: int, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
         heads, count, dim = key.shape
-        if (seating := self._seatings.get((heads, layer.window))) is None:
-            seating = self._seatings[heads, layer.window] = _Seating(self._samples, heads, layer.window, self._device)
-        families, widths = seating.families, seating.widths
+        if (heads, layer.window) not in self._groupings:
+            self._groupings[heads, layer.window] = _PrefixGroups(self._samples, heads, layer.window, self._device)
+        groups = self._groupings[heads, layer.window]
+        prefix_count = groups.prefix_count
+        widths = groups.widths
         prefix_keys, prefix_values = (
-            t[:families, :, : widths[0]].flatten(0, 1) for t in self._prefixes[slot : slot + 2]
+            t[:prefix_count, :, : widths[0]].flatten(0, 1) for t in self._prefixes[slot : slot + 2]
         )
         tail_keys, tail_values = (t[:count, :, : widths[1]].flatten(0, 1) for t in self._tails[slot : slot + 2])
         for cache, new in ((tail_keys, key), (tail_values, value)):
             new = new.transpose(0, 1).reshape(count * heads, 1, -1)
-            cache.scatter_(1, seating.cached.expand_as(new), new)
-        query = query.transpose(0, 1).reshape(count * heads, -1, dim)  # the heads that share keys are rows of a product
-        scores = torch.cat([seating.by_prefix(query, prefix_keys.mT), query.bmm(tail_keys.mT)], dim=-1)
+            cache.scatter_(1, groups.cached.expand_as(new), new)
+        query = query.transpose(0, 1).reshape(count * heads, -1, dim)  # query heads of one key head become rows
+        scores = torch.cat([groups.by_prefix(query, prefix_keys.mT), query.bmm(tail_keys.mT)], dim=-1)
         if layer.softcap:
-            scores = layer.cap(scores.float() * layer.scale) + seating.mask
+            scores = layer.cap(scores.float() * layer.scale) + groups.mask
         else:
-            scores = seating.mask.add(scores, alpha=layer.scale)
+            scores = groups.mask.add(scores, alpha=layer.scale)
         on_prefix, on_tail = scores.softmax(-1).to(value.dtype).split_with_sizes(widths, -1)
-        return (
-            seating.by_prefix(on_prefix, prefix_values).baddbmm_(on_tail, tail_values).view(count, -1, value.shape[2])
-        )
+        return groups.by_prefix(on_prefix, prefix_values).baddbmm_(on_tail, tail_values).view(count, -1, value.shape[2])
 
 
-class _Seating:
-    """Puts the samples of each prefix side by side, to read it in one product. Rows are samples times key heads."""
+class _PrefixGroups:
+    """Groups samples by their prefix, so that one product reads each prefix. Rows are samples times key heads."""
 
     def __init__(self, samples: list[_Sample], heads: int, window: int | None, device: torch.device) -> None:
         members: dict[int, list[int]] = {}
         for row, sample in enumerate(samples):
             members.setdefault(sample.prefix.row, []).append(row)
-        self.families = max(members) + 1
+        self.prefix_count = max(members) + 1
         rows = np.arange(len(samples) * heads).reshape(-1, heads)
-        sitters = np.zeros((self.families, heads, max(map(len, members.values()))), np.int64)  # an empty slot gets 0
-        slots, numbers = np.zeros_like(rows), np.arange(sitters.size).reshape(sitters.shape)
-        for family, own in members.items():
-            sitters[family, :, : len(own)], slots[own] = rows[own].T, numbers[family, :, : len(own)].T
-        self._sitters, self._slots = (torch.as_tensor(array.flatten(), device=device) for array in (sitters, slots))
+        # `grouped_rows` lists the rows of each group, padded with row 0. `places` is where each row is in it.
+        grouped_rows = np.zeros((self.prefix_count, heads, max(map(len, members.values()))), np.int64)
+        places = np.zeros_like(rows)
+        numbers = np.arange(grouped_rows.size).reshape(grouped_rows.shape)
+        for prefix_row, own in members.items():
+            grouped_rows[prefix_row, :, : len(own)] = rows[own].T
+            places[own] = numbers[prefix_row, :, : len(own)].T
+        self._grouped_rows, self._places = (
+            torch.as_tensor(array.flatten(), device=device) for array in (grouped_rows, places)
+        )
 
         lengths = np.array([(len(sample.prefix.tokens), sample.cached) for sample in samples]).repeat(heads, 0).T
         self.widths = [int(lengths[0].max()), int(lengths[1].max()) + 1]
@@ -244,7 +268,8 @@ class _Seating:
         self.mask = torch.where(hidden, -torch.inf, 0.0).float()
 
     def by_prefix(self, left: Tensor, right: Tensor) -> Tensor:
-        """Each row of `left` [rows, n, k] times its prefix's `right` [families x heads, k, m]."""
-        (_, n, k), (count, _, m) = left.shape, right.shape
-        product = left.index_select(0, self._sitters).view(count, -1, k).bmm(right)
-        return product.view(-1, n, m).index_select(0, self._slots)
+        """Each row of `left` [rows, n, k] times its prefix's `right` [prefix_count x heads, k, m]."""
+        _, n, k = left.shape
+        count, _, m = right.shape
+        product = left.index_select(0, self._grouped_rows).view(count, -1, k).bmm(right)
+        return product.view(-1, n, m).index_select(0, self._places)

@@ -1,6 +1,6 @@
 """The engine's forward pass for the commonest models, in about half the operations that their own code takes.
 
-Decoding has so few rows that the number of operations sets its pace, on a CPU and on a GPU.
+Decoding has so few rows that its time depends mostly on the number of operations, on CPUs and on GPUs.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from torch import Tensor
 from baton.models.attention.packed import Attend, Layer
 from baton.models.cpu_linear import inference_linear
 
-# A probe is not enough here: look-alikes clip or rescale only at values and positions that it would not reach.
+# A probe is not enough here: similar classes clip or rescale only at values and positions that it would not reach.
 _CLASSES = {"LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM"}
 
 
@@ -23,7 +23,9 @@ class FusedLlama:
     """Stands in for `partial(run_packed, model)`. It shares the model's parameters, so it sees every update."""
 
     def __init__(self, model: Any, layers: list[Layer]) -> None:
-        self._body, self._head, self._norm = model.model, _joined(model.lm_head), _norm(model.model.norm)
+        self._body = model.model
+        self._head = _fused_linear(model.lm_head)
+        self._norm = _norm(model.model.norm)
         self._blocks = [_Block(block, layer) for block, layer in zip(self._body.layers, layers, strict=True)]
 
     @staticmethod
@@ -34,7 +36,7 @@ class FusedLlama:
     def __call__(self, ids: Tensor, positions: Tensor, attend: Attend, keep: Tensor) -> Tensor:
         states = self._body.embed_tokens(ids)
         cos, sin = (table[0, :, None] for table in self._body.rotary_emb(states, positions[None]))
-        sin[..., : sin.shape[-1] // 2] *= -1  # the rotation's sign, so that a roll does the rest
+        sin[..., : sin.shape[-1] // 2] *= -1  # with the sign folded in here, rotate_half is just a roll
         for block in self._blocks:
             states = block(states, cos, sin, attend)
         return self._head(self._norm(states[keep]))
@@ -42,28 +44,34 @@ class FusedLlama:
 
 class _Block:
     def __init__(self, block: Any, layer: Layer) -> None:
-        attention, mlp = block.self_attn, block.mlp
-        self._layer, self._dim, self._activation = layer, attention.head_dim, mlp.act_fn.forward
+        attention = block.self_attn
+        mlp = block.mlp
+        self._layer = layer
+        self._dim = attention.head_dim
+        self._activation = mlp.act_fn.forward
         self._heads = [part.out_features // self._dim for part in (attention.q_proj, attention.k_proj)]
-        self._before_attention, self._before_mlp = _norm(block.input_layernorm), _norm(block.post_attention_layernorm)
+        self._before_attention = _norm(block.input_layernorm)
+        self._before_mlp = _norm(block.post_attention_layernorm)
         self._head_norms = [_norm(attention.q_norm), _norm(attention.k_norm)] if hasattr(attention, "q_norm") else []
-        self._qkv, self._out = _joined(attention.q_proj, attention.k_proj, attention.v_proj), _joined(attention.o_proj)
-        self._gate_up, self._down = _joined(mlp.gate_proj, mlp.up_proj), _joined(mlp.down_proj)
+        self._qkv = _fused_linear(attention.q_proj, attention.k_proj, attention.v_proj)
+        self._out = _fused_linear(attention.o_proj)
+        self._gate_up = _fused_linear(mlp.gate_proj, mlp.up_proj)
+        self._down = _fused_linear(mlp.down_proj)
 
     def __call__(self, states: Tensor, cos: Tensor, sin: Tensor, attend: Attend) -> Tensor:
         qkv = self._qkv(self._before_attention(states)).unflatten(1, (-1, self._dim))
-        turned, value = qkv.split_with_sizes([sum(self._heads), self._heads[1]], 1)
+        query_key, value = qkv.split_with_sizes([sum(self._heads), self._heads[1]], 1)
         if self._head_norms:
-            parts = turned.split_with_sizes(self._heads, 1)
-            turned = torch.cat([norm(part) for norm, part in zip(self._head_norms, parts)], 1)
-        turned = (turned * cos).addcmul_(turned.roll(self._dim // 2, -1), sin)
-        query, key = turned.transpose(0, 1).split_with_sizes(self._heads)
+            parts = query_key.split_with_sizes(self._heads, 1)
+            query_key = torch.cat([norm(part) for norm, part in zip(self._head_norms, parts)], 1)
+        query_key = (query_key * cos).addcmul_(query_key.roll(self._dim // 2, -1), sin)
+        query, key = query_key.transpose(0, 1).split_with_sizes(self._heads)
         states = self._out(attend(query, key, value.transpose(0, 1), self._layer).flatten(1)).add_(states)
         gate, up = self._gate_up(self._before_mlp(states)).chunk(2, -1)
         return self._down(self._activation(gate).mul_(up)).add_(states)
 
 
-def _joined(*layers: torch.nn.Linear) -> Callable[[Tensor], Tensor]:
+def _fused_linear(*layers: torch.nn.Linear) -> Callable[[Tensor], Tensor]:
     """One product for layers with the same input. Their parameters become views of its weight and bias."""
 
     def join(parameters: list[Tensor]) -> Tensor:
@@ -77,5 +85,6 @@ def _joined(*layers: torch.nn.Linear) -> Callable[[Tensor], Tensor]:
 
 
 def _norm(module: Any) -> Callable[[Tensor], Tensor]:
-    weight, epsilon = module.weight.data, module.variance_epsilon
+    weight = module.weight.data
+    epsilon = module.variance_epsilon
     return lambda states: torch.rms_norm(states, weight.shape, weight, epsilon)

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Request:
+    """One reply to sample."""
+
     prompt: list[int]
     max_tokens: int
     temperature: float  # 0 is greedy, with log-probs at temperature 1
@@ -24,6 +26,8 @@ class Request:
 
 
 class Token(NamedTuple):
+    """A sampled token, with the version of the weights that sampled it."""
+
     id: int
     logprob: float  # at the request's temperature, over the whole vocabulary
     version: int
@@ -31,10 +35,12 @@ class Token(NamedTuple):
 
 
 class EngineError(RuntimeError):
-    """The engine itself has failed. This costs the replica, and is never taken for an episode's own error."""
+    """The engine itself has failed. The replica is replaced, and no episode is blamed."""
 
 
 class Engine(Protocol):
+    """Samples many requests at once from one copy of the model, and takes weight updates while it does."""
+
     ranks: int  # processes that hold a part of the weights
 
     def generate(self, request: Request) -> AsyncGenerator[Token, None]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -11,8 +13,8 @@ from baton.models.tokens import shared_length
 Shapes = list[tuple[int, int]]  # (heads, dim) of layer 0's keys, layer 0's values, layer 1's keys, ...
 
 
-class Rows:
-    """One run of tokens per row, in tensors [rows, heads, tokens, dim] that attention reads without copying."""
+class KVBuffer:
+    """Keys and values of one sequence per row, as tensors [rows, heads, tokens, dim] that attention reads in place."""
 
     def __init__(self, shapes: Shapes, dtype: torch.dtype, device: torch.device) -> None:
         self.tensors = [torch.zeros(0, heads, 0, dim, dtype=dtype, device=device) for heads, dim in shapes]
@@ -22,7 +24,8 @@ class Rows:
         old_rows, _, old_tokens, _ = self.tensors[0].shape
         if rows <= old_rows and tokens <= old_tokens:
             return
-        rows, tokens = -(-rows // 4) * 4, -(-tokens // 32) * 32
+        rows = math.ceil(rows / 4) * 4  # rounded up, so that it seldom has to grow
+        tokens = math.ceil(tokens / 32) * 32
         for i, old in enumerate(self.tensors):
             new = old.new_zeros(rows, old.shape[1], tokens, old.shape[3])
             new[:old_rows, :, :old_tokens] = old[:rows, :, :tokens]
@@ -37,11 +40,12 @@ class Rows:
 
 
 class PrefixCache:
-    """Finished runs that a later prompt may continue. The least recently used go first."""
+    """Keys and values of finished sequences that a later prompt may continue. Evicts the least recently used."""
 
     def __init__(self, max_tokens: int, max_entries: int = 1024) -> None:
         self._entries: list[tuple[np.ndarray, list[Tensor]]] = []
-        self._max_tokens, self._max_entries = max_tokens, max_entries
+        self._max_tokens = max_tokens
+        self._max_entries = max_entries
 
     def add(self, tokens: np.ndarray, tensors: list[Tensor]) -> None:
         self._entries = [entry for entry in self._entries if shared_length(entry[0], tokens) < len(entry[0])]

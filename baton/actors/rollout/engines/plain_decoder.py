@@ -23,7 +23,8 @@ class PlainDecoder:
     """BatchDecoder's interface. Without `cached`, every token takes a whole forward pass."""
 
     def __init__(self, model: Any, cached: bool) -> None:
-        self._model, self._cached = model, cached
+        self._model = model
+        self._cached = cached
         self._samples: dict[Hashable, _Sample] = {}
         self.prefilled = 0
 

@@ -13,9 +13,9 @@ from torch import Tensor
 def sample(logits: Tensor, temperatures: Sequence[float], rngs: Sequence[np.random.Generator]) -> tuple[Tensor, Tensor]:
     """From logits [rows, vocabulary], the drawn ids [rows] and all log-probs [rows, vocabulary].
 
-    An exponential race picks the largest probability / noise. Unlike an inverse CDF, it seldom changes its pick when
-    rounding changes the logits. It is run twice, for a block of the vocabulary and then inside that block, which draws
-    from the same distribution with twice the vocabulary's square root of random numbers.
+    This is the Gumbel-max trick, as argmax(probability / exponential noise). Unlike an inverse CDF, it seldom changes
+    its pick when rounding changes the logits. It runs twice: to pick a block of the vocabulary, and then a token in
+    that block. The distribution is the same, and a row needs only 2 sqrt(vocabulary) random numbers.
     """
     logits = logits.float()
     if any(temperature not in (0, 1) for temperature in temperatures):

@@ -47,6 +47,8 @@ class _Job:
 
 
 class TorchEngine:
+    """An `Engine` that uses the fastest decoder whose log-probs match the model's plain forward pass."""
+
     ranks = 1
 
     def __init__(self, config: ModelConfig, device: torch.device, cache_gb: float | None = None) -> None:
@@ -56,14 +58,16 @@ class TorchEngine:
         self._waiting: deque[_Job] = deque()
         self._running: list[_Job] = []
         self._lock = asyncio.Lock()
-        self._driver: asyncio.Task[None] | None = None
-        self._version, self._sampled, self._busy = 0, 0, 0.0
+        self._stepping: asyncio.Task[None] | None = None
+        self._version = 0
+        self._sampled = 0
+        self._busy = 0.0
 
     async def generate(self, request: Request) -> AsyncGenerator[Token, None]:
         job = _Job(request, np.random.default_rng(request.seed))
         self._waiting.append(job)
-        if self._driver is None or self._driver.done():
-            self._driver = asyncio.create_task(self._drive())
+        if self._stepping is None or self._stepping.done():
+            self._stepping = asyncio.create_task(self._step_until_idle())
         try:
             for count in range(1, request.max_tokens + 1):
                 token = await job.output.get()
@@ -95,8 +99,8 @@ class TorchEngine:
         return {"busy": self._busy, "requests": len(self._waiting) + len(self._running), **tokens}
 
     async def close(self) -> None:
-        if self._driver:
-            self._driver.cancel()
+        if self._stepping:
+            self._stepping.cancel()
         self._thread.shutdown(wait=False)
 
     async def _call(self, function: Callable[[], T]) -> T:
@@ -107,7 +111,7 @@ class TorchEngine:
         self._running = []
         self.decoder.clear()
 
-    async def _drive(self) -> None:
+    async def _step_until_idle(self) -> None:
         while self._waiting or self._running:
             async with self._lock:
                 started = time.perf_counter()

@@ -18,7 +18,7 @@ import torch
 
 from baton.actors.rollout.engines.interface import EngineError, Request, Token
 from baton.actors.weights.link import Address
-from baton.config.schema import Config
+from baton.config.schema import ModelConfig, RolloutConfig
 from baton.errors import WeightUpdateError
 from baton.models.loading import compute_dtype
 from baton.types import Metrics, Receipt
@@ -28,8 +28,12 @@ _RESET_ATTEMPTS = 50
 
 
 class VllmEngine:
-    def __init__(self, config: Config, device: torch.device, max_context: int, colocated: bool) -> None:
-        rollout, on_gpu = config.rollout, device.type == "cuda"
+    """An `Engine` on vLLM, whose own processes hold the weights, in tensor or pipeline parallel if configured."""
+
+    def __init__(
+        self, model: ModelConfig, rollout: RolloutConfig, device: torch.device, max_context: int, colocated: bool
+    ) -> None:
+        on_gpu = device.type == "cuda"
         variables = {"VLLM_WORKER_MULTIPROC_METHOD": "spawn", **({} if on_gpu else _CPU_VARIABLES)}
         os.environ |= {name: value for name, value in variables.items() if name not in os.environ}
         from vllm import AsyncEngineArgs
@@ -37,7 +41,7 @@ class VllmEngine:
         from vllm.v1.engine.async_llm import AsyncLLM
 
         self.ranks = rollout.tensor_parallel * rollout.pipeline_parallel
-        defaults: dict[str, Any] = {"enable_prefix_caching": True, "revision": config.model.revision}
+        defaults: dict[str, Any] = {"enable_prefix_caching": True, "revision": model.revision}
         if not on_gpu:  # there, a seeded request whose prompt is prefilled in chunks crashes vLLM
             defaults |= {
                 "enforce_eager": True,
@@ -47,9 +51,9 @@ class VllmEngine:
         if colocated and on_gpu:
             defaults |= {"enable_sleep_mode": True, "gpu_memory_utilization": 0.4}
         arguments = AsyncEngineArgs(
-            model=config.model.name,
-            dtype=str(compute_dtype(config.model.dtype, device)).removeprefix("torch."),
-            trust_remote_code=config.model.trust_remote_code,
+            model=model.name,
+            dtype=str(compute_dtype(model.dtype, device)).removeprefix("torch."),
+            trust_remote_code=model.trust_remote_code,
             max_model_len=max_context,
             tensor_parallel_size=rollout.tensor_parallel,
             pipeline_parallel_size=rollout.pipeline_parallel,
@@ -62,13 +66,16 @@ class VllmEngine:
             **{"disable_log_stats": True, **defaults, **rollout.engine_args},
         )
         self.llm = AsyncLLM.from_engine_args(arguments)
-        self._open = asyncio.Event()  # cleared during an update, after a failed one, and while asleep
-        self._open.set()
+        self._accepting = asyncio.Event()  # cleared during an update, after a failed one, and while asleep
+        self._accepting.set()
         self._asleep = False
         self._prepared: asyncio.Future[Any] | None = None
-        self._pumps: set[asyncio.Task[None]] = set()
-        self._version, self._sampled, self._prefilled = 0, 0, 0
-        self._busy, self._counted_to = 0.0, time.perf_counter()
+        self._streams: set[asyncio.Task[None]] = set()
+        self._version = 0
+        self._sampled = 0
+        self._prefilled = 0
+        self._busy = 0.0
+        self._counted_to = time.perf_counter()
 
     async def generate(self, request: Request) -> AsyncGenerator[Token, None]:
         self._prepared = self._prepared or asyncio.ensure_future(self.llm.collective_rpc("baton_prepare"))
@@ -76,11 +83,12 @@ class VllmEngine:
         sampled: list[int] = []
         queue: asyncio.Queue[Token | None] = asyncio.Queue()
         while True:
-            while not self._open.is_set():
-                await self._open.wait()
+            while not self._accepting.is_set():
+                await self._accepting.wait()
             self._count_time()
-            self._pumps.add(pump := asyncio.create_task(self._pump(request, list(sampled), queue)))
-            pump.add_done_callback(lambda task: self._pump_ended(task, queue))
+            stream = asyncio.create_task(self._stream_tokens(request, list(sampled), queue))
+            self._streams.add(stream)
+            stream.add_done_callback(lambda task: self._stream_ended(task, queue))
             try:
                 while (token := await queue.get()) is not None:
                     sampled.append(token.id)
@@ -88,9 +96,9 @@ class VllmEngine:
                     if token.id in request.stop_ids or len(sampled) == request.max_tokens:
                         return
             finally:
-                pump.cancel()
-            if not pump.cancelled():
-                raise EngineError(f"vLLM ended a request early: {pump.exception()!r}") from pump.exception()
+                stream.cancel()
+            if not stream.cancelled():
+                raise EngineError(f"vLLM ended a request early: {stream.exception()!r}") from stream.exception()
 
     async def connect(self, address: Address, host: str, timeout: float) -> None:
         from vllm.distributed.weight_transfer.base import WeightTransferInitRequest
@@ -101,7 +109,7 @@ class VllmEngine:
     async def load_weights(self) -> list[Receipt]:
         from vllm.distributed.weight_transfer.base import WeightTransferUpdateRequest
 
-        await self._hold_requests()
+        await self._pause_requests()
         if self._asleep:
             await self.llm.wake_up(["weights"])
         await self.llm.start_weight_update()
@@ -113,31 +121,32 @@ class VllmEngine:
         if self._asleep:
             await self.llm.wake_up()
         await self._reset_cache()
-        self._version, self._asleep = reports[0]["version"], False
-        self._open.set()
+        self._version = reports[0]["version"]
+        self._asleep = False
+        self._accepting.set()
         return [Receipt(report["version"], report["checksum"]) for report in reports]
 
     async def sleep(self) -> None:
         if not self._asleep:
-            await self._hold_requests()
+            await self._pause_requests()
             self._asleep = True
             await self.llm.sleep(level=1)
 
     def counters(self) -> Metrics:
         if self.llm.errored:  # calls that were under way when it died may never return
-            raise EngineError("vLLM's engine process has died. Its last words are in this replica's log.")
+            raise EngineError("vLLM's engine process has died. Its error is in this replica's log.")
         self._count_time()
         tokens = {"sampled_tokens": self._sampled, "prefilled_tokens": self._prefilled}
-        return {"busy": self._busy, "requests": len(self._pumps), **tokens}
+        return {"busy": self._busy, "requests": len(self._streams), **tokens}
 
     async def close(self) -> None:
         await asyncio.to_thread(self.llm.shutdown)
 
-    async def _hold_requests(self) -> None:
-        self._open.clear()
-        for pump in self._pumps:
-            pump.cancel()
-        await asyncio.gather(*self._pumps, return_exceptions=True)
+    async def _pause_requests(self) -> None:
+        self._accepting.clear()
+        for stream in self._streams:
+            stream.cancel()
+        await asyncio.gather(*self._streams, return_exceptions=True)
 
     async def _reset_cache(self) -> None:
         """vLLM refuses while cancelled requests still hold blocks, which they do for a moment."""
@@ -147,7 +156,7 @@ class VllmEngine:
             await asyncio.sleep(0.1)
         raise WeightUpdateError("vLLM did not clear its prefix cache, so prompts would be served from old weights.")
 
-    async def _pump(self, request: Request, sampled: list[int], queue: asyncio.Queue[Token | None]) -> None:
+    async def _stream_tokens(self, request: Request, sampled: list[int], queue: asyncio.Queue[Token | None]) -> None:
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
         settings = SamplingParams(
@@ -160,21 +169,25 @@ class VllmEngine:
             detokenize=False,
             output_kind=RequestOutputKind.DELTA,
         )
-        prompt, version, first = request.prompt + sampled, self._version, True
+        prompt = request.prompt + sampled
+        version = self._version
+        first = True
         async for output in self.llm.generate({"prompt_token_ids": prompt}, settings, uuid.uuid4().hex):
-            self._prefilled += len(prompt) - (output.num_cached_tokens or 0) if first else 0
+            if first:
+                self._prefilled += len(prompt) - (output.num_cached_tokens or 0)
             first = False
             for token, entries in zip(output.outputs[0].token_ids, output.outputs[0].logprobs or []):
                 ranked = sorted(((other, entry.logprob) for other, entry in entries.items()), key=lambda pair: -pair[1])
                 queue.put_nowait(Token(token, entries[token].logprob, version, tuple(ranked[: request.top_logprobs])))
                 self._sampled += 1
 
-    def _pump_ended(self, pump: asyncio.Task[None], queue: asyncio.Queue[Token | None]) -> None:
+    def _stream_ended(self, stream: asyncio.Task[None], queue: asyncio.Queue[Token | None]) -> None:
         self._count_time()
-        self._pumps.discard(pump)
+        self._streams.discard(stream)
         queue.put_nowait(None)
 
     def _count_time(self) -> None:
         now = time.perf_counter()
-        self._busy += now - self._counted_to if self._pumps else 0
+        if self._streams:
+            self._busy += now - self._counted_to
         self._counted_to = now

@@ -34,7 +34,8 @@ class _UpdateInfo:
 class LinkTransfer(WeightTransferEngine):
     """A failure is put in `report` and not raised, because vLLM would take it for a crash and lose the reason."""
 
-    init_info_cls, update_info_cls = _LinkInfo, _UpdateInfo
+    init_info_cls = _LinkInfo
+    update_info_cls = _UpdateInfo
 
     def init_transfer_engine(self, info: _LinkInfo) -> None:
         store = join_store(Address(info.store_host, info.store_port), info.timeout)

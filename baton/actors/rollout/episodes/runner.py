@@ -1,4 +1,4 @@
-"""Plays one episode to its end and scores it. Whatever goes wrong in the user's code ends that episode alone."""
+"""Runs episodes to their end and scores them. An error in the user's code ends only the episode that it is in."""
 
 from __future__ import annotations
 
@@ -16,10 +16,9 @@ from baton.actors.rollout.episodes.conversation import Conversation
 from baton.actors.rollout.episodes.prompting import Context, ContextFull, Prompter, Turn
 from baton.actors.rollout.episodes.task import CHOICE, Task
 from baton.actors.rollout.episodes.tool_environments import ToolEnvironment
-from baton.actors.rollout.episodes.tools import Owner, Toolbox
+from baton.actors.rollout.episodes.tools import LiveEnvironment, Toolbox
 from baton.actors.rollout.episodes.user_calls import UserThread
-from baton.config.schema import Config
-from baton.config.secrets import SecretFilter
+from baton.config.schema import RolloutConfig
 from baton.models.messages import is_content_parts, text_of_parts
 from baton.models.tool_calls import Schemas
 from baton.rewards.conventions import Played
@@ -43,13 +42,14 @@ def as_messages(prompt: Prompt, system_prompt: str | None) -> list[Message]:
 
 
 def with_prompt_text(request: GroupRequest, chat: ChatFormat) -> GroupRequest:
+    """Decodes a prompt that was given as token ids, so that rewards can read it."""
     if not isinstance(prompt := request.prompt, TokenPrompt):
         return request
     return replace(request, prompt=TokenPrompt.of(prompt.ids, chat.decode(prompt.ids, special=False)))
 
 
 @dataclass
-class _Setting:
+class _EpisodeStart:
     """What one episode starts from."""
 
     messages: list[Message]
@@ -59,23 +59,41 @@ class _Setting:
 
 
 class EpisodeRunner:
-    def __init__(self, config: Config, engine: Engine, prompter: Prompter, rewards: RewardPool) -> None:
-        self._config, self._engine, self._prompter, self._rewards = config, engine, prompter, rewards
-        self._task, self._hide_secrets = Task(config.rollout), SecretFilter(config)
-        self._slots = asyncio.Semaphore(config.rollout.max_concurrent_episodes)
+    """Runs all of one replica's episodes, up to `max_concurrent_episodes` at a time."""
+
+    def __init__(
+        self,
+        config: RolloutConfig,
+        engine: Engine,
+        prompter: Prompter,
+        rewards: RewardPool,
+        system_prompt: str | None,
+        hide_secrets: Callable[[str], str],
+    ) -> None:
+        """`hide_secrets` is applied to tracebacks before they leave the replica."""
+        self._config = config
+        self._engine = engine
+        self._prompter = prompter
+        self._rewards = rewards
+        self._system_prompt = system_prompt
+        self._hide_secrets = hide_secrets
+        self._task = Task(config)
+        self._slots = asyncio.Semaphore(config.max_concurrent_episodes)
         self.endpoint: Endpoint | None = None  # an agent needs one
 
     async def run_group(self, request: GroupRequest) -> AsyncGenerator[list[tuple[Episode, Transcript]], None]:
-        """Yields scored episodes as they finish; or all at once, if a reward compares them."""
-        owners: dict[int, Owner] = {}  # by index: the environments that a reward will look at
-        kept = owners if self._rewards.takes_environments else None
+        """Yields scored episodes as they finish; or all at once, if a reward takes the whole group."""
+        live_environments: dict[int, LiveEnvironment] = {}  # by index: the environments that a reward will look at
+        kept = live_environments if self._rewards.takes_environments else None
         tasks = [asyncio.create_task(self.run(request, index, kept)) for index in request.indices]
         try:
-            if self._rewards.compares:
+            if self._rewards.takes_groups:
                 played = await asyncio.gather(*tasks)
-                await self._compare(request, [pair for pair in played if pair[0].finish_reason != "error"], owners)
+                await self._score_group(
+                    request, [pair for pair in played if pair[0].finish_reason != "error"], live_environments
+                )
                 for episode, _ in played:
-                    self._settle_error(episode)
+                    self._finalize_error(episode)
                 yield played
                 return
             waiting = set(tasks)
@@ -85,106 +103,129 @@ class EpisodeRunner:
         finally:
             for task in tasks:
                 task.cancel()
-            while owners:
-                self._task.environment_for(request.data).release(owners.popitem()[1])
+            while live_environments:
+                self._task.environment_for(request.data).release(live_environments.popitem()[1])
 
-    async def _compare(self, request: GroupRequest, played: Played, owners: dict[int, Owner]) -> None:
-        async def beside(reward: Callable[..., Any], arguments: dict[str, Any]) -> Any:
-            if owners:
-                arguments = arguments | {"environments": [owners[episode.index].instance for episode, _ in played]}
+    async def _score_group(
+        self, request: GroupRequest, played: Played, live_environments: dict[int, LiveEnvironment]
+    ) -> None:
+        """Calls the rewards that take a whole group."""
+
+        async def call_with_environments(reward: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+            if live_environments:
+                arguments = arguments | {
+                    "environments": [live_environments[episode.index].instance for episode, _ in played]
+                }
             elif self._task.lends_environments:  # this row's environment is of the other kind
                 return [None] * len(played)
             with UserThread() as thread:
                 return await thread.call(reward, **arguments)
 
-        if await self._rewards.score(with_prompt_text(request, self._prompter.chat), played, True, beside):
-            for owner in owners.values():  # a call that timed out may still be using them
-                owner.reusable = False
+        request = with_prompt_text(request, self._prompter.chat)
+        failures = await self._rewards.score(
+            request, played, as_group=True, call_with_environments=call_with_environments
+        )
+        if failures:
+            for live in live_environments.values():  # a call that timed out may still be using them
+                live.reusable = False
 
     async def run(
-        self, request: GroupRequest, index: int, kept: dict[int, Owner] | None = None
+        self, request: GroupRequest, index: int, kept: dict[int, LiveEnvironment] | None = None
     ) -> tuple[Episode, Transcript]:
         """If `kept` is given, the episode's environment is left there for the caller to release."""
         request = with_prompt_text(request, self._prompter.chat)
         episode = Episode(request.step, request.row, request.group, index)
-        keep_cache = self._config.rollout.max_turns > 1
-        talk = Conversation(self._engine, self._prompter, (*request.seed, index), request.temperature, keep_cache)
+        keep_cache = self._config.max_turns > 1
+        conversation = Conversation(
+            self._engine, self._prompter, (*request.seed, index), request.temperature, keep_cache
+        )
         async with self._slots:
-            await self._play(request, episode, talk, kept)
-        if talk.engine_error:
-            raise talk.engine_error
+            await self._play(request, episode, conversation, kept)
+        if conversation.engine_error:
+            raise conversation.engine_error
         runs_tools = bool(self._task.agent or self._task.toolbox_for(request.data).schemas)
-        transcript = _wrap_up(episode, talk, runs_tools)
+        transcript = _finish(episode, conversation, runs_tools)
         if episode.finish_reason != "error":
             await self._rewards.score(request, [(episode, transcript)])
-        self._settle_error(episode)
+        self._finalize_error(episode)
         return episode, transcript
 
-    def _settle_error(self, episode: Episode) -> None:
-        """An episode is not penalised for a failure that came before it said anything, or for a server's."""
+    def _finalize_error(self, episode: Episode) -> None:
+        """Hides secrets in errors, and sets `error_reward` unless the failure preceded sampling or was a server's."""
         episode.tool_failures = {name: self._hide_secrets(why) for name, why in episode.tool_failures.items()}
         if episode.error:
             episode.error = self._hide_secrets(episode.error)
             if episode.sampled_tokens and (episode.finish_reason == "error" or episode.reward_crashed):
-                episode.error_reward = self._config.rollout.error_reward
+                episode.error_reward = self._config.error_reward
 
     async def _play(
-        self, request: GroupRequest, episode: Episode, talk: Conversation, kept: dict[int, Owner] | None
+        self,
+        request: GroupRequest,
+        episode: Episode,
+        conversation: Conversation,
+        kept: dict[int, LiveEnvironment] | None,
     ) -> None:
-        messages = as_messages(request.prompt, self._config.data.system_prompt)
+        messages = as_messages(request.prompt, self._system_prompt)
         data, prompt = copy.deepcopy((request.data, request.prompt))  # episodes must not see each other's changes
         offered = data | {"row": data, "prompt": prompt}
         kind = self._task.environment_for(data)
-        setting = _Setting(messages, offered, self._task.schemas_for(data, request.tools), request.reference)
+        start = _EpisodeStart(messages, offered, self._task.schemas_for(data, request.tools), request.reference)
         with UserThread() as thread:
             try:
-                async with asyncio.timeout(self._config.rollout.episode_timeout) as limit:
+                async with asyncio.timeout(self._config.episode_timeout) as limit:
                     if isinstance(prompt, TokenPrompt):
                         context = Context(messages, [], {}, str(prompt), prompt.ids)
-                        episode.ending = self._ending(await talk.reply(context, self._config.rollout.max_new_tokens))
+                        episode.ending = self._ending(await conversation.reply(context, self._config.max_new_tokens))
                     elif isinstance(kind, ToolEnvironment):
-                        episode.ending = await self._play_with_tools(kind, setting, episode, talk, kept)
+                        episode.ending = await self._play_with_tools(kind, start, episode, conversation, kept)
                     else:
                         play = self._play_agent if self._task.agent else self._play_turns
-                        episode.ending = await play(setting, episode, talk, thread)
+                        episode.ending = await play(start, episode, conversation, thread)
             except ContextFull:
                 episode.ending = "context_full"
             except Exception as error:
                 if limit.expired():
                     episode.ending = "timeout"
-                    episode.error = f"It ran past rollout.episode_timeout ({self._config.rollout.episode_timeout:g} s)."
-                elif talk.ending:  # the agent was refused another turn, and gave up
-                    episode.ending = talk.ending
+                    episode.error = f"It ran past rollout.episode_timeout ({self._config.episode_timeout:g} s)."
+                elif conversation.ending:  # the agent was refused another turn, and gave up
+                    episode.ending = conversation.ending
                 else:
-                    episode.ending, episode.error = "exception", user_code.user_traceback(error)
+                    episode.ending = "exception"
+                    episode.error = user_code.user_traceback(error)
 
-    async def _play_agent(self, setting: _Setting, episode: Episode, talk: Conversation, thread: UserThread) -> str:
+    async def _play_agent(
+        self, start: _EpisodeStart, episode: Episode, conversation: Conversation, thread: UserThread
+    ) -> str:
         assert self.endpoint is not None
-        with self.endpoint.recording(talk) as connection:
-            arguments = Parameters(self._task.agent).pick(setting.offered | connection | {"messages": setting.messages})
+        with self.endpoint.recording(conversation) as connection:
+            arguments = Parameters(self._task.agent).pick(start.offered | connection | {"messages": start.messages})
             try:
                 result = await thread.call(self._task.agent, **arguments)
             finally:
-                episode.tool_calls = sum(len(turn.message.get("tool_calls", [])) for turn in talk.turns)
-        if not talk.turns and not talk.ending:
+                episode.tool_calls = sum(len(turn.message.get("tool_calls", [])) for turn in conversation.turns)
+        if not conversation.turns and not conversation.ending:
             raise RuntimeError("The agent returned without asking the model at base_url for anything.")
         if not isinstance(result, str | None):  # an agent may well return its final answer instead
             episode.scores["agent"] = as_score(result)
-        return talk.ending or self._ending(talk.turns[-1])
+        return conversation.ending or self._ending(conversation.turns[-1])
 
-    async def _play_turns(self, setting: _Setting, episode: Episode, talk: Conversation, thread: UserThread) -> str:
-        offered = setting.offered
+    async def _play_turns(
+        self, start: _EpisodeStart, episode: Episode, conversation: Conversation, thread: UserThread
+    ) -> str:
+        offered = start.offered
         toolbox = self._task.toolbox_for(offered["row"])
         if not (kind := self._task.environment_for(offered["row"])):
-            return await self._take_turns(setting, toolbox, episode, talk)
+            return await self._take_turns(start, toolbox, episode, conversation)
         environment = await thread.call(kind, **Parameters(kind).pick(offered))
         try:
             if hasattr(environment, "reset"):
                 opening = await thread.call(environment.reset, **Parameters(environment.reset).pick(offered))
                 if opening:  # it is the next turn, so the row's last reply was an example and not the answer
-                    setting.messages += setting.reference
-                _add_opening(setting.messages, opening, gap="\n\n")
-            return await self._take_turns(setting, toolbox, episode, talk, step=partial(thread.call, environment.step))
+                    start.messages += start.reference
+                _add_opening(start.messages, opening, gap="\n\n")
+            return await self._take_turns(
+                start, toolbox, episode, conversation, step=partial(thread.call, environment.step)
+            )
         finally:
             if hasattr(environment, "close"):
                 with suppress(TimeoutError):
@@ -193,53 +234,55 @@ class EpisodeRunner:
     async def _play_with_tools(
         self,
         kind: ToolEnvironment,
-        setting: _Setting,
+        start: _EpisodeStart,
         episode: Episode,
-        talk: Conversation,
-        kept: dict[int, Owner] | None,
+        conversation: Conversation,
+        kept: dict[int, LiveEnvironment] | None,
     ) -> str:
-        offered = setting.offered
+        offered = start.offered
         row = {name: value for name, value in offered["row"].items() if name != CHOICE or not self._task.chooses}
         arguments = kind.reset.pick({name: offered[name] for name in kind.reset.names if name in offered} | row)
-        owner = await kind.lease()
+        live = await kind.lease()
         try:
-            _add_opening(setting.messages, await owner.thread.call(owner.instance.reset, **arguments), gap="")
+            _add_opening(start.messages, await live.thread.call(live.instance.reset, **arguments), gap="")
             try:
-                ending = await self._take_turns(setting, kind.toolbox, episode, talk, owner)
+                ending = await self._take_turns(start, kind.toolbox, episode, conversation, live)
             except ContextFull:
                 ending = "context_full"
             if kind.scores:
-                episode.scores["environment"] = as_score(await owner.thread.call(owner.instance.get_reward))
+                episode.scores["environment"] = as_score(await live.thread.call(live.instance.get_reward))
             return ending
         except BaseException:
-            owner.reusable, kept = False, None
+            live.reusable = False
+            kept = None
             raise
         finally:
             if kept is None:
-                kind.release(owner)
+                kind.release(live)
             else:
-                kept[episode.index] = owner
+                kept[episode.index] = live
 
     async def _take_turns(
         self,
-        setting: _Setting,
+        start: _EpisodeStart,
         toolbox: Toolbox,
         episode: Episode,
-        talk: Conversation,
-        owner: Owner | None = None,
+        conversation: Conversation,
+        live: LiveEnvironment | None = None,
         step: Callable[[str], Any] | None = None,
     ) -> str:
-        rollout, messages = self._config.rollout, setting.messages
+        rollout = self._config
+        messages = start.messages
         for turns_left in reversed(range(rollout.max_turns)):
-            context = self._prompter.context(messages, setting.schemas, talk.turns[-1:])
-            turn = await talk.reply(context, rollout.max_new_tokens)
+            context = self._prompter.context(messages, start.schemas, conversation.turns[-1:])
+            turn = await conversation.reply(context, rollout.max_new_tokens)
             if toolbox.schemas and ("tool_calls" in turn.message or (turn.problem and not turn.cut_off)):
-                answers = await _call_tools(turn, episode, toolbox, owner) if turns_left else []
+                answers = await _call_tools(turn, episode, toolbox, live) if turns_left else []
             elif step is None:
                 episode.tool_calls += len(turn.message.get("tool_calls", []))  # of tools that only the row lists
                 return self._ending(turn)
             else:
-                observation, reward, done = _outcome(await step(turn.text))
+                observation, reward, done = _step_result(await step(turn.text))
                 if reward is not None:
                     episode.scores["environment"] = (episode.scores.get("environment") or 0.0) + reward
                 if done:
@@ -256,26 +299,29 @@ class EpisodeRunner:
         return "context_full" if len(last.ids) >= self._prompter.chat.max_context else "length"
 
 
-async def _call_tools(turn: Turn, episode: Episode, toolbox: Toolbox, owner: Owner | None) -> list[Message]:
+async def _call_tools(turn: Turn, episode: Episode, toolbox: Toolbox, live: LiveEnvironment | None) -> list[Message]:
     """An environment's methods share its state, so there the calls run one after another."""
     calls = turn.message.get("tool_calls", [])
-    if owner:
-        results = [
-            await toolbox.call(**call["function"], owner=owner, failures=episode.tool_failures) for call in calls
-        ]
+    if not calls:  # the call was malformed
+        episode.tool_calls += 1
+        episode.tool_errors += 1
+        return [{"role": "tool", "content": f"Error: {turn.problem}"}]
+    if live:
+        results = [await toolbox.call(**call["function"], live=live, failures=episode.tool_failures) for call in calls]
     else:
         results = await asyncio.gather(
             *(toolbox.call(**call["function"], failures=episode.tool_failures) for call in calls)
         )
-    episode.tool_calls += len(calls) or 1
-    episode.tool_errors += sum(failed for _, failed in results) if calls else 1
+    episode.tool_calls += len(calls)
+    episode.tool_errors += sum(failed for _, failed in results)
     return [
         {"role": "tool", "tool_call_id": call["id"], "name": call["function"]["name"], "content": text}
         for call, (text, _) in zip(calls, results)
-    ] or [{"role": "tool", "content": f"Error: {turn.problem}"}]
+    ]
 
 
 def _add_opening(messages: list[Message], opening: Any, gap: str) -> None:
+    """Adds what an environment's `reset` returned to the prompt."""
     opening = text_of_parts(opening, gap="") if is_content_parts(opening) else opening
     if opening and messages[-1]["role"] == "user":
         messages[-1]["content"] = gap.join(filter(None, [messages[-1]["content"], str(opening)]))
@@ -283,20 +329,24 @@ def _add_opening(messages: list[Message], opening: Any, gap: str) -> None:
         messages.append({"role": "user", "content": str(opening)})
 
 
-def _outcome(result: Any) -> tuple[str, float | None, bool]:
+def _step_result(result: Any) -> tuple[str, float | None, bool]:
     if not isinstance(result, tuple | list) or len(result) != 3:
         raise TypeError(f"An environment's step must return (next message, reward, done), not {result!r:.100}.")
-    return "" if result[0] is None else str(result[0]), as_score(result[1]), bool(result[2])
+    message, reward, done = result
+    return "" if message is None else str(message), as_score(reward), bool(done)
 
 
-def _wrap_up(episode: Episode, talk: Conversation, runs_tools: bool) -> Transcript:
-    if not talk.turns:
+def _finish(episode: Episode, conversation: Conversation, runs_tools: bool) -> Transcript:
+    """Fills in the episode's counts, and returns its text and tokens."""
+    if not conversation.turns:
         return Transcript("", [], [])
-    sequences, last = talk.sequences(), talk.turns[-1]
-    episode.turns, episode.prompt_tokens = len(talk.turns), len(talk.turns[0].context.ids)
-    episode.sampled_tokens = sum(len(turn.tokens) for turn in talk.turns)
+    sequences = conversation.sequences()
+    last = conversation.turns[-1]
+    episode.turns = len(conversation.turns)
+    episode.prompt_tokens = len(conversation.turns[0].context.ids)
+    episode.sampled_tokens = sum(len(turn.tokens) for turn in conversation.turns)
     episode.total_tokens = sum(len(sequence.token_ids) for sequence in sequences)
-    episode.oldest_version = min(turn.tokens[0].version for turn in talk.turns)
+    episode.oldest_version = min(turn.tokens[0].version for turn in conversation.turns)
     reply = last.message if "tool_calls" in last.message else last.message | {"content": last.text}
     # A last call is kept in the text only where it is the answer itself, because there is no tool to run.
     text = reply["content"] if runs_tools else last.text

@@ -10,16 +10,18 @@ from baton.config.schema import RolloutConfig
 from baton.errors import ConfigError
 from baton.user_code import Parameters
 
-CHOICE = "environment"  # the column that chooses among several
+CHOICE = "environment"  # the column with which a row chooses among several environments
 
 
 class Task:
+    """What drives an episode's turns. The controller makes one to check it, and each replica makes one to run it."""
+
     def __init__(self, config: RolloutConfig) -> None:
         self._toolbox = Toolbox(config.tools, config.tool_timeout)
         self.agent: Any = config.agent and user_code.load(config.agent, "rollout.agent")
         self.chooses = isinstance(config.environment, dict)
         self.environments: dict[str, Any] = {}  # each is a ToolEnvironment, or a class with step(reply)
-        self._askers = {"rollout.agent": Parameters(self.agent)} if self.agent else {}  # by config key
+        self._signatures = {"rollout.agent": Parameters(self.agent)} if self.agent else {}  # by config key
         self.notes: list[str] = []
         named = config.environment if isinstance(config.environment, dict) else {"": config.environment}
         for name, code in named.items():
@@ -28,7 +30,9 @@ class Task:
                 kind = config.environment_kind
                 kind = kind.get(name) if isinstance(kind, dict) else kind
                 self.environments[name] = self._open(user_code.load(code, key), key, kind, config)
-        self._offered = ["row", "prompt", *(["base_url", "model", "api_key", "messages"] if self.agent else [])]
+        self._offered = ["row", "prompt"]
+        if self.agent:
+            self._offered += ["base_url", "model", "api_key", "messages"]
 
     def _open(self, found: Any, key: str, kind: str | None, config: RolloutConfig) -> Any:
         has_step = isinstance(found, type) and hasattr(found, "step")
@@ -40,13 +44,14 @@ class Task:
                 taken = "gets each reply" if kind == "turns" else "is a tool"
                 self.notes.append(f"{key}: taking it that `step` {taken}. To choose, set rollout.environment_kind.")
         if kind == "turns":
-            askers = {key: Parameters(found)}
+            signatures = {key: Parameters(found)}
             if hasattr(found, "reset"):
-                askers[f"{key}.reset"] = Parameters(found.reset, skip_self=True)
+                signatures[f"{key}.reset"] = Parameters(found.reset, skip_self=True)
         else:
             found = ToolEnvironment(found, key, config)
-            askers = {f"{key}.reset": found.reset}
-        self._askers |= {} if self.chooses else askers  # each of several has columns that only its own rows need
+            signatures = {f"{key}.reset": found.reset}
+        if not self.chooses:  # each of several environments may need columns that only its own rows have
+            self._signatures |= signatures
         return found
 
     def environment_for(self, row: dict[str, Any]) -> Any:
@@ -57,14 +62,16 @@ class Task:
         return environment.toolbox if isinstance(environment, ToolEnvironment) else self._toolbox
 
     def schemas_for(self, row: dict[str, Any], listed: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        """What the model is shown: the run's tools, and those `listed` in the row. Of two alike, the row's."""
+        """The model is shown the run's tools and those `listed` in the row. If both have a name, the row's wins."""
         schemas = [*self.toolbox_for(row).schemas, *listed]
         return list({schema["function"]["name"]: schema for schema in schemas}.values())
 
     @property
     def required_columns(self) -> list[str]:
-        asked = [name for asker in self._askers.values() for name in asker.required if name not in self._offered]
-        return asked + [CHOICE] * self.chooses
+        asked = [
+            name for signature in self._signatures.values() for name in signature.required if name not in self._offered
+        ]
+        return [*asked, CHOICE] if self.chooses else asked
 
     @property
     def lends_environments(self) -> bool:
@@ -73,11 +80,12 @@ class Task:
 
     @property
     def scores(self) -> bool:
+        """Whether the agent or an environment can score an episode, with no reward function."""
         kinds = self.environments.values()
         return bool(self.agent) or any(not isinstance(kind, ToolEnvironment) or kind.scores for kind in kinds)
 
     def check(self, columns: Collection[str]) -> None:
         if self.chooses and CHOICE not in columns:
             raise ConfigError(f"rollout.environment: to choose among several, the data needs a column '{CHOICE}'.")
-        for key, asker in self._askers.items():
-            asker.check([*self._offered, *columns], key)
+        for key, signature in self._signatures.items():
+            signature.check([*self._offered, *columns], key)

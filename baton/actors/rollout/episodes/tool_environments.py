@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from baton.actors.rollout.episodes.tools import Owner, Toolbox
+from baton.actors.rollout.episodes.tools import LiveEnvironment, Toolbox
 from baton.actors.rollout.episodes.user_calls import UserThread
 from baton.config.schema import RolloutConfig
 from baton.errors import ConfigError
@@ -31,8 +31,10 @@ class ToolEnvironment:
             raise ConfigError(f"{key}: making an environment failed.\n{user_traceback(error)}") from None
         if not callable(getattr(kind, "reset", None)):
             raise ConfigError(f"{key}: expected a class with a method step(reply), or with reset and tools.")
-        self._factory, self._idle = factory, list[Owner]()
-        self.reset, self.scores = Parameters(kind.reset, skip_self=True), hasattr(kind, "get_reward")
+        self._factory = factory
+        self._idle = list[LiveEnvironment]()
+        self.reset = Parameters(kind.reset, skip_self=True)
+        self.scores = hasattr(kind, "get_reward")
         self.toolbox = Toolbox(config.tools, config.tool_timeout)
         for name, method in inspect.getmembers(kind, inspect.isfunction):
             if not name.startswith("_") and name not in ("reset", "get_reward"):
@@ -41,18 +43,18 @@ class ToolEnvironment:
         if self.toolbox.schemas and config.max_turns == 1:
             raise ConfigError(f"rollout.max_turns: with 1 turn the tools of {key} would never run. Use 2 or more.")
 
-    async def lease(self) -> Owner:
+    async def lease(self) -> LiveEnvironment:
         if self._idle:
             return self._idle.pop()
         thread = UserThread()
         try:
-            return Owner(await thread.call(self._factory), thread)
+            return LiveEnvironment(await thread.call(self._factory), thread)
         except BaseException:
             thread.close()
             raise
 
-    def release(self, owner: Owner) -> None:
-        if owner.reusable:
-            self._idle.append(owner)
+    def release(self, live: LiveEnvironment) -> None:
+        if live.reusable:
+            self._idle.append(live)
         else:
-            owner.thread.close()
+            live.thread.close()

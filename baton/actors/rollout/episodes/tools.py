@@ -19,18 +19,20 @@ from baton.types import Code
 
 
 @dataclass
-class Owner:
-    """An environment whose methods are tools, and the thread that all of its calls run on."""
+class LiveEnvironment:
+    """An instance of an environment whose methods are tools, and the thread that all of its calls run on."""
 
     instance: Any
     thread: UserThread
-    reusable: bool = True  # fit for another episode
+    reusable: bool = True  # false once a call has failed or may still be running
 
 
 class Toolbox:
+    """Tools by name: their JSON schemas, and calls to them with checked arguments and a time limit."""
+
     def __init__(self, tools: Sequence[Code], timeout: float) -> None:
         self._timeout = timeout
-        self._tools: dict[str, tuple[Callable[..., Any] | None, Any]] = {}  # None for a method of the owner's
+        self._tools: dict[str, tuple[Callable[..., Any] | None, Any]] = {}  # None for a method of the environment
         self.schemas: list[dict[str, Any]] = []
         for i, code in enumerate(tools):
             self.add(user_code.name_of(code), user_code.load(code, f"rollout.tools.{i}"), f"rollout.tools.{i}")
@@ -48,9 +50,13 @@ class Toolbox:
         self.schemas.append({"type": "function", "function": schema})
 
     async def call(
-        self, name: str, arguments: dict[str, Any], owner: Owner | None = None, failures: dict[str, str] | None = None
+        self,
+        name: str,
+        arguments: dict[str, Any],
+        live: LiveEnvironment | None = None,
+        failures: dict[str, str] | None = None,
     ) -> tuple[str, bool]:
-        """The text for the model, and whether the call failed. If the tool itself failed, `failures` is told how."""
+        """The text for the model, and whether the call failed. If the tool raised or timed out, `failures` gets why."""
         if name not in self._tools:
             return f"Error: there is no tool '{name}'. The tools are: {', '.join(self._tools)}.", True
         function, model = self._tools[name]
@@ -64,17 +70,17 @@ class Toolbox:
             with UserThread() as thread:
                 async with asyncio.timeout(self._timeout) as limit:
                     if function is None:
-                        assert owner is not None
-                        result = await owner.thread.call(getattr(owner.instance, name), **given)
+                        assert live is not None
+                        result = await live.thread.call(getattr(live.instance, name), **given)
                     else:
                         result = await thread.call(function, **given)
             return _as_text(result).encode(errors="replace").decode(), False
         except Exception as error:
-            if owner and function is None and limit.expired():
-                owner.reusable = False
+            if live and function is None and limit.expired():
+                live.reusable = False
             if failures is not None:
                 overran = f"It ran past rollout.tool_timeout ({self._timeout:g} s)."
-                failures.setdefault(name, overran if limit.expired() else _explained(error))
+                failures.setdefault(name, overran if limit.expired() else _traceback_with_advice(error))
             reason = f"timed out after {self._timeout:g} s." if limit.expired() else one_line(error)
             return f"Error: {reason}", True
 
@@ -85,9 +91,10 @@ def _as_text(result: Any) -> str:
     return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
 
 
-def _explained(error: Exception) -> str:
+def _traceback_with_advice(error: Exception) -> str:
     advice = "\nTools do not run on the main thread. Remove the alarm, and set rollout.tool_timeout instead."
-    return user_code.user_traceback(error) + advice * ("signal only works in main thread" in str(error))
+    traceback = user_code.user_traceback(error)
+    return traceback + advice if "signal only works in main thread" in str(error) else traceback
 
 
 def _describe(function: Callable[..., Any], skip_self: bool) -> tuple[str, Any]:
@@ -98,7 +105,8 @@ def _describe(function: Callable[..., Any], skip_self: bool) -> tuple[str, Any]:
     meanings = {name: " ".join(text.split()) for _, name, text in entries}
     hints = typing.get_type_hints(function, include_extras=True) if inspect.isroutine(function) else {}
     fields: dict[str, Any] = {}
-    for name, parameter in list(inspect.signature(function).parameters.items())[skip_self:]:
+    parameters = list(inspect.signature(function).parameters.items())
+    for name, parameter in parameters[1:] if skip_self else parameters:
         if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
             default = ... if parameter.default is parameter.empty else parameter.default
             described: dict[str, Any] = {"description": meanings[name]} if name in meanings else {}

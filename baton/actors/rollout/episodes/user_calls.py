@@ -12,7 +12,7 @@ from baton.user_code import is_async, name_of
 
 
 class UserThread:
-    """Blocking calls all run on this one thread, since objects such as database connections insist on that.
+    """Blocking calls all run on this one thread, because objects such as database connections are tied to a thread.
 
     A thread cannot be killed. One that hangs is abandoned, and does not keep the process alive.
     """
@@ -51,22 +51,22 @@ def _serve(calls: Any) -> None:
             try:
                 future.set_result(function())
             except BaseException as error:
-                future.set_exception(_ordinary(error))
+                future.set_exception(_as_plain_exception(error))
 
 
-async def _contained(awaitable: Any) -> Any:
+async def _await_user_code(awaitable: Any) -> Any:
     try:
         return await awaitable
     except (SystemExit, KeyboardInterrupt) as error:
-        raise _ordinary(error) from error
+        raise _as_plain_exception(error) from error
     except asyncio.CancelledError as error:
         task = asyncio.current_task()
         if task and task.cancelling():
             raise
-        raise _ordinary(error) from error  # from a task of the user's own
+        raise _as_plain_exception(error) from error  # from a task of the user's own
 
 
-def _ordinary(error: BaseException) -> Exception:
+def _as_plain_exception(error: BaseException) -> Exception:
     """`sys.exit()` in a tool must not end the replica, and a future cannot carry StopIteration."""
     if isinstance(error, Exception) and not isinstance(error, StopIteration):
         return error
@@ -78,7 +78,7 @@ class _UserLoop:
 
     def __init__(self) -> None:
         self._loop = asyncio.new_event_loop()
-        self._overran: asyncio.Task[Any] | None = None  # a call that held the thread when it was given up on
+        self._timed_out: asyncio.Task[Any] | None = None  # a call that was blocking the thread when it was cancelled
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
 
     async def run(self, awaitable: Any, name: str) -> Any:
@@ -89,25 +89,25 @@ class _UserLoop:
             assert task is not None
             task.set_name(name)
             tasks.append(task)
-            return await _contained(awaitable)
+            return await _await_user_code(awaitable)
 
         try:
             return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(named(), self._loop))
         except asyncio.CancelledError:
             if (running := asyncio.current_task(self._loop)) in tasks:
-                self._overran = running
+                self._timed_out = running
             raise
 
     def blocked_by(self) -> str | None:
         running = asyncio.current_task(self._loop)
-        return running.get_name() if running is not None and running is self._overran else None
+        return running.get_name() if running is not None and running is self._timed_out else None
 
 
 _loops: list[_UserLoop] = []
 
 
 def _free_loop() -> _UserLoop:
-    """Coroutines share one loop, so that they can share clients and locks. Another stands in while it is blocked."""
+    """Coroutines share one loop, so that they can share clients and locks. A spare loop is used while it is blocked."""
     if all(loop.blocked_by() for loop in _loops):
         _loops.append(_UserLoop())
     return next((loop for loop in _loops if not loop.blocked_by()), _loops[-1])

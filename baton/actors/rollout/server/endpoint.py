@@ -27,7 +27,7 @@ from baton.actors.rollout.episodes.conversation import Conversation, room_after
 from baton.actors.rollout.episodes.prompting import Context, ContextFull, Prompter, Turn
 from baton.actors.rollout.server import openai_api as api
 from baton.actors.rollout.server.openai_api import ApiError, ChatRequest
-from baton.config.schema import Config
+from baton.config.schema import RolloutConfig
 from baton.errors import one_line
 
 MAX_BODY_BYTES = 8 << 20
@@ -35,15 +35,21 @@ _SHUTDOWN_SECONDS = 2
 
 
 class Endpoint:
-    def __init__(self, config: Config, engine: Engine, prompter: Prompter) -> None:
-        self._config, self._engine, self._prompter = config, engine, prompter
+    """Serves a replica's engine over HTTP, on the replica's own event loop."""
+
+    def __init__(self, config: RolloutConfig, model_name: str, engine: Engine, prompter: Prompter) -> None:
+        self._config = config
+        self._engine = engine
+        self._prompter = prompter
+        self._model_name = model_name
         self._episodes: dict[str, Conversation] = {}
 
     async def start(self, node_address: str) -> str:
         """Binds a free port, and returns the base URL once requests are being answered."""
-        host = self._config.rollout.http_host
+        host = self._config.http_host
         listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-        public = node_address if host in ("0.0.0.0", "::") else f"[{host}]" if ":" in host else host
+        in_url = f"[{host}]" if ":" in host else host
+        public = node_address if host in ("0.0.0.0", "::") else in_url
         self._root = f"http://{public}:{listener.getsockname()[1]}"
         routes = [Route("/healthz", lambda _: JSONResponse({"status": "ok"}))]
         for prefix in ("", "/episodes/{episode}"):
@@ -72,35 +78,37 @@ class Endpoint:
 
     @contextmanager
     def recording(self, conversation: Conversation) -> Iterator[dict[str, str]]:
-        """An agent's connection settings. The secret in its URL does the API key's job, for this episode only."""
+        """An agent's connection settings. The secret in the URL authenticates it, until the episode ends."""
         secret = secrets.token_urlsafe(18)
         self._episodes[secret] = conversation
         try:
             yield {
                 "base_url": f"{self._root}/episodes/{secret}/v1",
-                "model": self._config.model.name,
+                "model": self._model_name,
                 "api_key": secret,
             }
         finally:
             del self._episodes[secret]
 
-    def _admit(self, http: Request) -> Conversation | None:
+    def _authenticate(self, http: Request) -> Conversation | None:
+        """Checks the episode's secret or the API key. Returns the episode that the request is a turn of, if any."""
         if secret := http.path_params.get("episode"):
             if secret not in self._episodes:
                 raise ApiError("This episode has ended, or never existed.", status=404)
             return self._episodes[secret]
-        key, given = self._config.rollout.api_key, http.headers.get("authorization", "")
+        key = self._config.api_key
+        given = http.headers.get("authorization", "")
         if key and not secrets.compare_digest(given.encode(), f"Bearer {key}".encode()):
             raise ApiError("The API key is missing or wrong.", status=401, code="invalid_api_key")
         return None
 
     async def _models(self, http: Request) -> Response:
-        self._admit(http)
-        model = {"id": self._config.model.name, "object": "model", "created": 0, "owned_by": "baton"}
+        self._authenticate(http)
+        model = {"id": self._model_name, "object": "model", "created": 0, "owned_by": "baton"}
         return JSONResponse({"object": "list", "data": [model | {"max_model_len": self._prompter.chat.max_context}]})
 
     async def _tokenize(self, http: Request) -> Response:
-        episode = self._admit(http)
+        episode = self._authenticate(http)
         request = api.parse_request(api.TokenizeRequest, await _read_body(http))
         if (request.prompt is None) == (not request.messages):
             raise ApiError("Send either prompt or messages.", "messages")
@@ -115,7 +123,8 @@ class Endpoint:
 
     def _context(self, request: api.PromptRequest, episode: Conversation | None, **options: Any) -> Context:
         messages = [message.for_template() for message in request.messages]
-        earlier, options = episode.turns if episode else [], (request.chat_template_kwargs or {}) | options
+        earlier = episode.turns if episode else []
+        options = (request.chat_template_kwargs or {}) | options
         return self._prompter.context(
             messages, request.tools or [], earlier, request.required_prefix_token_ids, **options
         )
@@ -133,11 +142,12 @@ class Endpoint:
             if episode:
                 episode.ending = "context_full"
             raise ApiError(str(error), "messages", code="context_length_exceeded") from None
-        except Exception as error:  # a chat template raises whatever it likes at messages that it cannot take
+        except Exception as error:  # a chat template may raise anything for messages that it cannot render
             raise ApiError(f"The messages cannot be made into a prompt. {one_line(error)}", "messages") from None
 
     def _count_turn(self, episode: Conversation, context: Context, replies: int) -> None:
-        rollout, roles = self._config.rollout, [message["role"] for message in context.messages]
+        rollout = self._config
+        roles = [message["role"] for message in context.messages]
         observations = context.messages[len(roles) - roles[::-1].index("assistant") :] if "assistant" in roles else []
         if replies > rollout.max_turns:  # no episode could allow it, so it is the agent's mistake and not an ending
             raise ApiError(f"Each of the n replies is a turn, and rollout.max_turns is {rollout.max_turns}.", "n")
@@ -153,7 +163,8 @@ class Endpoint:
         episode.ending = None
 
     async def _chat(self, http: Request) -> Response:
-        episode, rollout = self._admit(http), self._config.rollout
+        episode = self._authenticate(http)
+        rollout = self._config
         request = api.parse_request(ChatRequest, await _read_body(http))
         request.check_on_policy(rollout.temperature, *([episode.temperature] if episode else []))
         with self._as_api_errors(request, episode):
@@ -166,16 +177,20 @@ class Endpoint:
             self._count_turn(episode, context, request.n or 1)
             limit = min(limit, rollout.max_new_tokens)
         seed = secrets.randbits(63) if request.seed is None else request.seed % 2**64
-        talk = episode or Conversation(self._engine, self._prompter, (seed,), rollout.temperature, keep_cache=True)
+        conversation = episode or Conversation(
+            self._engine, self._prompter, (seed,), rollout.temperature, keep_cache=True
+        )
         stop = [request.stop] if isinstance(request.stop, str) else request.stop or []
-        reply = partial(talk.reply, context, limit, stop, request.top_logprobs or 0, request.tool_choice != "none")
-        head = {
+        reply = partial(
+            conversation.reply, context, limit, stop, request.top_logprobs or 0, request.tool_choice != "none"
+        )
+        common_fields = {
             "id": f"chatcmpl-{secrets.token_hex(12)}",
             "created": int(time.time()),
-            "model": self._config.model.name,
+            "model": self._model_name,
         }
         if request.stream:
-            return StreamingResponse(self._stream(request, reply, head), media_type="text/event-stream")
+            return StreamingResponse(self._stream(request, reply, common_fields), media_type="text/event-stream")
         turns = await _unless_disconnected(http, asyncio.gather(*(reply() for _ in range(request.n or 1))))
         choices = [
             {
@@ -186,10 +201,12 @@ class Endpoint:
             }
             for index, turn in enumerate(turns)
         ]
-        return JSONResponse(head | {"object": "chat.completion", "choices": choices, "usage": api.usage(turns)})
+        return JSONResponse(
+            common_fields | {"object": "chat.completion", "choices": choices, "usage": api.usage(turns)}
+        )
 
     async def _stream(
-        self, request: ChatRequest, reply: Callable[..., Awaitable[Turn]], head: dict[str, Any]
+        self, request: ChatRequest, reply: Callable[..., Awaitable[Turn]], common_fields: dict[str, Any]
     ) -> AsyncIterator[str]:
         choices: asyncio.Queue[dict[str, Any] | None] = asyncio.Queue()
 
@@ -211,7 +228,7 @@ class Endpoint:
             return turn
 
         def event(**fields: Any) -> str:
-            return f"data: {json.dumps(head | {'object': 'chat.completion.chunk'} | fields)}\n\n"
+            return f"data: {json.dumps(common_fields | {'object': 'chat.completion.chunk'} | fields)}\n\n"
 
         playing = asyncio.gather(*map(play, range(request.n or 1)))
         playing.add_done_callback(lambda _: choices.put_nowait(None))
@@ -230,9 +247,11 @@ class Endpoint:
 
 async def _read_body(http: Request) -> bytes:
     """Reads on for a while past the limit, because a client that is cut off while sending never sees the refusal."""
-    parts, size = [], 0
+    parts = []
+    size = 0
     async for part in http.stream():
-        if (size := size + len(part)) <= MAX_BODY_BYTES:
+        size += len(part)
+        if size <= MAX_BODY_BYTES:
             parts.append(part)
         elif size > 8 * MAX_BODY_BYTES:
             break

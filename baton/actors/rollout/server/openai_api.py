@@ -1,4 +1,4 @@
-"""The OpenAI chat API's requests and replies, and what of it on-policy training can allow."""
+"""The OpenAI chat API's requests and replies, limited to what keeps sampling on-policy."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _StopText = Annotated[str, Field(min_length=1, max_length=256)]
 _T = TypeVar("_T")
 _List = Annotated[list[_T], Field(fail_fast=True)]  # or each bad item of a long list would get an error of its own
 
-# Fields that would change the distribution, each with the values that leave it alone. The first is the right one.
+# Fields that would change the distribution, each with the values that leave it alone. Errors suggest the first.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "top_p": (1,),
     "top_k": (-1, 0),
@@ -37,6 +37,8 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
 
 
 class ApiError(Exception):
+    """A refused request, with its HTTP status and a body in OpenAI's form."""
+
     def __init__(self, message: str, param: str | None = None, status: int = 400, code: str | None = None) -> None:
         super().__init__(message)
         self.status = status
@@ -197,5 +199,6 @@ def logprobs(request: ChatRequest, tokens: list[Token], chat: ChatFormat) -> dic
 
 
 def usage(turns: list[Turn]) -> dict[str, int]:
-    prompt, completion = len(turns[0].context.ids), sum(len(turn.tokens) for turn in turns)
+    prompt = len(turns[0].context.ids)
+    completion = sum(len(turn.tokens) for turn in turns)
     return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
