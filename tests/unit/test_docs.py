@@ -18,6 +18,7 @@ from scripted import parts, runner_for
 
 from baton import user_code
 from baton.actors.rollout.episodes.task import Task
+from baton.config.code import map_code
 from baton.config.load import config_keys, load_config
 from baton.config.tree import merge, parse_yaml
 from baton.rewards.calling import load_rewards
@@ -53,7 +54,7 @@ def test_the_examples_run(page, tmp_path, monkeypatch, model_folder):
         tree = parse_yaml(text, page)
         config = load_config(merge(BASE, tree))
         config.train.composer.callbacks.clear()  # those need Composer, which has an environment of its own
-        user_code.map_code(config, lambda code: ":" in str(code) and user_code.load(code, page))
+        map_code(config, lambda code: ":" in str(code) and user_code.load(code, page))
         for reward in load_rewards(config.rewards):
             reward.check(ROW, Task(config.rollout).lends_environments)
             if reward.runs_in_worker:
