@@ -9,6 +9,7 @@ import json
 import os
 import runpy
 import select
+import shutil
 import signal
 import socket
 import sys
@@ -50,6 +51,7 @@ def _fork_for_each_client(listener: socket.socket) -> socket.socket:
             os.setsid()  # Ray ends a worker's whole process group with it
             return client
         client.close()
+    shutil.rmtree(os.path.dirname(listener.getsockname()), ignore_errors=True)  # the controller was killed
     os._exit(0)
 
 

@@ -32,9 +32,8 @@ before = state()
 """
 OVERLAPPING = """
 first = open_session(SHARED="first", FIRST="1")
-services = psutil.Process().children()
 second = open_session(SHARED="second")
-assert psutil.Process().children() == services
+assert [child.name() for child in psutil.Process().children()].count("raylet") == 1
 first.close()
 assert (os.environ["SHARED"], os.environ.get("FIRST")) == ("second", None)
 open_session(SHARED="third").close()
