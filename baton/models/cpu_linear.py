@@ -9,34 +9,41 @@ import torch
 from torch import Tensor
 
 _FEW_ROWS = 64
-_CPU = torch.backends.cpu.get_cpu_capability() if torch.backends.mkldnn.is_available() else None
-_DTYPES = {torch.float32, torch.bfloat16} if _CPU == "AVX512" else set()
-# With AVX2, oneDNN gains only on few rows. It would slow training by a tenth or more.
-_FEW_ROWS_DTYPES = {torch.float32} if _CPU == "AVX2" else _DTYPES
+_CAPABILITY = torch.backends.cpu.get_cpu_capability() if torch.backends.mkldnn.is_available() else None
+_DTYPES = {torch.float32, torch.bfloat16}
 
 
 def use_fast_linear(model: torch.nn.Module) -> None:
     """Does nothing without AVX-512. A layer that later moves to a GPU uses torch's own kernel."""
+    if _CAPABILITY != "AVX512":
+        return
     for layer in model.modules():
-        if _DTYPES and type(layer) is torch.nn.Linear:
+        if type(layer) is torch.nn.Linear:
             layer.forward = partial(_forward, layer)  # type: ignore[method-assign]
 
 
 def inference_linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """On any device, and with no gradient."""
+    """`torch.nn.functional.linear` for a matrix of rows, on any device and with no gradient."""
     few = rows.shape[0] <= _FEW_ROWS
-    if not (rows.is_cpu and rows.dtype in (_FEW_ROWS_DTYPES if few else _DTYPES)):
+    if not (rows.is_cpu and _onednn_is_faster(rows.dtype, few)):
         return torch.nn.functional.linear(rows, weight, bias)
     # oneDNN repacks its second argument on each call, so that should be the small one.
     outputs = _transposed(_product(weight, rows)) if few else _product(rows, weight)
     return outputs if bias is None else outputs.add_(bias)
 
 
+def _onednn_is_faster(dtype: torch.dtype, few_rows: bool) -> bool:
+    if _CAPABILITY == "AVX2":  # on many rows it would be a tenth slower, or more
+        return few_rows and dtype == torch.float32
+    return _CAPABILITY == "AVX512" and dtype in _DTYPES
+
+
 def _forward(layer: torch.nn.Linear, inputs: Tensor) -> Tensor:
     weight = layer.weight
     if not (inputs.is_cpu and inputs.dtype == weight.dtype and weight.dtype in _DTYPES and inputs.numel()):
         return torch.nn.functional.linear(inputs, weight, layer.bias)
-    rows, shape = inputs.reshape(-1, inputs.shape[-1]), (*inputs.shape[:-1], -1)
+    rows = inputs.reshape(-1, inputs.shape[-1])
+    shape = (*inputs.shape[:-1], -1)
     if torch.is_inference_mode_enabled():  # not no_grad: the trainer must get the same bits with and without one
         return inference_linear(rows, weight, layer.bias).view(shape)
     if weight.dtype != torch.float32:
@@ -65,7 +72,8 @@ class _Product(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None]:
-        (inputs, weight), (for_inputs, for_weight) = context.saved_tensors, context.needs_input_grad
+        inputs, weight = context.saved_tensors
+        for_inputs, for_weight = context.needs_input_grad
         return (
             _product(gradient, weight.T) if for_inputs else None,
             _product(_transposed(gradient), inputs.T) if for_weight else None,
