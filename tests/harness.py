@@ -100,7 +100,8 @@ class Command:
         with suppress(psutil.Error):
             for child in self.process.children(recursive=True):
                 with suppress(psutil.Error):
-                    found += [child] * (title in " ".join(child.cmdline()))
+                    if title in " ".join(child.cmdline()):
+                        found.append(child)
         return found
 
     def wait_for(self, text, count=1):

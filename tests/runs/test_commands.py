@@ -22,6 +22,7 @@ def test_a_signal_to_the_group_saves_and_leaves_nothing_behind_and_the_same_comm
         run.wait_for("step 2/1000")
         everyone = run.children()
         listening = [c.laddr.ip for p in [run.process, *everyone] for c in p.net_connections() if c.status == "LISTEN"]
+        assert len(listening) > 3  # Ray's services, both actors and the endpoint
         assert {address.removeprefix("::ffff:") for address in listening} <= {"127.0.0.1", "::1"}
         (url,) = json.loads((tmp_path / "run/endpoints.json").read_text())
         assert (
@@ -64,7 +65,7 @@ def test_serve_publishes_a_url_for_each_replica(model_folder, tmp_path):
         replies = [openai.OpenAI(base_url=url, api_key="sesame").chat.completions.create(**request) for url in urls]
         assert len(set(urls)) == 2
         assert replies[0].choices[0].message.generation_token_ids == replies[1].choices[0].message.generation_token_ids
-        assert not server.children("TrainActor")
+        assert (len(server.children("RolloutActor")), server.children("TrainActor")) == (2, [])
         os.killpg(server.process.pid, signal.SIGTERM)
         assert server.status(30) == 0
 
@@ -92,7 +93,7 @@ print("changed:", *sorted(name for name in before | os.environ if before.get(nam
     unset = [f"--unset={name}" for name in os.environ if name.startswith(ours)]
     with Command(["env", *unset, sys.executable, "-c", code], tmp_path / "log") as notebook:
         assert notebook.status() == 0
-        assert [name for name in notebook.output.partition("changed:")[2].split() if name.startswith(ours)] == []
+        assert notebook.output.splitlines()[-1] == "changed:"
 
 
 @pytest.mark.parametrize("arguments", [["--help"], ["train", "yamls/demo.yaml", "train.lrr=1"]])
@@ -101,7 +102,8 @@ def test_help_and_config_errors_load_neither_torch_nor_ray(arguments):
         [sys.executable, "-X", "importtime", "-m", "baton", *arguments], capture_output=True, text=True, cwd=ROOT
     )
     assert done.returncode == (0 if arguments == ["--help"] else 2)
-    assert not {"torch", "ray"} & {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert imported & {"baton.cli", "torch", "ray"} == {"baton.cli"}
     assert "Traceback" not in done.stderr
 
 

@@ -47,4 +47,5 @@ def test_no_variable_is_added_while_ray_may_be_reading_one(model_folder, tmp_pat
     lines = [line.split() for line in log.read_text().splitlines()]
     controller = str(check.process.pid)
     assert {thread for process, thread, action, _ in lines if (process, action) == (controller, "adds")} == {"main"}
+    assert any(action == "reads" for _, _, action, _ in lines)  # so the watcher does see Ray's threads
     assert [process for process, _, action, name in lines if (action, name) == ("reads", "LOCALDOMAIN")] == []
