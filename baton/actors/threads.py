@@ -8,7 +8,7 @@ import torch
 
 @contextmanager
 def half_the_threads() -> Iterator[None]:
-    """For when both sides work at once. torch's waiting threads spin, on cores that the other side needs."""
+    """For when trainers and replicas work at once: torch's idle threads spin on cores that the others need."""
     threads = torch.get_num_threads()
     torch.set_num_threads(max(1, threads // 2))
     try:

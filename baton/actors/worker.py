@@ -1,6 +1,6 @@
 """What every actor process does first: its variables, devices, threads, log file and the user's files.
 
-Actors import torch only after this, which is why their modules import it late.
+A new process must import torch only after this, which is why the actors' modules import it late.
 """
 
 from __future__ import annotations
@@ -38,6 +38,8 @@ _LAUNCHER_VARIABLES = (
 
 @dataclass
 class Setup:
+    """All that the controller tells an actor as it creates it."""
+
     name: str  # such as rollout-0
     config: Config
     engine: str
@@ -45,7 +47,7 @@ class Setup:
     host: str  # this node's address
     gpus: list[str]
     threads: int
-    own_gpus: bool  # no two train ranks share a GPU
+    trainers_own_gpus: bool  # no two train ranks share a GPU
     colocated: bool  # the two sides share GPUs
     directory: Path  # the controller's working directory
     files: dict[str, bytes] | None  # the user's files by path; None on the controller's node
@@ -53,10 +55,12 @@ class Setup:
 
 
 class Worker:
+    """The base class of every actor. Creating one sets up the process that it runs in."""
+
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
         # The controller's own time limits come first. This one only ends a wait that the controller has given up on.
-        self.patience = 4 * max(setup.config.cluster.start_timeout, setup.config.cluster.stuck_timeout)
+        self.link_timeout = 4 * max(setup.config.cluster.start_timeout, setup.config.cluster.stuck_timeout)
         for name in [name for name in os.environ if name in _LAUNCHER_VARIABLES or name.startswith("TORCHELASTIC_")]:
             del os.environ[name]
         os.environ |= {"OMP_NUM_THREADS": str(setup.threads), "CUDA_VISIBLE_DEVICES": ",".join(setup.gpus)}

@@ -81,7 +81,7 @@ class Recovery:
     async def _placement(self) -> Placement:
         if not self._has_failed:
             return self._place()
-        await ray_runtime.settle()
+        await ray_runtime.wait_for_node_states()
         try:
             return self._place()
         except ConfigError as error:

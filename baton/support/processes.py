@@ -12,7 +12,7 @@ import psutil
 _PR_SET_PDEATHSIG = 1
 _MALLOC = (
     *("arena_max=1", "mmap_max=0", f"trim_threshold={1 << 40}"),  # keep freed memory, or each step faults it in again
-    *("tcache_count=0", "mxfast=0"),  # cached crumbs stop freed tensors from joining, which wastes a third of the heap
+    *("tcache_count=0", "mxfast=0"),  # cached small blocks keep freed ones from merging, wasting a third of the heap
     "hugetlb=1",
 )
 # For a process that keeps its tensors in main memory. glibc reads it as the process starts.

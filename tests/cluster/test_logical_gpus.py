@@ -13,6 +13,7 @@ from ray.cluster_utils import Cluster
 from baton.config.load import load_config
 from baton.controller.cluster import ray_runtime
 from baton.controller.cluster.placement import plan
+from baton.controller.cluster.reservation import Reservation
 from baton.controller.preflight import readiness
 from baton.errors import ConfigError
 
@@ -50,7 +51,7 @@ def test_every_gpu_has_one_owner_and_train_ranks_are_packed(eight_nodes, gpus):
             return [(ray.get_runtime_context().get_node_id(), gpu) for gpu in self.gpus]
 
     async def look():
-        reservation = ray_runtime.Reservation(config, placement)
+        reservation = Reservation(config, placement)
         try:
             await reservation.wait()
             return await asyncio.gather(

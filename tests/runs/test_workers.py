@@ -16,6 +16,7 @@ from baton.config.load import load_config
 from baton.controller.cluster import ray_runtime
 from baton.controller.cluster.launch import on_first_node
 from baton.controller.cluster.placement import plan
+from baton.controller.cluster.reservation import Reservation
 
 SIZE = 256 << 20
 
@@ -36,7 +37,7 @@ def spawner(ray_cluster, tmp_path):
                 stack.enter_context(on_first_node(config))
             placement = plan(config, ray_runtime.nodes())
             placement.train[0].threads = 3
-            reserved = ray_runtime.Reservation(config, placement)
+            reserved = Reservation(config, placement)
             stack.callback(reserved.release)
             asyncio.run(reserved.wait())
 

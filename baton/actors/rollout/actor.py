@@ -76,7 +76,7 @@ class RolloutActor(Worker):
 
     async def connect(self, address: Address) -> None:
         """Joins the weight link that a train rank hosts at `address`."""
-        await self.engine.connect(address, self.setup.host, self.patience)
+        await self.engine.connect(address, self.setup.host, self.link_timeout)
 
     async def load_weights(self) -> list[Receipt]:
         """Receives one weight update over the link, and returns a receipt for each engine rank."""

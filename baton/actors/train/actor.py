@@ -50,7 +50,7 @@ class TrainActor(Worker):
         """Hosts the rendezvous for a rollout replica's link, or with None for the train group."""
         from baton.actors.weights.link import host_store
 
-        self._stores[replica], address = host_store(self.setup.host, self.patience)
+        self._stores[replica], address = host_store(self.setup.host, self.link_timeout)
         return address
 
     async def start(self, rank: int, address: Address) -> None:
@@ -64,7 +64,7 @@ class TrainActor(Worker):
 
         store = self._stores[replica]
         try:
-            arguments = store, 0, ranks + 1, self.setup.host, self.device, self.patience
+            arguments = store, 0, ranks + 1, self.setup.host, self.device, self.link_timeout
             link = await asyncio.get_running_loop().run_in_executor(ThreadPoolExecutor(1), Link, *arguments)
         except RuntimeError:
             return False
@@ -181,11 +181,11 @@ class TrainActor(Worker):
 
         config = self.setup.config
         dist.init_process_group(
-            "nccl" if self.device.type == "cuda" and self.setup.own_gpus else "gloo",
-            store=join_store(address, self.patience),
+            "nccl" if self.device.type == "cuda" and self.setup.trainers_own_gpus else "gloo",
+            store=join_store(address, self.link_timeout),
             rank=self._rank,
             world_size=config.train.replicas,
-            timeout=timedelta(seconds=self.patience),
+            timeout=timedelta(seconds=self.link_timeout),
         )
         with half_the_threads():
             self._backend = open_backend(config, self.device)

@@ -9,6 +9,8 @@ from baton.errors import ConfigError
 
 @dataclass(frozen=True)
 class Launch:
+    """This process's place in a job. The defaults describe a command that was started by hand."""
+
     node: int = 0
     nodes: int = 1
     local_rank: int = 0  # among this node's processes
@@ -26,7 +28,9 @@ def detect(env: Mapping[str, str]) -> Launch:
             raise ConfigError(f"This looks like a multi-node launch, but {name} is {env.get(name)!r}, not a number.")
         return int(env[name])
 
-    host, port, local_rank = env.get("MASTER_ADDR", ""), 29500, "LOCAL_RANK"
+    host = env.get("MASTER_ADDR", "")
+    port = 29500
+    rank_variable = "LOCAL_RANK"
     if "GROUP_RANK" in env:  # torchrun
         node, nodes = number("GROUP_RANK"), number("GROUP_WORLD_SIZE")
     elif "NODE_RANK" in env and "NUM_NODES" in env:  # Databricks AI Runtime, MosaicML
@@ -35,7 +39,8 @@ def detect(env: Mapping[str, str]) -> Launch:
         node, nodes = number("NODE_RANK"), number("WORLD_SIZE") // max(number("LOCAL_WORLD_SIZE"), 1)
     elif "SLURM_STEP_NODELIST" in env:  # srun; a batch script by itself is one process
         node, nodes = number("SLURM_NODEID"), number("SLURM_STEP_NUM_NODES", 0) or number("SLURM_NNODES")
-        host, local_rank = host or first_slurm_host(env["SLURM_STEP_NODELIST"]), "SLURM_LOCALID"
+        host = host or first_slurm_host(env["SLURM_STEP_NODELIST"])
+        rank_variable = "SLURM_LOCALID"
         port = 20000 + 2 * (number("SLURM_JOB_ID", 0) % 5000)  # jobs that share a node must not share a port
     else:
         return Launch()
@@ -45,7 +50,7 @@ def detect(env: Mapping[str, str]) -> Launch:
         raise ConfigError(
             f"MASTER_ADDR is not set, so the {nodes} nodes cannot find each other. Set it to node 0's address."
         )
-    return Launch(node, nodes, number(local_rank, 0), host, number("MASTER_PORT", port))
+    return Launch(node, nodes, number(rank_variable, 0), host, number("MASTER_PORT", port))
 
 
 def first_slurm_host(nodelist: str) -> str:

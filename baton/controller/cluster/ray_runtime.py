@@ -1,4 +1,4 @@
-"""Starting or joining Ray, reserving what a placement needs, and starting actors in it."""
+"""Starting or joining Ray, and asking it about its nodes."""
 
 from __future__ import annotations
 
@@ -15,22 +15,16 @@ import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import ray
-from ray.util.placement_group import placement_group, remove_placement_group
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from baton.actors.worker import Setup, on_node
-from baton.config.schema import Config
-from baton.controller.cluster import env_vars, forking
-from baton.controller.cluster.placement import ActorSlot, Bundle, Node, Placement
+from baton.actors.worker import on_node
+from baton.controller.cluster.placement import Node
 from baton.errors import BatonError, one_line
-from baton.rewards.model import declared_models
 from baton.support.imports import replaced
-from baton.support.processes import TENSOR_ALLOCATOR, kill_and_wait, process_trees
+from baton.support.processes import kill_and_wait, process_trees
 from baton.support.sharing import reference_counted
 
 _QUIET: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.CRITICAL}
@@ -100,7 +94,7 @@ def start(host: str | None = None, **options: Any) -> list[subprocess.Popen[byte
     if sys.platform == "linux":
         cpus = min(cpus, len(os.sched_getaffinity(0)))  # Ray's own count ignores this process's affinity
     for attempt in itertools.count(1):
-        with _in_sessions_of_their_own() as started, _without_monitors():
+        with _detached_services() as started, _without_monitors():
             try:
                 ray.init("local", include_dashboard=False, **{"num_cpus": cpus, **_QUIET, **options})
                 return started
@@ -117,17 +111,17 @@ def start(host: str | None = None, **options: Any) -> list[subprocess.Popen[byte
 
 
 @contextmanager
-def _in_sessions_of_their_own() -> Iterator[list[Any]]:
+def _detached_services() -> Iterator[list[Any]]:
     """Keeps Ray's services out of this process's group, so that SIGTERM to the group leaves them up for the last
     checkpoint. They still end when this process does. Yields the processes that Ray starts."""
     started = []
     original = ray._private.services.ConsolePopen
 
-    def apart(*arguments: Any, **options: Any) -> Any:
+    def detached(*arguments: Any, **options: Any) -> Any:
         started.append(original(*arguments, **options, start_new_session=sys.platform == "linux"))
         return started[-1]
 
-    with replaced(ray._private.services, "ConsolePopen", apart):
+    with replaced(ray._private.services, "ConsolePopen", detached):
         yield started
 
 
@@ -161,87 +155,7 @@ def nodes() -> list[Node]:
     return sorted(found, key=lambda node: (node.id != this_node(), node.host, node.id))
 
 
-async def settle() -> None:
-    """Waits until Ray has made up its mind about every node, which for a dead one takes it some seconds."""
-    probes = [on_node(_own_gpus, node.id).options(max_retries=0).remote() for node in nodes()[1:]]
+async def wait_for_node_states() -> None:
+    """Waits until each node has either answered or been marked dead, which takes Ray some seconds."""
+    probes = [on_node(lambda: None, node.id).options(max_retries=0).remote() for node in nodes()[1:]]
     await asyncio.gather(*probes, return_exceptions=True)
-
-
-class Reservation:
-    """A placement group with one bundle per device set. Actors take no GPUs from Ray themselves, and are told which
-    of their bundle's to use, because Ray cannot share several GPUs between one actor and others."""
-
-    def __init__(self, config: Config, placement: Placement) -> None:
-        if Path(config.model.name).is_dir():  # other nodes have other working directories
-            config = replace(config, model=replace(config.model, name=str(Path(config.model.name).absolute())))
-        rewards = list(config.rewards)
-        for index, args in declared_models(rewards).items():
-            if (folder := Path(str(args["model"]))).is_dir():
-                rewards[index] = replace(rewards[index], args=args | {"model": str(folder.absolute())})
-        config = replace(config, rewards=rewards)
-        self._config, self._placement, self._bundles = config, placement, placement.bundles
-        self._group = placement_group(
-            [{"CPU": b.cpus, "GPU": b.gpus, f"node:{b.node.host}": 0.0001} for b in self._bundles],
-            bundle_label_selector=[{"ray.io/node-id": bundle.node.id} for bundle in self._bundles],
-        )
-        remote = any(bundle.node.id != this_node() for bundle in self._bundles)
-        self._files = env_vars.user_files(config) if remote else None
-
-    async def wait(self) -> None:
-        limit = self._config.cluster.join_timeout
-        for _ in range(int(limit) + 1):  # in short waits, so that Ctrl-C is heard
-            if await asyncio.to_thread(self._group.wait, 1):
-                self._gpus = dict(zip(self._bundles, await asyncio.gather(*map(self._gpus_of, self._bundles))))
-                return
-        free = ray.available_resources()
-        gpus, cpus = sum(b.gpus for b in self._bundles), sum(b.cpus for b in self._bundles)
-        raise BatonError(
-            f"After cluster.join_timeout ({limit:g} s), Ray still could not reserve {gpus} GPUs and {cpus:g} CPUs. "
-            f"{free.get('GPU', 0):g} GPUs and {free.get('CPU', 0):g} CPUs are free; another job may hold the rest."
-        )
-
-    def spawn(self, kind: type, slot: ActorSlot) -> Any:
-        config, placement, node = self._config, self._placement, slot.bundle.node
-        setup = Setup(
-            name=slot.name,
-            config=config,
-            engine=placement.engine,
-            env=env_vars.worker_variables(config),
-            host=node.host,
-            gpus=[self._gpus[slot.bundle][place] for place in slot.gpus],
-            threads=slot.threads,
-            own_gpus=placement.trainers_own_gpus,
-            colocated=placement.colocated,
-            directory=Path.cwd(),
-            files=None if node.id == this_node() else self._files,
-            python_path=sys.path if node.id == this_node() else [],
-        )
-        options = self._inside(slot.bundle) | {"max_concurrency": 100_000, "runtime_env": self._runtime_env(slot)}
-        return ray.remote(kind).options(**options).remote(setup)
-
-    def release(self) -> None:
-        remove_placement_group(self._group)
-
-    def _runtime_env(self, slot: ActorSlot) -> dict[str, Any]:
-        variables = env_vars.start_variables(self._config)
-        if slot.gpus:
-            return {"env_vars": variables}
-        runtime_env: dict[str, Any] = {"env_vars": TENSOR_ALLOCATOR | variables}
-        # A job's own runtime_env may give its workers other packages than this process has.
-        may_fork = slot.bundle.node.id == this_node() and is_our_own() and not ray.get_runtime_context().runtime_env
-        if may_fork and (command := forking.python_command(self._config)):
-            runtime_env["py_executable"] = command
-        return runtime_env
-
-    def _inside(self, bundle: Bundle) -> dict[str, Any]:
-        strategy = PlacementGroupSchedulingStrategy(self._group, self._bundles.index(bundle))
-        return {"num_cpus": 0, "scheduling_strategy": strategy}
-
-    async def _gpus_of(self, bundle: Bundle) -> list[str]:
-        if not bundle.gpus:
-            return []
-        return await ray.remote(num_gpus=bundle.gpus, max_calls=0, **self._inside(bundle))(_own_gpus).remote()
-
-
-def _own_gpus() -> list[str]:
-    return [str(gpu) for gpu in ray.get_gpu_ids()]

@@ -10,6 +10,7 @@ from baton.actors.rollout.reward_actor import RewardActor
 from baton.config.schema import ClusterConfig
 from baton.controller.cluster import ray_runtime
 from baton.controller.cluster.placement import ActorSlot
+from baton.controller.cluster.reservation import Reservation
 from baton.controller.fleet.handles import Handle, despite_failures
 from baton.controller.fleet.replicas import Replica
 from baton.controller.schedule.dispatch import WorkerLost
@@ -28,7 +29,7 @@ class RewardModel:
 
     async def supervise(
         self,
-        reservation: ray_runtime.Reservation,
+        reservation: Reservation,
         replicas: Callable[[], Iterable[Replica]],
         on_failure: Callable[[WorkerLost], None],
     ) -> None:
@@ -41,7 +42,7 @@ class RewardModel:
                 await first_of(handle.watch(self._limits.stuck_timeout), self._introduce_to_all(replicas()))
             except WorkerLost as failure:
                 self.loaded.clear()
-                await ray_runtime.settle()
+                await ray_runtime.wait_for_node_states()
                 if self._slot.bundle.node not in ray_runtime.nodes():
                     raise
                 on_failure(failure)

@@ -21,6 +21,7 @@ from baton.actors.worker import Worker
 from baton.config.schema import Config
 from baton.controller.cluster import ray_runtime
 from baton.controller.cluster.placement import Placement
+from baton.controller.cluster.reservation import Reservation
 from baton.controller.fleet import weight_sync
 from baton.controller.fleet.handles import Handle, despite_failures
 from baton.controller.fleet.replicas import Replica, State
@@ -50,7 +51,7 @@ class Fleet:
         self._on_failure = on_failure
         self._on_endpoints = on_endpoints
         for_actors = replace(config, train=replace(config.train, step=None))  # a user's step need not be picklable
-        self._reservation = ray_runtime.Reservation(for_actors, placement)
+        self._reservation = Reservation(for_actors, placement)
         self._replicas: list[Replica] = []
         self._models = [RewardModel(index, slot, config.cluster) for index, slot in placement.reward.items()]
         self._opened = asyncio.Event()
@@ -136,7 +137,7 @@ class Fleet:
                 await weight_sync.unlink(self.trainers, index)
                 if self.dismissed.is_set():
                     await asyncio.Future()
-                await ray_runtime.settle()
+                await ray_runtime.wait_for_node_states()
                 cause = await self.trainers.root_cause(failure)
                 if cause.name != replica.slot.name or replica.slot.bundle.node not in ray_runtime.nodes():
                     raise cause from None
