@@ -1,0 +1,43 @@
+"""Losses written from their definitions, for plain transformers in float64. Nothing here imports Baton."""
+
+import reference
+import torch
+import transformers
+
+
+def trained_logprobs(model, episode, temperature=1.0):
+    """`episode` is a line of episodes/."""
+    masked = [
+        reference.logprobs(model, sequence["token_ids"], temperature)[torch.tensor(sequence["loss_mask"][1:]).bool()]
+        for sequence in episode["sequences"]
+    ]
+    return torch.cat(masked)
+
+
+def reply_logprobs(model, prompt, reply):
+    """From the text alone: the reply and the token that ends it, in the tiny models' chat format."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model.name_or_path)
+    context = tokenizer.encode(f"<|im_start|>user\n{prompt}<|im_end|>\n<|im_start|>assistant\n")
+    return reference.logprobs(model, context + tokenizer.encode(f"{reply}<|im_end|>"))[len(context) - 1 :]
+
+
+def cross_entropy(logprobs):
+    return -torch.cat(logprobs).mean()
+
+
+def descend(model, loss, lr):
+    model.zero_grad()
+    loss.backward()
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter -= lr * parameter.grad
+
+
+def assert_exported(model, folder):
+    exported = reference.load(folder).state_dict()
+    assert reference.largest_difference(exported, reference.load(model.name_or_path).state_dict()) > 1e-3
+    assert reference.largest_difference(exported, model.state_dict()) < 1e-5
+
+
+def episodes(run, step):
+    return reference.records(f"{run}/episodes/{step:06d}.jsonl")
