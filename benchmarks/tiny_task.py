@@ -19,6 +19,17 @@ def noise() -> float:
     return random.random()
 
 
+def remembering_step(session: Any) -> None:
+    """A step of one's own. Its advantages depend on its state, and its state on every sample so far."""
+    groups = session.sample(session.draw())
+    state = session.state
+    baseline = state.get("baseline", 0.5)
+    rewards = [episode.reward for group in groups for episode in group]
+    state["baseline"] = 0.9 * baseline + 0.1 * sum(rewards) / len(rewards)
+    session.train(groups, advantages=[reward - baseline for reward in rewards])
+    state.setdefault("checksums", []).append(zlib.crc32(groups[0][0].text.encode()))
+
+
 class SlowWorld:
     """Each turn waits for a log-normal time, as tools do. The episode's reward is its total wait."""
 

@@ -57,8 +57,7 @@ class Run:
         self.logged: Metrics = {}  # for the next line of metrics.jsonl
         self.wants_save = False
         self.wants_stop = False
-        train = self._checked.train
-        self._prompts = PromptSource(self.config, train, start.position) if train else None
+        self._prompts = PromptSource(self.config, self._checked.train, start.position)
         self._sampler = Sampler(self.config, self._prompts, self.workers.fleet.dispatcher)
         self.loop.run(self._recorder.rewind(start.step))
         self.last_step = math.inf if self.is_interactive else self.config.train.steps
@@ -93,7 +92,7 @@ class Run:
         self._save_if_due()
 
     def draw(self, count: int | None) -> list[Row]:
-        if self._prompts is None:
+        if self._checked.train is None:
             raise StepRefused("There are no rows to draw: the config has no data.train.")
         if count is None:
             count = self.config.train.prompts_per_step

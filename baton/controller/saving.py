@@ -77,8 +77,9 @@ class Saver:
         """Returns whether it worked. A failure is reported, and the older checkpoints stand."""
         recorder = self._recorder
         await recorder.folder.flush()  # a resumed run will not write these steps' episodes again
+        identity = progress.identity | self._identity  # a session without data keeps what the run's data was
         checkpoint = replace(
-            progress, identity=self._identity, output_dir=self._config.output_dir, mlflow_run_id=recorder.tracker.run_id
+            progress, identity=identity, output_dir=self._config.output_dir, mlflow_run_id=recorder.tracker.run_id
         )
         try:
             if not self._saved or self._saved.step != checkpoint.step:

@@ -1,5 +1,6 @@
 """A session that the test drives, as a notebook's user would: on two train ranks, and then again on one."""
 
+import json
 import os
 import signal
 import threading
@@ -35,7 +36,7 @@ def test_a_session_trains_exactly_refuses_mistakes_rolls_back_and_opens_again(ra
     model, start, run = reference.load(model_folder()), reference.load(model_folder()), tmp_path / "run"
 
     with baton.Session(config) as session:
-        with pytest.raises(baton.ConfigError, match="has .* open"):
+        with pytest.raises(baton.ConfigError, match=r"has .* open"):
             baton.Session(config)
         assert (session.step, session.state) == (0, {})
 
@@ -97,6 +98,7 @@ def test_a_session_trains_exactly_refuses_mistakes_rolls_back_and_opens_again(ra
     with pytest.raises(baton.BatonError, match="closed"):
         session.draw()
 
+    marker = (run / "checkpoints/step-000002/commit.json").read_text()
     del config["data"], config["rewards"]
     with baton.Session(config, ["train.replicas=1", "rollout.replicas=0"]) as again:
         assert (again.step, again.state) == (2, {"phase": "saved again"})
@@ -112,3 +114,5 @@ def test_a_session_trains_exactly_refuses_mistakes_rolls_back_and_opens_again(ra
         }.items():
             with pytest.raises(baton.BatonError, match=message):
                 mistake()
+        again.save()
+    assert json.loads((run / "checkpoints/step-000002/commit.json").read_text()) == json.loads(marker)

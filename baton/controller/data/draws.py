@@ -49,7 +49,8 @@ class Draw(NamedTuple):
 class PromptSource:
     """Draw d takes the d-th row of an endless seeded order, so the whole state is one number."""
 
-    def __init__(self, config: Config, data: CheckedRows, position: int = 0) -> None:
+    def __init__(self, config: Config, data: CheckedRows | None, position: int = 0) -> None:
+        """With no `data` nothing can be drawn, and the position stays as it is."""
         self._config = config
         self._data = data
         self.position = position
@@ -60,7 +61,8 @@ class PromptSource:
         return self.peek(range(self.position - count, self.position))
 
     def peek(self, numbers: Sequence[int]) -> list[Draw]:
-        rows = [self._row_of(number) for number in numbers]
+        assert self._data is not None
+        rows = [self._row_of(number, self._data.usable) for number in numbers]
         return list(map(Draw, numbers, rows, self._data.rows.take(rows))) if rows else []
 
     def requests(self, draws: Sequence[Draw], step: int, size: int) -> list[GroupRequest]:
@@ -75,12 +77,12 @@ class PromptSource:
         draws = self.take(count or self._config.train.prompts_per_step)
         return self.requests(draws, step, self._config.rollout.generations_per_prompt)
 
-    def _row_of(self, draw: int) -> int:
-        epoch, place = divmod(draw, len(self._data.usable))
+    def _row_of(self, draw: int, usable: np.ndarray) -> int:
+        epoch, place = divmod(draw, len(usable))
         if not self._config.data.shuffle:
-            return int(self._data.usable[place])
+            return int(usable[place])
         if self._order is None or self._order[0] != epoch:
-            self._order = epoch, np.random.default_rng([self._config.seed, epoch]).permutation(self._data.usable)
+            self._order = epoch, np.random.default_rng([self._config.seed, epoch]).permutation(usable)
         return int(self._order[1][place])
 
 

@@ -91,11 +91,10 @@ def check_inputs(config: Config, problems: Problems) -> Checked | None:
         return None
     train, held_out = sets.get("data.train"), sets.get("data.eval")
     identity = {
-        **({"data.train": train.fingerprint} if train else {}),
+        **({"data.train": train.fingerprint, "data.shuffle": str(config.data.shuffle)} if train else {}),
         **trained,
         **start.identity(trained["lora"]),
         "seed": str(config.seed),
-        "data.shuffle": str(config.data.shuffle),
     }
     notes += [*warnings, *_overlap(config, train, held_out)]
     config = _without_idle_replicas(_with_steps_for_passes(config, train, notes), held_out)

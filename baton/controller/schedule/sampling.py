@@ -43,7 +43,7 @@ class Submission:
 class Sampler:
     """The draws and the sampling of one fleet. `submit` and `collect` run on the controller's loop."""
 
-    def __init__(self, config: Config, prompts: PromptSource | None, dispatcher: Dispatcher) -> None:
+    def __init__(self, config: Config, prompts: PromptSource, dispatcher: Dispatcher) -> None:
         self._config = config
         self._staleness = config.algorithm.max_staleness
         self._prompts = prompts
@@ -66,10 +66,9 @@ class Sampler:
     def position(self) -> int:
         """Where a resumed run goes on drawing. Draws that were submitted and not yet collected are drawn again."""
         waiting = [draw for submission in self._uncollected for draw in submission.draws if draw is not None]
-        return min(waiting, default=self._prompts.position if self._prompts else 0)
+        return min(waiting, default=self._prompts.position)
 
     def draw(self, count: int) -> list[Row]:
-        assert self._prompts is not None
         draws = self._prompts.take(count)
         self._ahead = {number: ticket for number, ticket in self._ahead.items() if number >= draws[0].number}
         self._drawn |= {id(draw.data): draw for draw in draws}
@@ -119,7 +118,6 @@ class Sampler:
         """Once a step, starts on the draws of the steps that may still train on this version's samples."""
         if self._has_sent_ahead or not like.may_reuse:
             return
-        assert self._prompts is not None
         self._has_sent_ahead = True
         count = len(like.requests)
         size = len(like.requests[0].indices)
