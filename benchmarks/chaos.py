@@ -108,13 +108,14 @@ def is_running(process: psutil.Process) -> bool:
     return False
 
 
-def main(kills: int, staleness: int, seed: int, folder: Path) -> None:
+def main(kills: int, staleness: int, seed: int, own_step: bool, folder: Path) -> None:
+    step = f"{tiny_task.__file__}:remembering_step" if own_step else None
     config = tiny_task.write_task(
         folder,
         model={"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 6},
         row={},
         rollout={"generations_per_prompt": SIZE, "max_new_tokens": 8, "reward_workers": 1},
-        train={"prompts_per_step": GROUPS, "lr": 1e-4},
+        train={"prompts_per_step": GROUPS, "lr": 1e-4, "step": step},
         algorithm={"max_staleness": staleness},
         checkpoint={"every": 3},
         episodes={"keep": None},
@@ -144,11 +145,17 @@ def main(kills: int, staleness: int, seed: int, folder: Path) -> None:
     if not staleness:
         from safetensors.torch import load_file
 
-        train(config, folder / "calm", *ending, "checkpoint.every=null")
+        train(config, folder / "calm", *ending, "checkpoint.every=100000")
         calm, survived = (load_file(folder / name / "model/model.safetensors") for name in ("calm", "chaos"))
         difference = max((calm[name] - survived[name]).abs().max().item() for name in calm)
         print(f"  largest difference from an undisturbed run's weights: {difference:.1e}")
         assert difference < 1e-6
+        markers = (folder / name / f"checkpoints/step-{steps:06d}/commit.json" for name in ("calm", "chaos"))
+        calm_state, survived_state = (json.loads(marker.read_text())["state"] for marker in markers)
+        assert calm_state == survived_state
+        if own_step:
+            assert len(survived_state["checksums"]) == steps
+            print("  the step's state equals the undisturbed run's")
 
 
 if __name__ == "__main__":
@@ -156,7 +163,8 @@ if __name__ == "__main__":
     parser.add_argument("--kills", type=int, default=32)
     parser.add_argument("--staleness", type=int, nargs="+", default=[0, 2])
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--own-step", action="store_true", help="a step function with a state, not the built-in one")
     arguments = parser.parse_args()
     for bound in arguments.staleness:
         with tempfile.TemporaryDirectory() as scratch:
-            main(arguments.kills, bound, arguments.seed, Path(scratch))
+            main(arguments.kills, bound, arguments.seed, arguments.own_step, Path(scratch))

@@ -44,10 +44,12 @@ def events(config):
     return [(event["kind"], event["message"]) for event in reference.records(f"{config['output_dir']}/events.jsonl")]
 
 
-def test_a_short_chaos_run_ends_with_an_undisturbed_runs_weights(tmp_path):
-    with Command([sys.executable, "benchmarks/chaos.py", "--kills=4", "--staleness=0"], tmp_path / "log") as chaos:
+def test_a_short_chaos_run_ends_with_an_undisturbed_runs_weights_and_state(tmp_path):
+    arguments = ["--kills=4", "--staleness=0", "--own-step"]
+    with Command([sys.executable, "benchmarks/chaos.py", *arguments], tmp_path / "log") as chaos:
         assert chaos.status(880) == 0
         assert "largest difference from an undisturbed run's weights" in chaos.output
+        assert "the step's state equals the undisturbed run's" in chaos.output
 
 
 def test_stuck_workers_are_replaced_until_the_restart_budget_is_spent(model_folder, tmp_path):
