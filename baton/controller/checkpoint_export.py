@@ -26,7 +26,7 @@ from baton.models.chat import ChatFormat
 from baton.models.pretrained import load_whole
 from baton.support.storage import replace_file
 
-WINDOW_BYTES = 1 << 30
+WINDOW_BYTES = 1 << 28
 
 
 class CheckpointExporter:
@@ -48,6 +48,7 @@ class CheckpointExporter:
         for name, data in files(self._backend, True, getattr(torch, dtype)):
             (folder / name).parent.mkdir(exist_ok=True)
             replace_file(folder / name, data)
+            del data  # or it would be held while the next file is made
 
 
 def _open_backend(config: Config) -> Backend:

@@ -85,6 +85,18 @@ def test_the_policy_starts_as_peft_loads_the_adapter(check, model_folder, tmp_pa
     torch.testing.assert_close(merged(IDS).logits, expected, rtol=1e-4, atol=1e-4)
 
 
+def test_an_adapter_on_the_hub_becomes_its_folder_in_the_cache(check, model_folder, tmp_path, monkeypatch):
+    commit = "a" * 40
+    snapshot = tmp_path / "hub/models--me--adapter/snapshots" / commit
+    save_adapter(snapshot, model_folder())
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    _, checked, problems = check(model={"name": "me/adapter", "revision": commit})
+    assert problems == ""
+    assert (checked.config.model.name, checked.config.model.revision) == (model_folder(), None)
+    assert checked.config.lora.adapter == str(snapshot)
+
+
 def test_an_adapter_needs_no_model_name_and_is_part_of_the_runs_identity(check, model_folder, tmp_path):
     adapter = str(tmp_path / "adapter")
     save_adapter(adapter, model_folder())
