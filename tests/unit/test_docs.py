@@ -76,6 +76,19 @@ def call(reward):
     assert score is not None
 
 
+@pytest.mark.parametrize("page", [*PAGES.values(), ROOT / "CONTRIBUTING.md"], ids=lambda page: page.name)
+def test_links_and_source_files_exist(page):
+    text = page.read_text()
+    for target, anchor in re.findall(r"\]\((?!\w+:)([^)#]*)#?([^)]*)\)", text):
+        linked = page.parent / target if target else page
+        assert linked.exists(), target
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", linked.read_text())
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+    for path in re.findall(r"`((?:baton|tests|benchmarks|recipes|controller|actors|rewards)/[\w/-]+\.py)\b", text):
+        assert (ROOT / path).exists() or (ROOT / "baton" / path).exists(), path
+
+
 def test_the_keys_that_other_tools_keys_map_to_exist():
     keys = dict(config_keys())
     ours = " ".join(re.findall(r"(?m)^\|.*\|(.*)\|$", PAGES["moving.md"].read_text()))
