@@ -12,7 +12,7 @@ import tiny
 import torch
 import torch.distributed as dist
 
-from baton.actors.train.backends.interface import open_backend
+from baton.actors.train.backends.factory import open_backend
 from baton.actors.train.learner import Learner
 from baton.actors.train.parallel.shard_files import load_tensors, save_tensors
 from baton.actors.weights.link import host_store, join_store

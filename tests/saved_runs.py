@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from harness import ROOT, settings
 
-from baton.actors.train.backends.interface import open_backend
+from baton.actors.train.backends.factory import open_backend
 from baton.actors.train.export import model_files
 from baton.actors.train.parallel.shard_files import save_tensors
 from baton.config.load import load_config

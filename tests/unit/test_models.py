@@ -11,7 +11,7 @@ import torch
 import transformers
 from backend_suite import start
 
-from baton.actors.train.backends.interface import open_backend
+from baton.actors.train.backends.factory import open_backend
 from baton.actors.train.export import model_files
 from baton.config.schema import ModelConfig
 from baton.errors import ConfigError

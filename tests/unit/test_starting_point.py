@@ -13,7 +13,7 @@ import torch
 import transformers
 from saved_runs import contents, save_run
 
-from baton.actors.train.backends.interface import open_backend
+from baton.actors.train.backends.factory import open_backend
 from baton.config.load import load_config
 from baton.config.save import public_tree
 from baton.controller.preflight.model_checks import memory_estimate

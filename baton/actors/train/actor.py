@@ -175,7 +175,7 @@ class TrainActor(Worker):
         import torch.distributed as dist
 
         from baton.actors.threads import half_the_threads
-        from baton.actors.train.backends.interface import open_backend
+        from baton.actors.train.backends.factory import open_backend
         from baton.actors.train.learner import Learner
         from baton.actors.weights.link import join_store
 

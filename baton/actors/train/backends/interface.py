@@ -15,7 +15,7 @@ from torch import Tensor
 from baton.actors.train import lora
 from baton.actors.train.batching.packing import Pack, filler_pack
 from baton.actors.train.parallel.collectives import all_reduce
-from baton.actors.train.parallel.sharding import full_tensor, load_policy, local_shard, reshard
+from baton.actors.train.parallel.sharding import full_tensor, local_shard, reshard
 from baton.actors.train.policy import Policy, TokenOutputs
 from baton.actors.weights.link import NamedWeight
 from baton.config.schema import Config, TrainConfig
@@ -143,18 +143,6 @@ class Backend(ABC):
         if limit is not None and limit < norm < math.inf:
             torch._foreach_mul_(gradients, limit / (norm + 1e-6))
         return norm
-
-
-def open_backend(config: Config, device: torch.device) -> Backend:
-    policy = load_policy(config)
-    policy.with_entropy = bool(config.algorithm.entropy_coef)
-    if config.train.backend == "composer":
-        from baton.actors.train.backends.composer_backend import ComposerBackend
-
-        return ComposerBackend(config, device, policy)
-    from baton.actors.train.backends.torch_backend import TorchBackend
-
-    return TorchBackend(config, device, policy)
 
 
 def learning_rate(train: TrainConfig, step: int) -> float:
