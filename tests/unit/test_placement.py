@@ -14,6 +14,8 @@ from baton.controller.cluster.placement import Node, plan
 from baton.controller.preflight.model_checks import memory_estimate
 from baton.errors import BatonError, ConfigError
 
+NO_SAMPLING = "rollout.replicas=0", "train.step=loop.py:step"
+
 
 def place(gpus, *overrides, cpus=8):
     config = load_config(ROOT / "yamls/demo.yaml", overrides)
@@ -66,7 +68,7 @@ def test_colocated_sides_share_each_device():
     ],
 )
 def test_without_rollout_replicas_the_trainers_get_everything(gpus, overrides, line):
-    placement = place(gpus, "rollout.replicas=0", "train.replicas=2", *overrides)
+    placement = place(gpus, *NO_SAMPLING, "train.replicas=2", *overrides)
     assert placement.slots == placement.train
     assert placement.describe() == [line]
     assert sum(bundle.gpus for bundle in placement.bundles) == gpus[0]
@@ -76,7 +78,7 @@ def test_without_rollout_replicas_the_trainers_get_everything(gpus, overrides, l
 @pytest.mark.parametrize(
     ("gpus", "overrides", "message"),
     [
-        ([2], ["rollout.replicas=0", "train.replicas=3"], "needs 3 GPUs, but the nodes have 2"),
+        ([2], [*NO_SAMPLING, "train.replicas=3"], "needs 3 GPUs, but the nodes have 2"),
         ([2], ["train.replicas=2"], "cluster.colocate: true"),
         ([2], ["train.replicas=3"], "train.replicas"),
         ([2, 2, 2], ["rollout.engine=vllm", "rollout.tensor_parallel=4"], "stays on one node"),
