@@ -11,7 +11,8 @@ from baton.support.imports import heavy_imports
 
 def run_command(name: str, config: Config, **options: Any) -> Any:
     """Calls `run` in the module of that name, on the first node. Any other process ends in SystemExit."""
-    with on_first_node(config) as connect:
+    starts_actors = name != "check" or options.get("smoke", False)
+    with on_first_node(config, starts_actors) as connect:
         with heavy_imports():
             command = import_module(f"{__name__}.{name}")
         with env_vars.no_progress_bars():

@@ -19,7 +19,7 @@ Connect = Callable[[], AbstractContextManager[None]]  # holds a connection to Ra
 
 
 @contextmanager
-def on_first_node(config: Config) -> Iterator[Connect]:
+def on_first_node(config: Config, starts_actors: bool = True) -> Iterator[Connect]:
     """Sets the first node's process up as the controller, and puts it back afterwards. Uses may overlap.
 
     On any other node this lends the node's devices until the run ends, and then raises SystemExit.
@@ -38,7 +38,8 @@ def on_first_node(config: Config) -> Iterator[Connect]:
                 head = stack.enter_context(as_head(config, launch))
             stack.enter_context(_rare_collections())
             stack.enter_context(env_vars.as_in_workers(config))
-            stack.enter_context(forking.warming_up(config))
+            if starts_actors:
+                stack.enter_context(forking.warming_up(config))
             from baton.controller.cluster import ray_runtime
 
             yield head.connected if head else ray_runtime.connected
