@@ -3,8 +3,10 @@ BIN := .venv/bin
 PIP := -m pip install --quiet --constraint constraints.txt
 # Tests write their MDS data with this. Its pins conflict with Baton's, so it goes in a folder of its own, without them.
 MDS_WRITER := mosaicml-streaming brotli catalogue cramjam python-snappy zstd
+FIRST_RUN := tests/runs/test_first_run.py
 
-.PHONY: install demo test lint test-faults test-cluster test-vllm test-composer install-composer
+.PHONY: install demo lint test test-slow test-runs test-sessions test-faults test-cluster test-vllm test-composer
+.PHONY: install-composer
 
 install: .venv/.installed
 
@@ -19,13 +21,23 @@ install: .venv/.installed
 demo: install
 	$(BIN)/python train.py yamls/demo.yaml output_dir=runs/demo-$$(date +%Y%m%d-%H%M%S)
 
-test: install
-	$(BIN)/python -m pytest tests/unit tests/core tests/runs
-
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# The tier to run all day. The other targets together cover the rest, and .ci/run calls them all.
+test: install
+	$(BIN)/python -m pytest tests/unit tests/core $(FIRST_RUN) -m "not slow"
+
+test-slow: install
+	$(BIN)/python -m pytest tests/unit tests/core $(FIRST_RUN) -m slow
+
+test-runs: install
+	$(BIN)/python -m pytest tests/runs --ignore $(FIRST_RUN)
+
+test-sessions: install
+	$(BIN)/python -m pytest tests/sessions
 
 test-faults: install
 	$(BIN)/python -m pytest tests/faults

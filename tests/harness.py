@@ -35,6 +35,11 @@ def settings(folder, model, /, **changes):
     return merge(base, changes)
 
 
+def episodes_of(config, step=1):
+    lines = Path(config["output_dir"], f"episodes/{step:06d}.jsonl").read_bytes().splitlines()
+    return [json.loads(line) for line in lines]
+
+
 def mlflow_run(config):
     import mlflow
 

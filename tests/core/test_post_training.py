@@ -44,6 +44,7 @@ def everything(folder, teacher, lora, scratch):
     assert sharding._gather_over_gloo(rows.chunk(2)[torch.distributed.get_rank()], 5).equal(rows)
 
 
+@pytest.mark.slow
 def test_two_sharded_ranks_with_small_microbatches_make_the_same(model_folder, teacher, tmp_path):
     lora = suite.save_adapter(model_folder(), tmp_path) if HAS_PEFT else None
     on_ranks(2, everything, model_folder(), teacher, lora)

@@ -56,6 +56,7 @@ def every_case(folder, scratch):
         check_lora(folder, "cpu", scratch)
 
 
+@pytest.mark.slow
 def test_two_sharded_ranks_with_small_microbatches_make_the_same(model_folder):
     on_ranks(2, every_case, model_folder("qwen3"))
 
@@ -94,6 +95,7 @@ def bfloat16_ppo_with_lora(folder, scratch):
 
 
 @needs_peft
+@pytest.mark.slow
 def test_a_value_model_learns_with_lora_in_bfloat16(model_folder):
     ((first, *_, last),) = on_ranks(1, bfloat16_ppo_with_lora, model_folder())
     assert first["kl"] == first["value/explained_variance"] == 0

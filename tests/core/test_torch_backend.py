@@ -28,6 +28,7 @@ def check_families(folders, device, scratch):
 
 
 @pytest.mark.parametrize("device", tiny.DEVICES)
+@pytest.mark.slow
 def test_two_sharded_ranks_make_the_reference_update(model_folder, device):
     families = ["llama", "qwen3", "qwen3_moe", "gpt2", "gemma2", "bloom"] if device == "cpu" else ["llama"]
     on_ranks(2, check_families, [model_folder(family) for family in families], device)
@@ -46,6 +47,7 @@ def recurrent_step(folder, scratch):
     return backend.policy.supports_packing, ((found - expected).norm() / expected.norm()).item()
 
 
+@pytest.mark.slow
 def test_a_recurrent_model_that_is_stored_in_bfloat16_is_not_packed_on_two_ranks(model_folder, tmp_path):
     reference.load(model_folder("lfm2", initializer_range=0.05)).bfloat16().save_pretrained(tmp_path)
     for packed, error in on_ranks(2, recurrent_step, str(tmp_path)):
@@ -79,6 +81,7 @@ def mixed_precision_step(folder, device, scratch):
 
 
 @pytest.mark.parametrize("device", tiny.DEVICES)
+@pytest.mark.slow
 def test_bfloat16_keeps_float32_master_weights(model_folder, device):
     on_ranks(1, mixed_precision_step, model_folder(), device, backend="nccl" if device == "cuda" else "gloo")
 
@@ -105,6 +108,7 @@ def save_and_measure(folder, big, checkpoint, scratch):
     return weights, sum(local_shard(tensor).untyped_storage().nbytes() for tensor in held), loaded
 
 
+@pytest.mark.slow
 def test_two_ranks_hold_half_each_and_their_checkpoint_loads_on_one(model_folder, tmp_path):
     big = model_folder(hidden_size=512, intermediate_size=2048, num_hidden_layers=12)
     arguments = save_and_measure, model_folder(), big, str(tmp_path)

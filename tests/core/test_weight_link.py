@@ -89,6 +89,7 @@ two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two G
         pytest.param(["cuda:0", "cuda:1", "cuda:1"], id="nccl", marks=two_gpus),
     ],
 )
+@pytest.mark.slow
 def test_a_receiver_that_dies_in_a_transfer_breaks_only_its_own_link(devices):
     (first, second), survivor, (got_first, _) = on_ranks(3, transfer, devices)
     assert first == (got_first, []) == (survivor[0], [])
