@@ -19,6 +19,8 @@ from baton.actors.weights.link import host_store, join_store
 from baton.types import Episode, TokenSequence, TrainOptions, Transcript
 
 LR = 0.5
+# Imported once, by the process that every rank is forked from.
+_SLOW_IMPORTS = ["torch._dynamo", "torch.distributed.fsdp", "transformers.models.llama.modeling_llama", "peft"]
 
 
 def make_episodes(model, rewards, lengths=(2, 50, 7, 3), noise=0.0, temperature=1.0, seed=0, version=0):
@@ -147,7 +149,8 @@ def check_backend(folder, scratch, device, **train):
 
 def on_ranks(count, function, *arguments, backend="gloo"):
     """Calls `function(*arguments, scratch_folder)` in each of `count` processes of one group, and returns the results."""
-    context = multiprocessing.get_context("spawn")
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(_SLOW_IMPORTS)
     (_store, address), results = host_store("127.0.0.1", 120), context.Queue()
     with tempfile.TemporaryDirectory() as scratch:
         job = count, address, backend, results, function, (*arguments, scratch)
