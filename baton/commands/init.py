@@ -60,8 +60,10 @@ def run(folder: Path) -> None:
     if taken := [name for name in files if os.path.lexists(folder / name)]:
         raise ConfigError(f"{folder} already has {', '.join(taken)}, so nothing was written. Name another folder.")
     _write_all(folder, files)
-    print(f"Wrote {', '.join(files)} in {folder}. Next:")
-    print(f"  cd {shlex.quote(str(folder))}\n  baton check config.yaml\n  baton train config.yaml")
+    print(f"Wrote {', '.join(files)} in {folder.absolute()}. Next:")
+    if folder.resolve() != Path.cwd():
+        print(f"  cd {shlex.quote(str(folder))}")
+    print("  baton check config.yaml\n  baton train config.yaml")
 
 
 def _rows(pairs: list[tuple[int, int]]) -> str:

@@ -76,6 +76,8 @@ class EarlierRun:
         template = next(filter(os.path.isfile, templates), None)
         has_template = template is not None or not templates
         if name and has_template:
+            if os.path.isdir(name):
+                name = str(Path(name).absolute())  # an exported adapter names it, and is loaded from anywhere
             return replace(config, model=replace(model, name=name, chat_template=template))
         final = self.folder / "model"
         if not base_model and not config.lora.rank and (final / "config.json").is_file():

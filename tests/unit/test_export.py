@@ -118,13 +118,15 @@ def test_each_kept_step_exports_as_its_trainer_would(baton_export, model_folder,
         assert model_in(tmp_path / "out") == contents(tmp_path / f"expected-{step}")
 
 
-def test_an_adapter_loads_in_peft_and_bfloat16_is_rounded_once(baton_export, model_folder, tmp_path):
+def test_an_adapter_loads_in_peft_and_bfloat16_is_rounded_once(baton_export, model_folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     base = tmp_path / "base"
     transformers.AutoModelForCausalLM.from_pretrained(model_folder(), dtype=torch.bfloat16).save_pretrained(base)
     tiny.tokenizer().save_pretrained(base)
-    run, out = save_run(tmp_path, str(base), lora={"rank": 4, "targets": ["v_proj"]}), tmp_path / "out"
+    run, out = save_run(tmp_path, "base", lora={"rank": 4, "targets": ["v_proj"]}), tmp_path / "out"
     expected = weights(tmp_path / "expected-2")
     assert baton_export(run, "--adapter", "-o", out)[0] == 0
+    monkeypatch.chdir(out)  # the run named its base model by a relative path
     merged = peft.AutoPeftModelForCausalLM.from_pretrained(out, dtype=torch.float32).merge_and_unload().state_dict()
     torch.testing.assert_close({name: merged[name] for name in expected}, expected)
 
