@@ -1,6 +1,7 @@
 """Putting a model in a folder of the user's choice, and `baton export`."""
 
 import asyncio
+import contextlib
 import json
 import shutil
 import signal
@@ -126,8 +127,8 @@ def test_an_adapter_loads_in_peft_and_bfloat16_is_rounded_once(baton_export, mod
     run, out = save_run(tmp_path, "base", lora={"rank": 4, "targets": ["v_proj"]}), tmp_path / "out"
     expected = weights(tmp_path / "expected-2")
     assert baton_export(run, "--adapter", "-o", out)[0] == 0
-    monkeypatch.chdir(out)  # the run named its base model by a relative path
-    merged = peft.AutoPeftModelForCausalLM.from_pretrained(out, dtype=torch.float32).merge_and_unload().state_dict()
+    with contextlib.chdir(out):  # the run named its base model by a relative path
+        merged = peft.AutoPeftModelForCausalLM.from_pretrained(out, dtype=torch.float32).merge_and_unload().state_dict()
     torch.testing.assert_close({name: merged[name] for name in expected}, expected)
 
     assert baton_export(run, "--dtype", "bfloat16", "-o", out)[0] == 0

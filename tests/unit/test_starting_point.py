@@ -110,7 +110,7 @@ def test_an_adapter_needs_no_model_name_and_is_part_of_the_runs_identity(check, 
         in check(lora={"adapter": adapter}, model={"name": model_folder("qwen3", head_dim=16)})[2]
     )
     assert "the base model does not have" in check(lora={"adapter": adapter}, model={"name": model_folder("gpt2")})[2]
-    assert "is a PEFT adapter" in check(teacher={"name": adapter})[2]
+    assert "is a PEFT adapter" in check(teacher={"name": adapter}, algorithm={"name": "distill"})[2]
     assert "with an adapter_config.json" in check(lora={"adapter": model_folder()})[2]
     Path(adapter, "adapter_model.safetensors").write_text("cut short")
     assert "cannot read" in check(lora={"adapter": adapter})[2]
@@ -136,7 +136,8 @@ def test_an_adapter_that_is_more_than_plain_lora_is_refused(check, model_folder,
 @pytest.mark.parametrize("section", ["teacher", "reference"])
 def test_a_second_model_must_read_the_policys_tokens(check, model_folder, tmp_path, section):
     def problems(name, **changes):
-        return check(**{section: {"name": str(name)}}, **changes)[2]
+        algorithm = {"teacher_coef" if section == "teacher" else "kl_coef": 0.1}
+        return check(**{section: {"name": str(name)}}, algorithm=algorithm, **changes)[2]
 
     assert problems(model_folder("qwen3", vocab_size=448)) == ""
     assert f"{section}.name: there is no folder" in problems(tmp_path / "nothing")
