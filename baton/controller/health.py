@@ -55,7 +55,7 @@ class Health:
             self._errors_in_a_row = self._errors_in_a_row + 1 if episode.error else 0
             if self._errors_in_a_row >= min(config.rollout.max_errors_in_a_row, whole_run):
                 raise BatonError(
-                    f"{self._errors_in_a_row} episodes in a row ended in an error. The last, on row {episode.row}:\n"
+                    f"{self._errors_in_a_row} episodes in a row ended in an error. The last, on {_row_of(episode)}:\n"
                     f"{episode.error}"
                 )
             if config.rollout.agent and not episode.scores and not episode.error and not self._unscored_agent_seen:
@@ -76,8 +76,8 @@ class Health:
             self._failed_tools.add(name)
             self._report(
                 "tool_error",
-                f"The tool '{name}' failed on row {episode.row}, and the model was sent the error. Further failures "
-                f"are counted in tools/errors.\n{episode.tool_failures[name]}",
+                f"The tool '{name}' failed on {_row_of(episode)}, and the model was sent the error. Further "
+                f"failures are counted in tools/errors.\n{episode.tool_failures[name]}",
             )
 
     def _check_scores(self, batch: Batch) -> None:
@@ -136,8 +136,13 @@ class Health:
                     self._report("warning", message)
 
 
+def _row_of(episode: Episode) -> str:
+    return "a row of the step's own" if episode.row is None else f"row {episode.row}"
+
+
 def _outcome_of_error(episode: Episode) -> str:
-    start, end = f"An episode on row {episode.row} failed", "Further ones are counted in episodes/errors."
+    start = f"An episode on {_row_of(episode)} failed"
+    end = "Further ones are counted in episodes/errors."
     if episode.error_reward is not None:
         return f"{start}, and gets rollout.error_reward. {end}"
     return (

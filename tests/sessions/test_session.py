@@ -32,7 +32,9 @@ def kill_a_trainer():
 
 
 def test_a_session_trains_exactly_refuses_mistakes_rolls_back_and_opens_again(ray_cluster, model_folder, tmp_path):
-    config = settings(tmp_path, model_folder(), train={"replicas": 2}, checkpoint={"every": None})
+    """The sides are colocated, so the replica sleeps for each of the trainers' calls and must be woken to sample."""
+    changes = {"train": {"replicas": 2}, "checkpoint": {"every": None}, "cluster": {"colocate": True}}
+    config = settings(tmp_path, model_folder(), **changes)
     model, start, run = reference.load(model_folder()), reference.load(model_folder()), tmp_path / "run"
 
     with baton.Session(config) as session:

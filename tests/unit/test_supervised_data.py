@@ -56,6 +56,7 @@ def test_a_spreadsheet_with_its_own_column_names_trains(check, tmp_path):
     [
         ({"prompt": "Hello", "completions": "twelve"}, "no column 'completion'. Did you mean 'completions'?"),
         ({"prompt": "Hello", "completion": " "}, "the column 'completion' is empty"),
+        ({"prompt": "", "completion": "twelve"}, "the prompt is empty"),
         ({"prompt": "Hello", "completion": None}, "no reply to train on"),
         ({"prompt": [USER, REPLY], "completion": "seven"}, "not clear which to train on"),
         ({"prompt": [1, 2], "completion": "twelve"}, "token ids cannot be joined"),

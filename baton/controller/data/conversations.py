@@ -33,9 +33,11 @@ def of_row(row: Row, config: DataConfig) -> Conversation:
     prompt = make_prompt(row, config)
     if isinstance(prompt, TokenPrompt):
         raise BadRow("a prompt of token ids cannot be joined to a reply. Give it as text or messages.")
+    if not (prompt.strip() if isinstance(prompt, str) else prompt):
+        raise BadRow("the prompt is empty.")
     messages = _with_system_prompt([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt, config)
     tools = as_schemas(row.get(TOOLS)) or []
-    ends_with_reply = bool(messages) and messages[-1]["role"] == "assistant"
+    ends_with_reply = messages[-1]["role"] == "assistant"
     if row.get(config.completion_column) is None and any(message["role"] == "assistant" for message in messages):
         return Conversation(messages, tools)
     reply = _reply(row, config.completion_column)

@@ -49,7 +49,7 @@ def step_metrics(batch: Batch, result: StepResult, times: Metrics, rollout_idle:
         flat = [np.ptp(rewards[members]) == 0 for members in scored_groups(rewards, [e.group for e in episodes])]
         learner["groups/flat"] = _mean(flat) if flat else 1.0
     if sampled:
-        metrics |= _sampling_metrics(sampled)
+        metrics |= _sampling_metrics(sampled) | {"time/rollout_idle": min(rollout_idle, times["time/step"])}
     return {
         **metrics,
         "episodes/count": len(episodes),
@@ -57,7 +57,6 @@ def step_metrics(batch: Batch, result: StepResult, times: Metrics, rollout_idle:
         "staleness/max": max(ages),
         "staleness/mean": _mean(ages),
         **times,
-        "time/rollout_idle": min(rollout_idle, times["time/step"]),
         "time/train_idle": times["time/step"] - times["time/train"] - times["time/weight_sync"],
         "tokens/per_second": sum(episode.sampled_tokens for episode in episodes) / times["time/step"],
     }
