@@ -98,11 +98,13 @@ def start(host: str | None = None, **options: Any) -> list[subprocess.Popen[byte
             try:
                 ray.init("local", include_dashboard=False, **{"num_cpus": cpus, **_QUIET, **options})
                 return started
-            except Exception as error:  # Ray raises plain Exceptions
+            except BaseException as error:  # Ray raises plain Exceptions
                 ray.shutdown()
                 for process in started:
                     process.kill()
                     process.wait()
+                if not isinstance(error, Exception):
+                    raise
                 if attempt == _START_ATTEMPTS or not _TOO_SLOW.search(str(error)):
                     logs = Path(os.environ.get("RAY_TMPDIR") or tempfile.gettempdir(), "ray/session_latest/logs")
                     raise BatonError(f"Could not start Ray. {one_line(error)}\nIts logs are in {logs}.") from None
