@@ -95,7 +95,10 @@ class Recovery:
         self._supervisor = asyncio.create_task(self.fleet.supervise())
 
     async def _bring_up(self, fleet: Fleet) -> Checkpoint:
-        await asyncio.to_thread(self._recorder.tracker.check)
+        tracker = self._recorder.tracker
+        if not tracker.is_local:  # a local store takes seconds to open, so the first step does not wait for it
+            await asyncio.to_thread(tracker.check)
         start = await self._saver.restore(fleet.trainers)
         await fleet.open(start.step)
+        tracker.raise_if_refused()
         return start

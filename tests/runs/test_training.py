@@ -3,9 +3,10 @@
 import pytest
 import reference
 import tiny
-from harness import LR, TASKS, episodes_of, mlflow_run, settings
+from harness import LR, TASKS, episodes_of, mlflow_run, settings, wait_for
 
 import baton
+from baton.controller.outputs import tracking
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
 
@@ -112,3 +113,20 @@ def test_an_unmodified_openai_agent_trains_token_for_token(model_folder, tmp_pat
     baton.train(config)
     reference.check_run(config["output_dir"], model, LR)
     assert {(episode["turns"], len(episode["sequences"])) for episode in episodes_of(config)} == {(3, sequences)}
+
+
+def test_a_local_mlflow_store_that_refuses_late_stops_the_run_before_it_saves(model_folder, tmp_path, monkeypatch):
+    """The first step does not wait for the store. Here the store does not answer until that step is over."""
+
+    def slowly(config):
+        wait_for((tmp_path / "run/episodes/000001.jsonl").exists)
+        return open_client(config)
+
+    (tmp_path / "damaged.db").write_text("This is no database. " * 20)
+    open_client = tracking.open_client
+    monkeypatch.setattr(tracking, "open_client", slowly)
+    mlflow = {"tracking_uri": f"sqlite:///{tmp_path}/damaged.db"}
+    with pytest.raises(baton.ConfigError, match=r"mlflow\.tracking_uri: cannot log to"):
+        baton.train(settings(tmp_path, model_folder(), mlflow=mlflow, checkpoint={"every": 1}))
+    assert len(reference.records(tmp_path / "run/metrics.jsonl")) == 1
+    assert list(tmp_path.glob("run/checkpoints/*/commit.json")) == []

@@ -77,6 +77,8 @@ class Recorder:
         self.tracker.log_metrics(line)
         await self.folder.write_episodes(batch, result)
         self.console.step(metrics, last_step)
+        if not self.tracker.is_checked:  # a checkpoint must name the MLflow run, and a refusal must stop this one
+            await asyncio.to_thread(self.tracker.check)
         if step in (1, last_step) or step % math.ceil(self._config.train.steps / _SAMPLED_STEPS) == 0:
             first = [stored for e, stored in zip(batch.episodes[:8], batch.transcripts) if e.group == 0]
             transcripts = await asyncio.gather(*(stored.read() for stored in first))

@@ -114,6 +114,7 @@ class Tracker:
         self._queue: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._first_attempt_done = threading.Event()
         self._refusal: ConfigError | None = None
+        self.is_checked = False
         self._deadline: float | None = None
         self._events = 0
         self._log_settings = log_settings
@@ -131,8 +132,18 @@ class Tracker:
     def check(self) -> None:
         """Waits for the first attempt to open the run. An outage is no reason to stop, but a wrong setting is."""
         self._first_attempt_done.wait(_FIRST_TRY_SECONDS)
+        self.is_checked = True
+        self.raise_if_refused()
+
+    def raise_if_refused(self) -> None:
+        """Like `check`, but does not wait."""
         if self._refusal:
+            self.is_checked = True
             raise self._refusal
+
+    @property
+    def is_local(self) -> bool:
+        return tracking_uri(self._config).startswith("sqlite:///")
 
     def log_metrics(self, metrics: dict[str, Any]) -> None:
         now = int(time.time() * 1000)
@@ -179,6 +190,8 @@ class Tracker:
         self._queue.put(None)
         self._deadline = time.monotonic() + (_FLUSH_SECONDS if status == "FINISHED" else 5)
         self._thread.join(_FLUSH_SECONDS)
+        if self._refusal and not self.is_checked:  # no step was made, so nothing has raised it
+            self._warn(f"Warning: {self._refusal}")
 
     def how_to_open(self) -> str:
         uri = without_passwords(tracking_uri(self._config))
