@@ -84,11 +84,8 @@ class Loss(Part):
         super().__init__("loss", code, key, settings)
         if self._parameters.takes_any:
             self.asks_for.update(_INPUTS["loss"], columns)
-
-    @property
-    def is_policy_gradient(self) -> bool:
-        """Any other loss is supervised: it needs no rewards, and does not depend on how its tokens were sampled."""
-        return bool(self.asks_for & {"advantages", "old_logprobs"})
+        # Any other loss is supervised: it needs no rewards, and does not depend on how its tokens were sampled.
+        self.is_policy_gradient = bool(self.asks_for & {"advantages", "old_logprobs"})
 
     def _check_parameters(self) -> None:
         supplied = [*_INPUTS["loss"], *_FROZEN_INPUTS, *_SETTINGS]
@@ -103,11 +100,6 @@ class Loss(Part):
                     f"{self.key}: it has no parameter '{name}', so that column would be ignored."
                     f"{nearest(name, self.asks_for)} It asks for: {', '.join(self._parameters.names)}."
                 )
-
-
-def check_loss(loss: Code, columns: Collection[str], key: str) -> set[str]:
-    """The names that `loss` asks for. Raises ConfigError if it is unknown, or if a column is missing or unused."""
-    return Loss(loss, key, {}, columns).asks_for
 
 
 def _built_in(kind: str, name: str, key: str) -> Callable[..., Any]:
@@ -137,10 +129,13 @@ class Algorithm:
         self.kl_in_reward = bool(self.settings.kl_coef) and self.settings.kl_in == "reward"
 
     def step_loss(self, code: Code | None, columns: Collection[str]) -> Loss:
-        """The loss that one step asks for. None is the config's."""
-        if code is None:
-            return Loss(self.settings.loss, "algorithm.loss", self._offered, columns)
-        return Loss(code, f"The loss '{user_code.name_of(code)}'", self._offered, columns)
+        """The loss that one step asks for; None is the config's. Raises ConfigError for a missing or unused column."""
+        if code is not None:
+            return Loss(code, f"The loss '{user_code.name_of(code)}'", self._offered, columns)
+        loss = Loss(self.settings.loss, "algorithm.loss", self._offered, columns)
+        if not loss.is_built_in and self.settings.name != "sft":  # it stands in for an RL preset's loss
+            loss.is_policy_gradient = True
+        return loss
 
     def _part(self, kind: str) -> Part:
         return Part(kind, getattr(self.settings, kind), f"algorithm.{kind}", self._offered)

@@ -12,7 +12,7 @@ from post_training_suite import LR
 from baton.actors.train.export import model_files
 from baton.actors.train.models import UNKNOWN_TOKEN_LOGPROB
 from baton.actors.train.parallel import sharding
-from baton.algorithms.parts import check_loss, training_identity
+from baton.algorithms.parts import Loss, training_identity
 from baton.errors import ConfigError
 
 HAS_PEFT = importlib.util.find_spec("peft") is not None
@@ -77,7 +77,20 @@ def test_whitening_leaves_out_the_teachers_term_and_unscored_episodes(model_fold
     np.testing.assert_allclose(advantages(name="ppo", teacher_coef=1.0), apart, atol=1e-5)
 
 
+def test_an_rl_presets_own_loss_is_a_policy_gradient_loss_whatever_it_asks_for(model_folder):
+    """So it trains only scored episodes, at the sampling temperature."""
+    settings = {"algorithm": {"loss": lambda logprobs: -logprobs}, "rollout": {"temperature": 0.6}}
+    backend, learner = start(model_folder(), lr=LR, **settings)
+    model = reference.load(model_folder())
+    episodes = make_episodes(model, [[1.0, None, 0.0]], suite.LENGTHS, temperature=0.6)
+    loss = -torch.cat([suite.logprobs(model, episode, 0.6) for episode in episodes[::2]]).mean()
+    suite.assert_same_update(backend, train_on(learner, episodes).metrics, model, loss)
+
+
 def test_a_loss_is_checked_against_its_columns():
+    def check_loss(loss, columns, key):
+        return Loss(loss, key, {}, columns).asks_for
+
     assert check_loss("cross_entropy", [], "loss") == {"logprobs"}
     assert check_loss(suite.weighted, ["weight"], "loss") == {"logprobs", "weight"}
     assert check_loss(lambda **given: 0, ["a"], "loss") == {"logprobs", "old_logprobs", "advantages", "sequences", "a"}

@@ -9,40 +9,42 @@ from typing import NamedTuple
 from ray import cloudpickle
 
 from baton import user_code, user_files
-from baton.algorithms.parts import check_loss
-from baton.config.algorithm import AlgorithmConfig
+from baton.algorithms.parts import Algorithm
+from baton.config.schema import Config
 from baton.errors import ConfigError, StepRefused, one_line
 from baton.types import Code
 
 
-class Loss(NamedTuple):
+class ChosenLoss(NamedTuple):
     code: Code | None  # None is the config's
     is_policy_gradient: bool  # it is right only for episodes that recent weights sampled
     needs_rewards: bool
 
 
 class Losses:
-    def __init__(self, algorithm: AlgorithmConfig, has_teacher: bool) -> None:
-        self._algorithm = algorithm.resolved()
-        self._has_teacher = has_teacher
+    """Checks each step's loss against the run's config, with the code that the trainers use."""
 
-    def choose(self, loss: Code | None, columns: Collection[str], has_advantages: bool) -> Loss:
-        key = "algorithm.loss" if loss is None else "loss"
+    def __init__(self, config: Config) -> None:
+        self._algorithm = Algorithm(config)
+        self._has_teacher = bool(config.teacher.name)
+
+    def choose(self, loss: Code | None, columns: Collection[str], has_advantages: bool) -> ChosenLoss:
         if not (loss is None or isinstance(loss, str) or callable(loss)):
             raise StepRefused(f"`loss` is a built-in name or a function, not {loss!r:.60}.")
         try:
-            inputs = check_loss(self._algorithm.loss if loss is None else loss, columns, key)
+            checked = self._algorithm.step_loss(loss, columns)
             code = None if loss is None else _portable(loss)
         except ConfigError as error:
             raise StepRefused(str(error)) from None
+        inputs = checked.asks_for
         if has_advantages and "advantages" not in inputs:
-            raise StepRefused(f"{key}: this loss does not ask for `advantages`, so they would have no effect.")
+            raise StepRefused(f"{checked.key} does not ask for `advantages`, so they would have no effect.")
         if "teacher_logprobs" in inputs and not self._has_teacher:
-            raise StepRefused(f"{key}: this loss asks for `teacher_logprobs`, and the config names no `teacher`.")
-        return Loss(
+            raise StepRefused(f"{checked.key} asks for `teacher_logprobs`, and the config names no `teacher`.")
+        return ChosenLoss(
             code,
-            is_policy_gradient=bool(inputs & {"advantages", "old_logprobs"}),
-            needs_rewards="advantages" in inputs and not has_advantages and not self._algorithm.teacher_coef,
+            is_policy_gradient=checked.is_policy_gradient,
+            needs_rewards="advantages" in inputs and not has_advantages and not self._algorithm.settings.teacher_coef,
         )
 
 
