@@ -13,7 +13,7 @@ from baton.actors.train.parallel.shard_files import save_tensors
 from baton.config.load import load_config
 from baton.config.save import public_tree
 from baton.config.tree import dump_yaml
-from baton.controller.checkpoints import Checkpoint, Checkpoints
+from baton.controller.checkpoints.store import Checkpoint, Checkpoints
 from baton.models.chat import ChatFormat
 from baton.models.fingerprint import fingerprint
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from pathlib import Path
 
 from baton.config.schema import Config
-from baton.controller.checkpoint_export import CheckpointExporter
+from baton.controller.checkpoints.earlier_run import EarlierRun
+from baton.controller.checkpoints.export import check_target, is_run_model, staged_export
+from baton.controller.checkpoints.offline_export import CheckpointExporter
 from baton.controller.cluster import env_vars
-from baton.controller.earlier_run import EarlierRun
-from baton.controller.export import check_target, is_run_model, staged_export
 from baton.controller.outputs.console import Console
 from baton.errors import BatonError, ConfigError, DamagedCheckpoint, StorageError
 

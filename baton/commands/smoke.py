@@ -11,7 +11,7 @@ import numpy as np
 import ray
 
 from baton.config.schema import Config
-from baton.controller.checkpoints import Checkpoints
+from baton.controller.checkpoints.store import Checkpoints
 from baton.controller.cluster.placement import Placement
 from baton.controller.data.draws import PromptSource
 from baton.controller.fleet.supervision import Fleet

@@ -6,8 +6,8 @@ from contextlib import nullcontext
 
 from baton.config.schema import INTERACTIVE, Config
 from baton.config.secrets import without_passwords
+from baton.controller.checkpoints.export import copy_url
 from baton.controller.cluster.launch import Connect
-from baton.controller.export import copy_url
 from baton.controller.loop import train_to_the_end
 from baton.controller.opening import recording, running
 from baton.controller.outputs.console import Console

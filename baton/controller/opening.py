@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
 
+from baton.controller.checkpoints.saving import Saver
 from baton.controller.fleet.http_access import with_api_key
 from baton.controller.outputs.console import Console
 from baton.controller.outputs.recorder import Recorder
@@ -14,7 +15,6 @@ from baton.controller.preflight.inputs import Checked
 from baton.controller.preflight.readiness import place
 from baton.controller.recovery import Recovery
 from baton.controller.run import Run
-from baton.controller.saving import Saver
 from baton.controller.signals import ControllerLoop
 from baton.controller.workers import Workers
 

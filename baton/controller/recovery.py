@@ -9,12 +9,12 @@ from typing import TypeVar
 from ray.exceptions import ObjectLostError
 
 from baton.config.schema import Config
-from baton.controller.checkpoints import Checkpoint
+from baton.controller.checkpoints.saving import Saver
+from baton.controller.checkpoints.store import Checkpoint
 from baton.controller.cluster import ray_runtime
 from baton.controller.cluster.placement import Placement
 from baton.controller.fleet.supervision import Fleet
 from baton.controller.outputs.recorder import Recorder
-from baton.controller.saving import Saver
 from baton.controller.schedule.dispatch import WorkerLost
 from baton.controller.signals import first_of
 from baton.errors import BatonError, ConfigError

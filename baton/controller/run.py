@@ -10,13 +10,13 @@ from typing import Any
 from weakref import WeakSet
 
 from baton.config.schema import INTERACTIVE
+from baton.controller.checkpoints.export import export_model
+from baton.controller.checkpoints.saving import Saver
 from baton.controller.data.draws import PromptSource
 from baton.controller.evaluation import evaluate
-from baton.controller.export import export_model
 from baton.controller.fleet.supervision import Fleet
 from baton.controller.outputs.recorder import Recorder
 from baton.controller.preflight.inputs import Checked
-from baton.controller.saving import Saver
 from baton.controller.schedule.sampling import Sampler
 from baton.controller.signals import ControllerLoop, Stopped
 from baton.controller.step.losses import Losses
@@ -39,8 +39,7 @@ class Run:
         self._checked = checked
         self._recorder = recorder
         self._saver = saver
-        losses = Losses(self.config.algorithm, has_teacher=bool(self.config.teacher.name))
-        self._context = Context(checked, workers, losses, WeakSet())
+        self._context = Context(checked, workers, Losses(self.config), WeakSet())
         self.is_interactive = self.config.train.step == INTERACTIVE
         self.state: dict[str, Any] = {}
         self.step: Step | None = None  # the one in progress

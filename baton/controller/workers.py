@@ -7,7 +7,7 @@ import threading
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-from baton.controller.checkpoints import Checkpoint
+from baton.controller.checkpoints.store import Checkpoint
 from baton.controller.fleet.supervision import Fleet
 from baton.controller.recovery import Recovery
 from baton.controller.schedule.dispatch import WorkerLost

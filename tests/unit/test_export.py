@@ -18,8 +18,8 @@ from harness import ROOT
 from saved_runs import contents, copy_of_release_run, save_run
 
 from baton import cli
-from baton.controller import checkpoint_export
-from baton.controller.export import export_model
+from baton.controller.checkpoints import offline_export
+from baton.controller.checkpoints.export import export_model
 from baton.errors import BatonError, ConfigError
 from baton.models.chat import ChatFormat
 
@@ -109,7 +109,7 @@ def test_a_moved_run_of_the_release_exports_without_ray_and_is_not_changed(tmp_p
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe", "gpt2"])
 @pytest.mark.parametrize("lora", [{}, {"rank": 4}], ids=["full", "lora"])
 def test_each_kept_step_exports_as_its_trainer_would(baton_export, model_folder, tmp_path, monkeypatch, family, lora):
-    monkeypatch.setattr(checkpoint_export, "WINDOW_BYTES", 50_000)
+    monkeypatch.setattr(offline_export, "WINDOW_BYTES", 50_000)
     monkeypatch.setenv("ONLY_IN_THE_JOB", "something")
     changes = {"env": {"A": "${env:ONLY_IN_THE_JOB}"}, "data": {"chat_template_kwargs": {"a": 1}}}
     run = save_run(tmp_path, model_folder(family), lora=lora, **changes)
@@ -164,7 +164,7 @@ def test_a_full_run_exports_after_its_base_model_is_gone(baton_export, tmp_path)
 def test_a_step_that_is_pruned_meanwhile_gives_way_to_the_newest(baton_export, model_folder, tmp_path, monkeypatch):
     run = save_run(tmp_path, model_folder())
     newest = (run / "checkpoints/step-000002").rename(tmp_path / "not yet")
-    load = checkpoint_export.load_tensors
+    load = offline_export.load_tensors
 
     def load_as_the_run_saves(*arguments):
         if newest.exists():
@@ -172,7 +172,7 @@ def test_a_step_that_is_pruned_meanwhile_gives_way_to_the_newest(baton_export, m
             shutil.rmtree(run / "checkpoints/step-000001")
         load(*arguments)
 
-    monkeypatch.setattr(checkpoint_export, "load_tensors", load_as_the_run_saves)
+    monkeypatch.setattr(offline_export, "load_tensors", load_as_the_run_saves)
     monkeypatch.setattr("baton.support.storage._RETRY_PAUSES", ())
     assert "Exported step 2" in baton_export(run, "-o", tmp_path / "out")[1]
     assert model_in(tmp_path / "out") == contents(tmp_path / "expected-2")

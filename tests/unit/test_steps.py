@@ -15,7 +15,7 @@ import pytest
 import tiny
 
 from baton import BatonError, RolledBack
-from baton.controller.checkpoints import Checkpoint
+from baton.controller.checkpoints.store import Checkpoint
 from baton.controller.data.draws import CheckedRows
 from baton.controller.loop import train_to_the_end
 from baton.controller.preflight.inputs import Checked

@@ -12,8 +12,8 @@ import pytest
 from harness import ROOT
 
 from baton.config.load import load_config
-from baton.controller import export
-from baton.controller.checkpoints import Checkpoint, Checkpoints
+from baton.controller.checkpoints import export
+from baton.controller.checkpoints.store import Checkpoint, Checkpoints
 from baton.controller.health import Health
 from baton.controller.outputs import run_lock
 from baton.controller.outputs.run_folder import RunFolder

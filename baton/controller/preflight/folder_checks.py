@@ -14,11 +14,11 @@ import ray
 from baton.actors.worker import on_node
 from baton.config.schema import INTERACTIVE, Config
 from baton.config.secrets import without_passwords
-from baton.controller.checkpoints import Checkpoint, Checkpoints
+from baton.controller.checkpoints.export import copy_url
+from baton.controller.checkpoints.store import Checkpoint, Checkpoints
 from baton.controller.cluster import env_vars
 from baton.controller.cluster.placement import Node, Placement
 from baton.controller.cluster.ray_runtime import this_node
-from baton.controller.export import copy_url
 from baton.controller.outputs.run_folder import RunFolder, other_run
 from baton.errors import BatonError, ConfigError, one_line
 from baton.support.storage import absolute_url, make_folder

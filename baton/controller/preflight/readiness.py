@@ -7,10 +7,10 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from baton.config.schema import Config
+from baton.controller.checkpoints.export import finish_interrupted_export
 from baton.controller.cluster import autoscaling
 from baton.controller.cluster.launch import Connect
 from baton.controller.cluster.placement import Placement
-from baton.controller.export import finish_interrupted_export
 from baton.controller.fleet.http_access import check_http_host
 from baton.controller.outputs import tracking
 from baton.controller.outputs.console import Console

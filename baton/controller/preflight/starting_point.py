@@ -22,9 +22,9 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from baton.config.schema import Config, LoraConfig
-from baton.controller.checkpoint_export import CheckpointExporter
-from baton.controller.earlier_run import EarlierRun
-from baton.controller.export import save_tokenizer, staged_export
+from baton.controller.checkpoints.earlier_run import EarlierRun
+from baton.controller.checkpoints.export import save_tokenizer, staged_export
+from baton.controller.checkpoints.offline_export import CheckpointExporter
 from baton.controller.preflight import model_checks
 from baton.controller.preflight.adapter_checks import Adapter
 from baton.errors import BatonError, ConfigError, one_line

@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from baton.config.schema import Config
-from baton.controller.checkpoints import Checkpoint, Checkpoints, unreadable
+from baton.controller.checkpoints.store import Checkpoint, Checkpoints, unreadable
 from baton.controller.fleet.trainers import Trainers
 from baton.controller.outputs.recorder import Recorder
 from baton.controller.schedule.dispatch import WorkerLost

@@ -20,7 +20,7 @@ from baton.actors.train.parallel.shard_files import load_tensors
 from baton.actors.train.parallel.sharding import layers
 from baton.actors.train.policy import Policy
 from baton.config.schema import Config
-from baton.controller.export import save_tokenizer
+from baton.controller.checkpoints.export import save_tokenizer
 from baton.errors import ConfigError, one_line
 from baton.models.chat import ChatFormat
 from baton.models.pretrained import load_whole

@@ -12,7 +12,7 @@ from typing import Any
 from baton.config.load import load_saved_keys
 from baton.config.schema import Config
 from baton.config.secrets import without_passwords
-from baton.controller.checkpoints import Checkpoints
+from baton.controller.checkpoints.store import Checkpoints
 from baton.errors import ConfigError
 from baton.models.fingerprint import fingerprint
 
