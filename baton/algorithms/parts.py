@@ -8,7 +8,8 @@ from typing import Any
 from baton import user_code
 from baton.algorithms import advantages as estimators
 from baton.algorithms import losses, normalizers
-from baton.config.schema import Config
+from baton.config.algorithm import AlgorithmConfig
+from baton.config.schema import Config, RolloutConfig
 from baton.errors import ConfigError, StepRefused, nearest
 from baton.types import Code
 
@@ -115,9 +116,9 @@ def _built_in(kind: str, name: str, key: str) -> Callable[..., Any]:
 class Algorithm:
     """The config's algorithm, with its preset filled in and its four functions loaded and checked."""
 
-    def __init__(self, config: Config) -> None:
-        self.settings = config.algorithm.resolved()
-        self.max_tokens = config.rollout.max_new_tokens * config.rollout.max_turns
+    def __init__(self, algorithm: AlgorithmConfig, rollout: RolloutConfig) -> None:
+        self.settings = algorithm.resolved()
+        self.max_tokens = rollout.max_new_tokens * rollout.max_turns
         values = vars(self.settings) | {"max_tokens": self.max_tokens}
         self._offered = {name: values[name] for name in _SETTINGS}
         self.advantage = self._part("advantage")
@@ -145,9 +146,10 @@ def training_identity(config: Config) -> dict[str, str]:
     """What decides which tensors a checkpoint holds, by config key. Refuses parts that cannot be loaded."""
     lora = config.lora
     targets = [] if lora.targets == "all-linear" else sorted(lora.targets)
+    needs_values = Algorithm(config.algorithm, config.rollout).needs_values
     return {
         "train.optimizer": config.train.optimizer,
-        "algorithm.advantage": "with a value model" if Algorithm(config).needs_values else "without a value model",
+        "algorithm.advantage": "with a value model" if needs_values else "without a value model",
         "algorithm.kl_target": "adaptive" if config.algorithm.kl_target else "fixed",
         "lora": str(lora.rank and (lora.rank, lora.alpha, targets)),
     }

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakSet
 
+from baton.algorithms.parts import Algorithm
 from baton.config.schema import INTERACTIVE
 from baton.controller.checkpoints.export import export_model
 from baton.controller.checkpoints.saving import Saver
@@ -39,7 +40,8 @@ class Run:
         self._checked = checked
         self._recorder = recorder
         self._saver = saver
-        self._context = Context(checked, workers, Losses(self.config), WeakSet())
+        losses = Losses(Algorithm(self.config.algorithm, self.config.rollout), bool(self.config.teacher.name))
+        self._context = Context(checked, workers, losses, WeakSet())
         self.is_interactive = self.config.train.step == INTERACTIVE
         self.state: dict[str, Any] = {}
         self.step: Step | None = None  # the one in progress

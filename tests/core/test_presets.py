@@ -11,6 +11,7 @@ from baton.actors.train.lora import add_adapters
 from baton.actors.train.parallel.sharding import layers
 from baton.algorithms.parts import Algorithm
 from baton.config.algorithm import PRESETS
+from baton.config.schema import AlgorithmConfig, RolloutConfig
 from baton.errors import BatonError, ConfigError
 from baton.models.loading import load_model
 
@@ -79,7 +80,7 @@ def test_lora_trains_as_peft_does_and_exports_the_adapter_and_the_merged_model(m
 def test_adapters_start_the_same_whatever_dtype_the_model_is_loaded_in(model_folder):
     config, drawn = tiny.config(model_folder(), lora={"rank": 4}), []
     for dtype in ("float32", "bfloat16"):
-        add_adapters(model := load_model(config.model, dtype), layers(model), config)
+        add_adapters(model := load_model(config.model, dtype), layers(model), config.lora, config.model, config.seed)
         drawn.append({name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad})
     assert reference.largest_difference(*drawn) == 0
 
@@ -155,7 +156,7 @@ def test_a_wrong_part_is_named(model_folder, tmp_path):
     (tmp_path / "parts.py").write_text(PARTS)
     for part, message in (("cliped", "Did you mean 'clipped'"), (f"{tmp_path}/parts.py:misspelt", "mean 'logprobs'")):
         with pytest.raises(ConfigError, match=f"algorithm.loss: .*{message}"):
-            Algorithm(tiny.config("unused", algorithm={"loss": part}))
+            Algorithm(AlgorithmConfig(loss=part), RolloutConfig())
     episodes = make_episodes(reference.load(model_folder()), [[0.0, 1.0]])
     for part, name, message in (("loss", "one_number", r"returned shape \(\)"), ("advantage", "raises", "1 / 0")):
         with pytest.raises(BatonError, match=f"(?s)algorithm.{part} .*{message}"):

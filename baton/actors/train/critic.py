@@ -13,20 +13,23 @@ from baton.actors.train.backends.torch_backend import TorchBackend
 from baton.actors.train.batching.packing import Pack
 from baton.actors.train.batching.rank_batch import Microbatch, RankBatch
 from baton.actors.train.parallel.collectives import all_reduce
-from baton.actors.train.parallel.sharding import load_policy
-from baton.actors.train.policy import TokenOutputs
+from baton.actors.train.policy import Policy, TokenOutputs
 from baton.algorithms import losses
-from baton.config.schema import Config
+from baton.config.algorithm import AlgorithmConfig
+from baton.config.schema import TrainConfig
 from baton.types import Metrics
 
 
 class Critic(TorchBackend):
     """PPO's value model. It is trained on the same micro-batches as the policy, after the policy's updates."""
 
-    def __init__(self, config: Config, device: torch.device) -> None:
-        rate = 10 * config.train.lr if config.algorithm.value_lr is None else config.algorithm.value_lr
-        model = load_policy(config).as_value_model()
-        super().__init__(replace(config, train=replace(config.train, lr=rate)), device, model)
+    def __init__(
+        self, algorithm: AlgorithmConfig, train: TrainConfig, dtype: str, device: torch.device, start: Policy
+    ) -> None:
+        """`start` is a copy of the policy, which becomes the value model."""
+        rate = 10 * train.lr if algorithm.value_lr is None else algorithm.value_lr
+        super().__init__(replace(train, lr=rate), dtype, device, start.as_value_model())
+        self._algorithm = algorithm
 
     def values(self, pack: Pack) -> Tensor:
         self.before_pass()
@@ -34,7 +37,7 @@ class Critic(TorchBackend):
 
     def fit(self, batch: RankBatch, values: np.ndarray, returns: np.ndarray, step: int) -> Metrics:
         """Makes the step's updates. `values` are from before them, and the explained variance is theirs."""
-        settings = self.config.algorithm
+        settings = self._algorithm
         old_values = batch.tensor(values)
         targets = batch.tensor(returns)
         total = old_values.new_zeros(())

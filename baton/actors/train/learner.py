@@ -17,6 +17,7 @@ from baton.actors.train.critic import Critic
 from baton.actors.train.models import LogprobModel, Models
 from baton.actors.train.objective import Objective
 from baton.actors.train.parallel.collectives import all_reduce, refusing_together
+from baton.actors.train.parallel.sharding import load_policy
 from baton.actors.train.plan import StepPlan, plan_step
 from baton.algorithms.advantages import scored_groups, weighted_rewards
 from baton.algorithms.parts import Algorithm
@@ -33,7 +34,7 @@ class Learner:
     """
 
     def __init__(self, config: Config, backend: Backend) -> None:
-        self._algorithm = Algorithm(config)
+        self._algorithm = Algorithm(config.algorithm, config.rollout)
         self._settings = self._algorithm.settings
         self._backend = backend
         self._reward_weights = reward_weights(config.rewards)
@@ -42,7 +43,10 @@ class Learner:
         self._kl_factor = torch.ones((), dtype=torch.float64)  # by which kl_target has changed kl_coef
         self.updating = False  # whether the step in progress has already changed the weights
         self._models = Models(config, backend)
-        self._critic = Critic(config, backend.device) if self._algorithm.needs_values else None
+        self._critic: Critic | None = None
+        if self._algorithm.needs_values:
+            start = load_policy(config)
+            self._critic = Critic(config.algorithm, config.train, config.model.dtype, backend.device, start)
         if self._critic:
             self._critic.before_pass = lambda: backend.before_pass()
 

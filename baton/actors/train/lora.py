@@ -11,35 +11,35 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from baton.config.schema import Config
+from baton.config.schema import LoraConfig, ModelConfig
 from baton.errors import ConfigError, nearest, one_line
 from baton.models.pretrained import some_of
 
 _NAME = "default"
 
 
-def add_adapters(model: Any, blocks: Sequence[torch.nn.Module], config: Config) -> None:
+def add_adapters(model: Any, blocks: Sequence[torch.nn.Module], lora: LoraConfig, base: ModelConfig, seed: int) -> None:
     """Freezes everything else. The adapters start the same on every rank."""
     import peft
 
     settings = peft.LoraConfig(
-        r=config.lora.rank,
-        lora_alpha=config.lora.alpha,
-        target_modules=target_names(model, blocks, config.lora.targets),
+        r=lora.rank,
+        lora_alpha=lora.alpha,
+        target_modules=target_names(model, blocks, lora.targets),
         task_type="CAUSAL_LM",
-        base_model_name_or_path=config.model.name,
-        revision=config.model.revision,
+        base_model_name_or_path=base.name,
+        revision=base.revision,
     )
     with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft sets it for each layer
         peft.inject_adapter_in_model(settings, model, _NAME)
-        torch.default_generator.manual_seed(config.seed)
+        torch.default_generator.manual_seed(seed)
         # They are initialised again in float32, because peft rounds them to the dtype that the model was loaded in.
         for layer in adapted_layers(model):
             layer.lora_A.float()
             layer.reset_lora_parameters(_NAME, True)
-    if config.lora.adapter:
-        _load_adapters(model, Path(config.lora.adapter))
+    if lora.adapter:
+        _load_adapters(model, Path(lora.adapter))
 
 
 def _load_adapters(model: Any, folder: Path) -> None:

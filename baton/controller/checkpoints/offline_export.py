@@ -58,10 +58,9 @@ def _open_backend(config: Config) -> Backend:
     if config.train.replicas == 1:  # a single trainer keeps the files' precision, even if config.json names a lower one
         model_config.dtype = None
     model, _ = load_whole(AutoModelForCausalLM, name, "model.name", config=model_config, dtype="auto", **options)
-    config = replace(config, model=replace(config.model, dtype="float32"), lora=replace(config.lora, adapter=None))
     if config.lora.rank:
-        add_adapters(model, layers(model), config)
-    return TorchBackend(config, torch.device("cpu"), Policy(model, config.rollout.temperature))
+        add_adapters(model, layers(model), replace(config.lora, adapter=None), config.model, config.seed)
+    return TorchBackend(config.train, "float32", torch.device("cpu"), Policy(model, config.rollout.temperature))
 
 
 class _WindowedReader:

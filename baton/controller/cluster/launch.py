@@ -32,10 +32,10 @@ def on_first_node(config: Config, starts_actors: bool = True) -> Iterator[Connec
         with ExitStack() as stack:
             stack.enter_context(env_vars.with_defaults())
             if launch.node:
-                raise SystemExit(lend_devices(config, launch))
+                raise SystemExit(lend_devices(config.cluster, launch))
             head = None
             if launch.nodes > 1 and not joins_existing:
-                head = stack.enter_context(as_head(config, launch))
+                head = stack.enter_context(as_head(config.cluster, launch))
             stack.enter_context(_rare_collections())
             stack.enter_context(env_vars.as_in_workers(config))
             if starts_actors:

@@ -23,7 +23,7 @@ from typing import Any
 
 import psutil
 
-from baton.config.schema import Config
+from baton.config.schema import ClusterConfig
 from baton.controller.cluster.launchers import Launch
 from baton.errors import BatonError, ConfigError
 from baton.support.processes import die_with_parent, kill_and_wait, process_trees
@@ -37,9 +37,9 @@ _NODE_LABEL = "baton-node"
 
 @reference_counted
 @contextmanager
-def as_head(config: Config, launch: Launch) -> Iterator[Head]:
+def as_head(cluster: ClusterConfig, launch: Launch) -> Iterator[Head]:
     """Lets the other nodes join, and in the end tells them the exit status."""
-    head = Head(config, launch)
+    head = Head(cluster, launch)
     status = 1
     try:
         yield head
@@ -63,8 +63,8 @@ def _token() -> bytes:
     return token.strip().encode()
 
 
-def _own_address(config: Config, launch: Launch) -> str:
-    if (name := config.cluster.interface) is not None:
+def _own_address(cluster: ClusterConfig, launch: Launch) -> str:
+    if (name := cluster.interface) is not None:
         found = {n: a.address for n, all_ in psutil.net_if_addrs().items() for a in all_ if a.family == socket.AF_INET}
         if name not in found:
             raise ConfigError(f"cluster.interface: node {launch.node} has no '{name}'. It has: {', '.join(found)}.")
@@ -77,26 +77,26 @@ def _own_address(config: Config, launch: Launch) -> str:
         return route.getsockname()[0]
 
 
-def _meeting_port(config: Config, launch: Launch) -> int:
-    return config.cluster.port or launch.port + 1  # torchrun keeps MASTER_PORT for itself
+def _meeting_port(cluster: ClusterConfig, launch: Launch) -> int:
+    return cluster.port or launch.port + 1  # torchrun keeps MASTER_PORT for itself
 
 
 class Head:
     """The first node's end of the rendezvous. It listens from its creation until `finish`."""
 
-    def __init__(self, config: Config, launch: Launch) -> None:
-        self._config = config
+    def __init__(self, cluster: ClusterConfig, launch: Launch) -> None:
+        self._cluster = cluster
         self._launch = launch
         self._token = _token()
-        self._host = _own_address(config, launch)
+        self._host = _own_address(cluster, launch)
         self._notice: dict[str, Any] = {"ray": None, "status": None}
         self._told: set[int] = set()  # nodes that have heard the status
         self._seen: set[int] = set()  # nodes that have proved their token
         try:
-            self._listener = socket.create_server(("", _meeting_port(config, launch)))
+            self._listener = socket.create_server(("", _meeting_port(cluster, launch)))
         except OSError as error:
             raise BatonError(
-                f"Cannot listen on port {_meeting_port(config, launch)}: {error}. Set cluster.port."
+                f"Cannot listen on port {_meeting_port(cluster, launch)}: {error}. Set cluster.port."
             ) from None
         threading.Thread(target=self._accept, daemon=True).start()
 
@@ -108,7 +108,7 @@ class Head:
 
         with ray_runtime.connected(self._host):
             self._notice["ray"] = ray.get_runtime_context().gcs_address
-            limit = self._config.cluster.join_timeout
+            limit = self._cluster.join_timeout
             deadline = time.monotonic() + limit
             while missing := set(range(1, self._launch.nodes)).difference(
                 int(node["Labels"].get(_NODE_LABEL, 0)) for node in ray.nodes() if node["Alive"]
@@ -152,12 +152,12 @@ class Head:
                 time.sleep(0.5)
 
 
-def lend_devices(config: Config, launch: Launch) -> int:
+def lend_devices(cluster: ClusterConfig, launch: Launch) -> int:
     """Keeps this node in the first node's Ray cluster until the run ends, and returns the run's status."""
     ray_node = None
     deadline = float("inf")
     last_up = 0.0
-    with _meet_head(config, launch) as head, tempfile.TemporaryFile() as log:
+    with _meet_head(cluster, launch) as head, tempfile.TemporaryFile() as log:
         try:
             while time.monotonic() < deadline:
                 try:
@@ -174,7 +174,7 @@ def lend_devices(config: Config, launch: Launch) -> int:
                     return notice["status"]
                 if notice["ray"] and ray_node is None:
                     print(f"Node {launch.node} of {launch.nodes} is joining the run at {notice['ray']}.", flush=True)
-                    ray_node = _start_ray_node(notice["ray"], _own_address(config, launch), launch.node, log)
+                    ray_node = _start_ray_node(notice["ray"], _own_address(cluster, launch), launch.node, log)
                 # Ray also ends when the run does, a little before the status comes.
                 if ray_node is None or ray_node.poll() is None:
                     last_up = time.monotonic()
@@ -188,10 +188,10 @@ def lend_devices(config: Config, launch: Launch) -> int:
                 ray_node.wait()
 
 
-def _meet_head(config: Config, launch: Launch) -> Connection:
+def _meet_head(cluster: ClusterConfig, launch: Launch) -> Connection:
     token = _token()
-    address = launch.first_host, _meeting_port(config, launch)
-    deadline = time.monotonic() + config.cluster.join_timeout
+    address = launch.first_host, _meeting_port(cluster, launch)
+    deadline = time.monotonic() + cluster.join_timeout
     while True:
         try:
             with socket.create_connection(address, timeout=5) as line:
@@ -208,7 +208,7 @@ def _meet_head(config: Config, launch: Launch) -> Connection:
         except (OSError, EOFError) as error:
             if time.monotonic() > deadline:
                 raise BatonError(
-                    f"After cluster.join_timeout ({config.cluster.join_timeout:g} s), node 0 is still not at "
+                    f"After cluster.join_timeout ({cluster.join_timeout:g} s), node 0 is still not at "
                     f"{address[0]}:{address[1]}: {error}."
                 ) from None
             time.sleep(0.5)

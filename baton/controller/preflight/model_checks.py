@@ -302,7 +302,7 @@ def _trained_bytes(config: Config, chat: ChatFormat, parameters: int) -> int:
         policy = 4 * parameters + per_trained * adapter_parameters(config, chat)
     else:
         policy = per_trained * parameters
-    return 2 * policy if Algorithm(config).needs_values else policy
+    return 2 * policy if Algorithm(config.algorithm, config.rollout).needs_values else policy
 
 
 def _frozen_parameters(config: Config, policy_parameters: int) -> dict[str, int]:

@@ -10,7 +10,6 @@ from ray import cloudpickle
 
 from baton import user_code, user_files
 from baton.algorithms.parts import Algorithm
-from baton.config.schema import Config
 from baton.errors import ConfigError, StepRefused, one_line
 from baton.types import Code
 
@@ -24,9 +23,9 @@ class ChosenLoss(NamedTuple):
 class Losses:
     """Checks each step's loss against the run's config, with the code that the trainers use."""
 
-    def __init__(self, config: Config) -> None:
-        self._algorithm = Algorithm(config)
-        self._has_teacher = bool(config.teacher.name)
+    def __init__(self, algorithm: Algorithm, has_teacher: bool) -> None:
+        self._algorithm = algorithm
+        self._has_teacher = has_teacher
 
     def choose(self, loss: Code | None, columns: Collection[str], has_advantages: bool) -> ChosenLoss:
         if not (loss is None or isinstance(loss, str) or callable(loss)):

@@ -24,31 +24,34 @@ from baton.actors.train.backends.interface import Backend, PackAndLoss, filler_m
 from baton.actors.train.parallel.collectives import world_size
 from baton.actors.train.parallel.sharding import layers
 from baton.actors.train.policy import Policy, TokenOutputs
-from baton.config.schema import Config
+from baton.config.schema import TrainConfig
 from baton.types import Metrics
 
 composer = import_composer()
 
 
 class ComposerBackend(Backend):
-    def __init__(self, config: Config, device: torch.device, policy: Policy) -> None:
-        super().__init__(config, device)
+    def __init__(
+        self, train: TrainConfig, dtype: str, device: torch.device, policy: Policy, updates_per_step: int, seed: int
+    ) -> None:
+        super().__init__(train, dtype, device)
+        self._seed = seed
         # Each rank sees one device, so to Composer each is a node of its own.
         os.environ.update(LOCAL_RANK="0", LOCAL_WORLD_SIZE="1", NODE_RANK=str(dist.get_rank()))
         self.policy = policy.float()
-        self._per_step = config.algorithm.minibatches * config.algorithm.epochs
+        self._per_step = updates_per_step
         self.optimizer = self.make_optimizer()
         self.microbatches: Sequence[PackAndLoss] = []
         self.metrics: Metrics = {}
         self.accept: Callable[[], bool] = lambda: True
         self.interruption: Exception | None = None  # what `before_pass` raised during this update
-        self._total_updates = config.train.steps * self._per_step
+        self._total_updates = train.steps * self._per_step
         self._batches: queue.SimpleQueue[list[dict[str, Any]]] = queue.SimpleQueue()
         self._idle: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
         self._fit: threading.Thread | None = None
-        parts = build_parts(config.train.composer)
+        parts = build_parts(train.composer)
         self._schedulers = parts["schedulers"]
-        fsdp = fsdp_settings(config.train.composer) if world_size() > 1 else None
+        fsdp = fsdp_settings(train.composer) if world_size() > 1 else None
         self.trainer = composer.Trainer(
             model=_Model(self),
             optimizers=self.optimizer,
@@ -67,7 +70,7 @@ class ComposerBackend(Backend):
             # Composer would turn on TF32, and float32 would no longer match the sampler.
             device=composer.devices.DeviceGPU(allow_tf32=False) if device.type == "cuda" else "cpu",
             precision="amp_bf16" if device.type == "cuda" and self.dtype == torch.bfloat16 else "fp32",
-            seed=config.seed % 2**31,
+            seed=seed % 2**31,
             spin_dataloaders=False,
             progress_bar=False,
         )
@@ -83,9 +86,9 @@ class ComposerBackend(Backend):
             self._fit = threading.Thread(target=self._run_fit, daemon=True)
             self._fit.start()
             self._wait()
-        rate = learning_rate(self.config.train, step) * math.prod(scheduler(state) for scheduler in self._schedulers)
+        rate = learning_rate(self.train, step) * math.prod(scheduler(state) for scheduler in self._schedulers)
         self.set_learning_rate(rate)
-        composer.utils.reproducibility.seed_all(hash((self.config.seed, done, dist.get_rank())) % 2**31)
+        composer.utils.reproducibility.seed_all(hash((self._seed, done, dist.get_rank())) % 2**31)
         self.microbatches = microbatches or [filler_microbatch()]
         self.metrics = {"lr": rate}
         self.accept = accept

@@ -14,5 +14,6 @@ def open_backend(config: Config, device: torch.device) -> Backend:
     if config.train.backend == "composer":
         from baton.actors.train.backends.composer_backend import ComposerBackend
 
-        return ComposerBackend(config, device, policy)
-    return TorchBackend(config, device, policy)
+        updates_per_step = config.algorithm.minibatches * config.algorithm.epochs
+        return ComposerBackend(config.train, config.model.dtype, device, policy, updates_per_step, config.seed)
+    return TorchBackend(config.train, config.model.dtype, device, policy)

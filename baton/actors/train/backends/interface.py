@@ -18,7 +18,7 @@ from baton.actors.train.parallel.collectives import all_reduce
 from baton.actors.train.parallel.sharding import full_tensor, local_shard, reshard
 from baton.actors.train.policy import Policy, TokenOutputs
 from baton.actors.weights.link import NamedWeight
-from baton.config.schema import Config, TrainConfig
+from baton.config.schema import TrainConfig
 from baton.models.loading import compute_dtype
 from baton.types import Metrics
 
@@ -40,10 +40,10 @@ class Backend(ABC):
     policy: Policy
     optimizer: torch.optim.Optimizer
 
-    def __init__(self, config: Config, device: torch.device) -> None:
-        self.config = config
+    def __init__(self, train: TrainConfig, dtype: str, device: torch.device) -> None:
+        self.train = train
         self.device = device
-        self.dtype = compute_dtype(config.model.dtype, device)
+        self.dtype = compute_dtype(dtype, device)
         self.before_pass: Callable[[], None] = lambda: None  # may raise, on all ranks at once, to give up the update
         self.gather: Callable[[Tensor, torch.dtype], Tensor] = full_tensor  # an export reads a checkpoint instead
 
@@ -116,7 +116,7 @@ class Backend(ABC):
         return math.isfinite(all_reduce(torch.stack([shard.sum() for shard in shards]).double().sum()))
 
     def make_optimizer(self) -> torch.optim.Optimizer:
-        train = self.config.train
+        train = self.train
         parameters = list(self.trained().values())
         if train.optimizer == "sgd":  # its fused form does not take sharded tensors
             return torch.optim.SGD(parameters, train.lr, weight_decay=train.weight_decay)
@@ -139,7 +139,7 @@ class Backend(ABC):
         # On CPUs, torch's own norm of a large float32 tensor is off by 0.2%; a dot product is much closer.
         squares = torch.stack([gradient.flatten() @ gradient.flatten() for gradient in gradients]).double().sum()
         norm = math.sqrt(all_reduce(squares) if sharded else squares)
-        limit = self.config.train.max_grad_norm
+        limit = self.train.max_grad_norm
         if limit is not None and limit < norm < math.inf:
             torch._foreach_mul_(gradients, limit / (norm + 1e-6))
         return norm

@@ -11,20 +11,20 @@ from baton.actors.train.backends.interface import Backend, PackAndLoss, learning
 from baton.actors.train.parallel.collectives import world_size
 from baton.actors.train.parallel.sharding import shard
 from baton.actors.train.policy import Policy
-from baton.config.schema import Config
+from baton.config.schema import TrainConfig
 from baton.types import Metrics
 
 
 class TorchBackend(Backend):
-    def __init__(self, config: Config, device: torch.device, policy: Policy) -> None:
-        super().__init__(config, device)
+    def __init__(self, train: TrainConfig, dtype: str, device: torch.device, policy: Policy) -> None:
+        super().__init__(train, dtype, device)
         self.policy = shard(policy, device, self.dtype)
         self.optimizer = self.make_optimizer()
 
     def update(
         self, microbatches: Sequence[PackAndLoss], step: int, number: int, accept: Callable[[], bool]
     ) -> Metrics:
-        rate = learning_rate(self.config.train, step)
+        rate = learning_rate(self.train, step)
         try:
             for pack, loss in microbatches:
                 self.before_pass()

@@ -25,7 +25,7 @@ def load_policy(config: Config) -> Policy:
     """The model to train, on the CPU, with its adapters and activation checkpointing."""
     policy = load_model_as_policy(config.model, config.rollout.temperature)
     if config.lora.rank:
-        add_adapters(policy.model, layers(policy), config)
+        add_adapters(policy.model, layers(policy), config.lora, config.model, config.seed)
     if config.train.activation_checkpointing:
         for layer in layers(policy):
             layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
