@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -88,6 +89,15 @@ class Loss(Part):
         # Any other loss is supervised: it needs no rewards, and does not depend on how its tokens were sampled.
         self.is_policy_gradient = bool(self.asks_for & {"advantages", "old_logprobs"})
 
+    def with_columns(self, columns: Collection[str]) -> Loss:
+        """The same function. Its file is not read again, since it may have been edited since the run began."""
+        loss = copy.copy(self)
+        loss._columns = list(columns)
+        loss._check_parameters()
+        if self._parameters.takes_any:
+            loss.asks_for = self.asks_for | set(columns)
+        return loss
+
     def _check_parameters(self) -> None:
         supplied = [*_INPUTS["loss"], *_FROZEN_INPUTS, *_SETTINGS]
         for name in self._columns:
@@ -122,7 +132,9 @@ class Algorithm:
         values = vars(self.settings) | {"max_tokens": self.max_tokens}
         self._offered = {name: values[name] for name in _SETTINGS}
         self.advantage = self._part("advantage")
-        self.loss = self.step_loss(None, columns=())
+        self.loss = Loss(self.settings.loss, "algorithm.loss", self._offered)
+        if not self.loss.is_built_in and self.settings.name != "sft":  # it stands in for an RL preset's loss
+            self.loss.is_policy_gradient = True
         self.normalizer = self._part("normalizer")
         self.kl = self._part("kl_estimator")
         self.per_token = "token_rewards" in self.advantage.asks_for
@@ -133,10 +145,7 @@ class Algorithm:
         """The loss that one step asks for; None is the config's. Raises ConfigError for a missing or unused column."""
         if code is not None:
             return Loss(code, f"The loss '{user_code.name_of(code)}'", self._offered, columns)
-        loss = Loss(self.settings.loss, "algorithm.loss", self._offered, columns)
-        if not loss.is_built_in and self.settings.name != "sft":  # it stands in for an RL preset's loss
-            loss.is_policy_gradient = True
-        return loss
+        return self.loss.with_columns(columns)
 
     def _part(self, kind: str) -> Part:
         return Part(kind, getattr(self.settings, kind), f"algorithm.{kind}", self._offered)

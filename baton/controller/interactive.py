@@ -66,10 +66,12 @@ def _leave(run: Run, export: bool) -> None:
             unsaved = run.drop_unsavable_state()
             if run.step and run.step.update:
                 run.end_step()
-            if run.config.checkpoint.every and (run.version or run.state) and run.workers.are_usable:
+            if run.config.checkpoint.every and (run.version or run.state) and run.can_save:
                 run.save_now()
-            if export and run.version:
+            if export and run.version and run.can_save:
                 run.finish()
+            if not run.can_save:
+                raise BatonError("The session was closed without saving or exporting, because of the error before.")
             if unsaved:
                 raise StepRefused(f"{unsaved}\nThe session was closed and saved with its state as it was before.")
         finally:

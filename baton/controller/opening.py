@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from baton.controller.checkpoints.saving import Saver
 from baton.controller.fleet.http_access import with_api_key
+from baton.controller.fleet_calls import FleetCalls
 from baton.controller.outputs.console import Console
 from baton.controller.outputs.recorder import Recorder
 from baton.controller.outputs.run_folder import RunFolder
@@ -16,7 +17,6 @@ from baton.controller.preflight.readiness import place
 from baton.controller.recovery import Recovery
 from baton.controller.run import Run
 from baton.controller.signals import ControllerLoop
-from baton.controller.workers import Workers
 
 
 @contextmanager
@@ -45,9 +45,9 @@ def running(checked: Checked, recorder: Recorder) -> Iterator[Run]:
     saver = Saver(config, checked.identity, recorder)
     recovery = Recovery(config, lambda: place(config), recorder, saver)
     with closing(ControllerLoop()) as loop:
-        workers = Workers(loop, recovery)
+        calls = FleetCalls(loop, recovery)
         try:
-            yield Run(replace(checked, config=config), recorder, saver, workers, loop)
+            yield Run(replace(checked, config=config), recorder, saver, calls, loop)
         finally:
             with loop.stopping_on_signals():
-                workers.close()
+                calls.close()

@@ -16,14 +16,14 @@ from baton.controller.checkpoints.saving import Saver
 from baton.controller.data.draws import PromptSource
 from baton.controller.evaluation import evaluate
 from baton.controller.fleet.supervision import Fleet
+from baton.controller.fleet_calls import FleetCalls
 from baton.controller.outputs.recorder import Recorder
 from baton.controller.preflight.inputs import Checked
-from baton.controller.schedule.sampling import Sampler
+from baton.controller.schedule.sampling import Scheduler
 from baton.controller.signals import ControllerLoop, Stopped
 from baton.controller.step.losses import Losses
 from baton.controller.step.state import snapshot
 from baton.controller.step.work import Context, Step, Update, check_count
-from baton.controller.workers import Workers
 from baton.errors import BatonError, RolledBack, StepFailed, StepRefused
 from baton.types import Metrics, Row
 
@@ -32,16 +32,16 @@ class Run:
     """What a `Session` acts on. It outlasts its fleets: after a rollback, `resume` takes it back to the checkpoint."""
 
     def __init__(
-        self, checked: Checked, recorder: Recorder, saver: Saver, workers: Workers, loop: ControllerLoop
+        self, checked: Checked, recorder: Recorder, saver: Saver, calls: FleetCalls, loop: ControllerLoop
     ) -> None:
         self.config = checked.config
         self.loop = loop
-        self.workers = workers
+        self.calls = calls
         self._checked = checked
         self._recorder = recorder
         self._saver = saver
         losses = Losses(Algorithm(self.config.algorithm, self.config.rollout), bool(self.config.teacher.name))
-        self._context = Context(checked, workers, losses, WeakSet())
+        self._context = Context(checked, calls, losses, WeakSet())
         self.is_interactive = self.config.train.step == INTERACTIVE
         self.state: dict[str, Any] = {}
         self.step: Step | None = None  # the one in progress
@@ -49,7 +49,7 @@ class Run:
 
     def resume(self) -> None:
         """Goes on from the checkpoint that a new fleet holds, and forgets everything after it."""
-        start = self.workers.take_over()
+        start = self.calls.starting_checkpoint()
         self._progress = start  # as of the last step that ended
         self.version = start.step
         self.step = None
@@ -59,20 +59,20 @@ class Run:
         self.wants_save = False
         self.wants_stop = False
         self._prompts = PromptSource(self.config, self._checked.train, start.position)
-        self._sampler = Sampler(self.config, self._prompts, self.workers.fleet.dispatcher)
+        self._scheduler = Scheduler(self.config, self._prompts, self.calls.fleet.dispatcher)
         self.loop.run(self._recorder.rewind(start.step))
         self.last_step = math.inf if self.is_interactive else self.config.train.steps
         self._end_early_if_due(self._recorder.final_metrics() if self.config.algorithm.kl_stop else {})
 
     def begin_step(self) -> Step:
-        self.workers.check()
+        self.calls.check()
         if self.loop.signalled:
             raise Stopped
-        self.step = Step(self._context, self._sampler, self.version + 1, self.last_step)
+        self.step = Step(self._context, self._scheduler, self.version + 1, self.last_step)
         return self.step
 
     def end_step(self) -> None:
-        self.workers.check()
+        self.calls.check()
         assert self.step is not None
         update = self.step.update
         if update is None and not self.wants_stop:
@@ -82,12 +82,12 @@ class Run:
             )
         state = snapshot(self.state) if update else self._progress.state
         self.step = None
-        self.workers.postpone_stop = False
+        self.calls.postpone_stop = False
         if update:
             self.version += 1
-            self.workers.complete(lambda fleet: self._record(update, fleet))
-            self._progress = replace(self._progress, step=self.version, position=self._sampler.position, state=state)
-        self._progress = replace(self._progress, stopped=self.config.train.steps if self.wants_stop else None)
+            self._progress = replace(self._progress, step=self.version, position=self._scheduler.position, state=state)
+            self.calls.run_to_completion(lambda fleet: self._record(update, fleet))
+        self._progress = replace(self._progress, stopped_of=self.config.train.steps if self.wants_stop else None)
         self._end_early_if_due(update.metrics if update else {})
         self.evaluate_if_due()
         self._save_if_due()
@@ -100,33 +100,39 @@ class Run:
             if 0 < (left := self._most_draws() - self._prompts.position) < count:  # the last batch of train.passes
                 count = int(left)
         check_count("count", count, most=1_000_000)
-        return self._sampler.draw(count)
+        return self._scheduler.draw(count)
 
     def evaluate_if_due(self) -> None:
         every = self.config.eval.every
         is_at_an_end = self.version in (0, self.last_step) and not self.is_interactive
         if self._checked.eval and (is_at_an_end or (every and self.version % every == 0)):
             self.evaluate()
-            self.workers.wait(Fleet.usage)  # so that the next step counts only its own work
+            self.calls.run_unless_stopped(Fleet.usage)  # so that the next step counts only its own work
 
     def evaluate(self) -> Metrics:
         """Each version of the weights is evaluated once."""
         if self._checked.eval is None:
             raise StepRefused("There is nothing to evaluate: the config has no data.eval.")
-        self.workers.check()
-        if recorded := self._recorder.recorded_evaluation(self.workers.fleet.trainers.version):
+        self.calls.check()
+        if recorded := self._recorder.recorded_evaluation(self.calls.fleet.trainers.version):
             return recorded
-        metrics, batch = evaluate(self._checked, self.workers)
+        metrics, batch = evaluate(self._checked, self.calls)
         is_last = metrics["step"] == self.last_step
-        self.workers.complete(lambda _: self._recorder.evaluation(metrics, batch, is_last))
+        self.calls.run_to_completion(lambda _: self._recorder.evaluation(metrics, batch, is_last))
         return dict(metrics)
 
+    @property
+    def can_save(self) -> bool:
+        """Whether the trainers hold sound weights, and those of the last step that ended."""
+        is_that_step = self.calls.are_usable and self.calls.fleet.trainers.version == self.version
+        return is_that_step and not self._saver.has_diverged
+
     def save_now(self) -> None:
-        """For an interactive session, whose state and draws may have changed since its last step ended."""
-        progress = replace(
-            self._progress, step=self.version, position=self._sampler.position, state=snapshot(self.state)
-        )
-        if not self.workers.complete(lambda fleet: self._saver.save(fleet.trainers, progress)):
+        """For an interactive session. The rows of a step that has not trained yet are drawn again after a resume."""
+        if not self.can_save:
+            raise BatonError(f"Step {self.version} was not saved, because its weights are not sound.")
+        progress = replace(self._progress, state=snapshot(self.state))
+        if not self.calls.run_to_completion(lambda fleet: self._saver.save(fleet.trainers, progress)):
             raise BatonError(f"Step {self.version} could not be saved. The warning above says why.")
         self._progress = progress
 
@@ -141,27 +147,27 @@ class Run:
 
     def save_before_leaving(self) -> None:
         """Saves the last step that ended, unless the weights have moved on from it."""
-        if self.workers.are_usable and self.workers.fleet.trainers.version == self._progress.step:
+        if self.can_save:
             with suppress(RolledBack):
-                self.workers.complete(lambda fleet: self._saver.save_on_leaving(fleet.trainers, self._progress))
+                self.calls.run_to_completion(lambda fleet: self._saver.save_on_leaving(fleet.trainers, self._progress))
 
     def export(self, target: Path) -> None:
         chat = self._checked.chat
-        self.workers.complete(
+        self.calls.run_to_completion(
             lambda fleet: export_model(self.config, chat, fleet.trainers.export, target, fleet.trainers.version)
         )
 
     def finish(self) -> None:
         self._recorder.amend_last_step(self.logged)
         self.export(self._recorder.folder.model)
-        self.workers.complete(lambda _: self._recorder.folder.flush())
-        self.workers.complete(lambda _: self._saver.finish())
+        self.calls.run_to_completion(lambda _: self._recorder.folder.flush())
+        self.calls.run_to_completion(lambda _: self._saver.finish())
         self._recorder.folder.update_state(finished=self.version)
 
     def keep_episodes_readable(self) -> None:
         """Fetches the transcripts of the episodes that the user still holds, before Ray's object store goes."""
         self.step = None
-        if self.workers.are_usable:
+        if self.calls.are_usable:
             with suppress(BatonError):
                 for bundle in list(self._context.bundles):
                     bundle.transcripts()
@@ -182,19 +188,20 @@ class Run:
     def _end_early_if_due(self, metrics: Metrics) -> None:
         if self.is_interactive or self.version >= self.last_step:
             return
-        kl_limit = self.config.algorithm.kl_stop or math.inf
-        if metrics.get("kl", 0) >= kl_limit:
+        is_too_far = metrics.get("kl", 0) >= (self.config.algorithm.kl_stop or math.inf)
+        was_stopped = self._progress.stopped_of == self.config.train.steps
+        has_made_its_passes = self._progress.position >= self._most_draws()
+        if is_too_far:
             self._recorder.event("kl_stop", f"The KL is {metrics['kl']:.3g}, past algorithm.kl_stop, so the run ends.")
-        elif self._progress.stopped == self.config.train.steps:
+        elif was_stopped:
             self._recorder.console.say(f"train.step stopped the run after step {self.version}.")
-        elif self._progress.position < self._most_draws():
-            return
-        self.last_step = self.version
+        if is_too_far or was_stopped or has_made_its_passes:
+            self.last_step = self.version
 
     def _save_if_due(self) -> None:
         is_asked_for, self.wants_save = self.wants_save, False
         if is_asked_for:
-            self.workers.complete(lambda fleet: self._saver.save(fleet.trainers, self._progress))
+            self.calls.run_to_completion(lambda fleet: self._saver.save(fleet.trainers, self._progress))
         else:
             is_last = self.version == self.last_step
-            self.workers.complete(lambda fleet: self._saver.save_if_due(fleet.trainers, self._progress, is_last))
+            self.calls.run_to_completion(lambda fleet: self._saver.save_if_due(fleet.trainers, self._progress, is_last))

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 from baton.config.schema import INTERACTIVE
 from baton.controller.step.episodes import EpisodeView
 from baton.controller.step.state import as_metrics
-from baton.errors import BatonError, RolledBack, StepRefused
+from baton.errors import BatonError, RolledBack, StepFailed, StepRefused
 from baton.types import Code, Message, Metrics, Row
 
 if TYPE_CHECKING:
@@ -74,8 +74,7 @@ class Session:
     def sample(self, rows: Iterable[Row], generations: int | None = None) -> Groups:
         """A group of scored episodes for each row, in order. The rows may be drawn, changed or your own."""
         with self._verb():
-            step = self._untrained_step()
-            return step.collect(step.submit(rows, generations, sample_ahead=True))
+            return self._untrained_step().sample(rows, generations)
 
     def submit(self, rows: Iterable[Row], generations: int | None = None) -> Pending:
         """Starts the same as `sample`, without waiting. Call `result()` on what it returns, or await that."""
@@ -85,7 +84,7 @@ class Session:
                 return self._untrained_step().collect(submission)
 
         with self._verb():
-            submission = self._untrained_step().submit(rows, generations, sample_ahead=False)
+            submission = self._untrained_step().submit(rows, generations)
         return Pending(collect)
 
     def episode(self, messages: Sequence[Message] | Row, tools: list[dict[str, Any]] | None = None) -> EpisodeView:
@@ -166,16 +165,19 @@ class Session:
     def _attach(self, run: Run) -> None:
         self._run = run
         self._is_closed = not run.is_interactive
-        self._verbs_running: list[None] = []  # an async step's may be on several threads
+        self._verbs_running: list[None] = []  # a count; a list, because an async step changes it from several threads
 
     @contextmanager
     def _in_step_function(self) -> Iterator[None]:
         """A signal interrupts the user's own code, as long as the step has not changed the weights."""
         run = self._run
-        run.loop.may_interrupt = lambda: not (self._verbs_running or run.workers.postpone_stop)
+        run.loop.may_interrupt = lambda: not (self._verbs_running or run.calls.postpone_stop)
         self._is_closed = False
         try:
             yield
+        except StepFailed:
+            run.calls.check()  # the user's code may have wrapped a rollback in an exception of its own
+            raise
         finally:
             run.loop.may_interrupt = lambda: False
             self._is_closed = True
@@ -188,18 +190,18 @@ class Session:
         self._verbs_running.append(None)
         try:
             if not run.is_interactive:
-                run.workers.check()
+                run.calls.check()
                 yield
                 return
             with run.loop.stopping_on_signals(final=False):
                 try:
-                    run.workers.check()
+                    run.calls.check()
                     yield
                 except RolledBack:
                     run.resume()
                     raise
                 finally:
-                    run.workers.postpone_stop = False
+                    run.calls.postpone_stop = False
                 if run.loop.signalled:  # the verb could not be cut short, but the caller's loop should still end
                     raise KeyboardInterrupt
         finally:

@@ -32,7 +32,6 @@ def kill_a_trainer():
 
 
 def test_a_session_trains_exactly_refuses_mistakes_rolls_back_and_opens_again(ray_cluster, model_folder, tmp_path):
-    """The sides are colocated, so the replica sleeps for each of the trainers' calls and must be woken to sample."""
     changes = {"train": {"replicas": 2}, "checkpoint": {"every": None}, "cluster": {"colocate": True}}
     config = settings(tmp_path, model_folder(), **changes)
     model, start, run = reference.load(model_folder()), reference.load(model_folder()), tmp_path / "run"
@@ -102,7 +101,8 @@ def test_a_session_trains_exactly_refuses_mistakes_rolls_back_and_opens_again(ra
 
     marker = (run / "checkpoints/step-000002/commit.json").read_text()
     del config["data"], config["rewards"]
-    with baton.Session(config, ["train.replicas=1", "rollout.replicas=0"]) as again:
+    overrides = ["train.replicas=1", "rollout.replicas=0", "checkpoint.every=1"]
+    with pytest.raises(baton.BatonError, match="has diverged"), baton.Session(config, overrides) as again:
         assert (again.step, again.state) == (2, {"phase": "saved again"})
         (found,) = again.logprobs([again.episode(CHAT)])
         expected = recompute.reply_logprobs(model, CHAT[0]["content"], CHAT[1]["content"])
@@ -117,4 +117,7 @@ def test_a_session_trains_exactly_refuses_mistakes_rolls_back_and_opens_again(ra
             with pytest.raises(baton.BatonError, match=message):
                 mistake()
         again.save()
+        while True:  # weights that get no finite gradient are not saved, also not on closing
+            again.train([again.episode(CHAT)], loss=lambda logprobs: logprobs * float("nan"))
+    assert max(folder.name for folder in (run / "checkpoints").iterdir()) == "step-000002"
     assert json.loads((run / "checkpoints/step-000002/commit.json").read_text()) == json.loads(marker)

@@ -46,6 +46,18 @@ def test_requests_are_contiguous_and_go_to_the_least_loaded_replica(groups, expe
     assert [[(request.group, request.indices) for request in replica.requests] for replica in replicas] == expected
 
 
+def test_the_queued_groups_of_a_cancelled_block_are_never_sent():
+    replica = Replica(random.Random(0))
+
+    async def main():
+        dispatcher = Dispatcher(lambda: [replica], 8)
+        dispatcher.submit(block(1, 50, 8), 0).cancel()
+        await dispatcher.submit(block(2, 1, 8), 0)
+
+    asyncio.run(main())
+    assert [request.step for request in replica.requests] == [1, 2]
+
+
 def test_a_group_that_a_reward_compares_is_never_split():
     replicas = [Replica(random.Random(0)) for _ in range(2)]
 

@@ -3,11 +3,12 @@ order and how stale, what the trainers are sent, and what is refused."""
 
 import asyncio
 import json
+import os
 import random
 import signal
 import time
 from collections import Counter, defaultdict
-from contextlib import closing
+from contextlib import closing, nullcontext
 from types import SimpleNamespace
 
 import numpy as np
@@ -17,6 +18,7 @@ import tiny
 from baton import BatonError, RolledBack
 from baton.controller.checkpoints.store import Checkpoint
 from baton.controller.data.draws import CheckedRows
+from baton.controller.fleet_calls import FleetCalls
 from baton.controller.loop import train_to_the_end
 from baton.controller.preflight.inputs import Checked
 from baton.controller.run import Run
@@ -24,7 +26,6 @@ from baton.controller.schedule.dispatch import Dispatcher, WorkerLost
 from baton.controller.signals import ControllerLoop
 from baton.controller.step.builtin import built_in_step
 from baton.controller.step.calling import own_step
-from baton.controller.workers import Workers
 from baton.types import Episode, StepResult, Stored
 
 ROWS, TOKENS = 1000, 3
@@ -68,7 +69,8 @@ class World:
         self.fleet = self.trainers = self
         self.saved = dict(saved or {0: Checkpoint(0, 0, {})})
         self.batches, self.options, self.logged, self.requests, self.lagging = {}, {}, {}, [], []
-        self.dismissed, self.dispatcher = asyncio.Event(), None
+        self.dispatcher, self.has_diverged, self.killed_replicas = None, False, False
+        self.prepare_to_sample = self.publish
         self.usage = self.replace_blocked = self.account_for = self.note_gradient = self.abandon = nothing
 
     async def start(self):
@@ -94,6 +96,9 @@ class World:
             self.dispatcher.pump()
 
         self.lagging += [asyncio.create_task(catch_up(replica)) for replica in self.replicas]
+
+    def kill_replicas(self):
+        self.killed_replicas = True
 
     async def train(self, batch, options):
         await pause(self.rng.randrange(50))
@@ -125,7 +130,7 @@ class World:
 
         recorder = SimpleNamespace(rewind=nothing, step=record, console=SimpleNamespace(say=print))
         with closing(ControllerLoop()) as loop, own_step(step or built_in_step(config)) as call:
-            run = Run(checked, recorder, self, Workers(loop, self), loop)
+            run = Run(checked, recorder, self, FleetCalls(loop, self), loop)
             run.finish = lambda: None
             with loop.stopping_on_signals():
                 train_to_the_end(run, call)
@@ -412,3 +417,82 @@ def test_a_signal_saves_the_last_whole_step_with_its_own_state(after_training, i
     last = 2 + after_training
     assert (max(world.saved), world.version) == (last, last)
     assert json.dumps(world.saved[last].state) == json.dumps({"begun": last, "ended": last})
+
+
+def test_a_step_that_has_trained_ends_and_is_saved_although_its_replicas_were_killed_for_a_signal(monkeypatch):
+    monkeypatch.setattr("baton.controller.fleet_calls._STOP_SECONDS", 0)
+    world = World()
+
+    async def slow_usage():
+        if world.version == 3:
+            os.kill(os.getpid(), signal.SIGTERM)
+            while not world.killed_replicas:
+                await asyncio.sleep(0.01)
+        return {}
+
+    def step(session):
+        session.train(session.sample(session.draw()))
+        session.state["groups"] = len(session.sample(session.draw(session.step)))
+
+    world.usage = slow_usage
+    with pytest.raises(KeyboardInterrupt):
+        world.run(step, every=50)
+    assert world.saved[3].state == {"groups": 3}
+
+
+@pytest.mark.parametrize("trouble", ["a lost trainer", "a signal"])
+def test_a_task_group_hides_neither_a_rollback_nor_a_signal(trouble):
+    async def work(session):
+        if session.step == 3 and trouble == "a signal":
+            signal.raise_signal(signal.SIGTERM)
+            time.sleep(0.5)
+        session.train(await session.submit(session.draw()))
+
+    async def step(session):
+        async with asyncio.TaskGroup() as group:
+            group.create_task(work(session))
+
+    world = World(dies_at=[3] * (trouble == "a lost trainer"))
+    with pytest.raises(KeyboardInterrupt) if trouble == "a signal" else nullcontext():
+        world.run(step, steps=4, every=50)
+    assert max(world.saved) == (2 if trouble == "a signal" else 4)
+
+
+def test_a_rollback_that_is_not_this_runs_is_the_steps_own_error():
+    def step(session):
+        raise RolledBack(7)
+
+    with pytest.raises(BatonError, match=r"failed at step 1"):
+        World().run(step)
+
+
+def test_a_row_is_scored_as_it_was_when_it_was_submitted():
+    def step(session):
+        row, waiting = {"prompt": "Hello", "answer": []}, []
+        for number in range(5):
+            row["answer"].append(number)
+            waiting.append(session.submit([row]))
+        session.train([group for pending in waiting for group in pending.result()])
+
+    world = World(capacity=1).run(step, steps=1)
+    assert sorted(len(request.data["answer"]) for request in world.requests) == [1, 2, 3, 4, 5]
+
+
+def test_a_submission_that_the_step_lets_go_of_is_not_drawn_again():
+    def step(session):
+        session.submit(session.draw())
+        session.train(session.sample(session.draw()))
+
+    assert World(dies_at=[4]).run(step, every=3).trained() == World().run(step).trained()
+
+
+@pytest.mark.parametrize("where", ["the config", "the step"])
+def test_a_loss_is_read_from_its_file_once(tmp_path, where):
+    (file := tmp_path / "loss.py").write_text("def loss(logprobs, advantages):\n    return -advantages * logprobs\n")
+    in_config, in_step = (f"{file}:loss", None) if where == "the config" else (None, f"{file}:loss")
+
+    def step(session):
+        session.train(session.sample(session.draw()), loss=in_step)
+        file.unlink(missing_ok=True)
+
+    assert len(World().run(step, steps=3, loss=in_config).batches) == 3

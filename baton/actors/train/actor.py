@@ -149,6 +149,9 @@ class TrainActor(Worker):
     def _heartbeat(self) -> None:
         self._last_heartbeat = time.monotonic()
 
+    def _allow_time_to_load(self) -> None:
+        self._last_heartbeat = time.monotonic() + self.setup.config.cluster.start_timeout
+
     def _before_pass(self) -> None:
         import torch
 
@@ -190,6 +193,7 @@ class TrainActor(Worker):
         with half_the_threads():
             self._backend = open_backend(config, self.device)
             self._backend.before_pass = self._before_pass
+            self._backend.before_loading = self._allow_time_to_load
             self._learner = Learner(config, self._backend)
         if not self._backend.weights_are_finite():
             raise ConfigError(f"model.name: {config.model.name} has weights that are not finite.")

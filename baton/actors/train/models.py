@@ -99,6 +99,7 @@ class FrozenModel(LogprobModel):
     """A separate model, sharded like the policy. Its embedding may be padded to another size than the policy's."""
 
     def __init__(self, backend: Backend, config: ModelConfig, key: str) -> None:
+        backend.before_loading()
         policy = load_model_as_policy(config, temperature=1.0, key=key).requires_grad_(False)
         self._vocabulary = len(policy.model.get_input_embeddings().weight)
         super().__init__(backend, shard(policy, backend.device, backend.dtype))

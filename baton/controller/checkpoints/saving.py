@@ -40,6 +40,10 @@ class Saver:
     def has_saved(self) -> bool:
         return self._saved is not None
 
+    @property
+    def has_diverged(self) -> bool:
+        return self._bad_steps >= MAX_STEPS_WITHOUT_FINITE_GRADIENT
+
     async def restore(self, trainers: Trainers) -> Checkpoint:
         """Loads the newest checkpoint that is not damaged, or else leaves the trainers at step 0."""
         self._saved = await self._load_newest(trainers)
@@ -54,7 +58,7 @@ class Saver:
         """Takes each step's gradient norm, and raises once the weights have proved ruined."""
         if not math.isfinite(norm):
             self._bad_steps += 1
-            if self._bad_steps >= MAX_STEPS_WITHOUT_FINITE_GRADIENT:
+            if self.has_diverged:
                 await self._give_up(step)
         elif norm:  # a step with nothing to learn has tested nothing
             self._bad_steps = 0

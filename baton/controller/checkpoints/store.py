@@ -41,7 +41,7 @@ class Checkpoint:
     output_dir: str = ""  # of the run that it belongs to
     mlflow_run_id: str | None = None
     state: dict[str, Any] = field(default_factory=dict)  # the step function's own
-    stopped: int | None = None  # if the step function stopped the run here: what train.steps was then
+    stopped_of: int | None = None  # if the step function stopped the run at this step: of how many train.steps
 
 
 class Checkpoints:

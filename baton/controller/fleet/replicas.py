@@ -54,9 +54,10 @@ class Replica(Handle[RolloutActor]):
             self.state = State.SERVING
             self._version = version
 
-    async def sleep(self, limit: float) -> None:
+    async def free_memory(self, limit: float, stops_serving: bool) -> None:
         if self.state is State.SERVING:
-            self.state = State.ASLEEP
+            if stops_serving:
+                self.state = State.ASLEEP
             await self.within(limit, self.call(RolloutActor.sleep))
 
     def lose(self, reason: str, raised: bool = False) -> WorkerLost:

@@ -2,7 +2,7 @@
 
 Who waits for whom:
 - A replica serves once it has confirmed the trainers' weights. The dispatcher sends it nothing until then.
-- A weight transfer holds the trainers' turn, so no update can come in the middle of it.
+- A weight transfer holds the trainers' lock, so no update can come in the middle of it.
 - A lost replica or reward model is replaced by its own supervisor. A lost trainer or node comes out of `supervise`
   as WorkerLost, and the caller builds a new fleet from the last checkpoint.
 """
@@ -55,8 +55,9 @@ class Fleet:
         self._replicas: list[Replica] = []
         self._models = [RewardModel(index, slot, config.cluster) for index, slot in placement.reward.items()]
         self._opened = asyncio.Event()
-        self.dismissed = asyncio.Event()  # the replicas have been ended, and will not be replaced
-        self.trainers = Trainers(config.cluster, self._turn_with_devices)
+        self._replicas_wanted = asyncio.Event()  # a lost one is replaced only while this is set
+        self._replicas_wanted.set()
+        self.trainers = Trainers(config.cluster, self._devices_for_trainers)
         self.dispatcher = Dispatcher(lambda: self._replicas, config.rollout.max_concurrent_episodes)
 
     async def supervise(self) -> NoReturn:
@@ -85,6 +86,10 @@ class Fleet:
         """Sends the trainers' weights to each replica that is asleep or holds older ones."""
         await self._send_weights(lambda replica: replica.state is not State.STARTING)
 
+    async def prepare_to_sample(self) -> None:
+        self._replicas_wanted.set()  # a step that has made its update runs to its end, even after a signal
+        await self.publish()
+
     async def usage(self) -> Metrics:
         models = [model.handle for model in self._models if model.handle and model.loaded.is_set()]
         handles: list[Handle[Any]] = [*self.trainers.ranks, *self._ready_replicas(), *models]
@@ -109,10 +114,11 @@ class Fleet:
             if cause:
                 replica.lose(f"is blocked: the async function `{cause}` ran past its time limit without awaiting.")
 
-    def dismiss_replicas(self) -> None:
-        self.dismissed.set()
+    def kill_replicas(self) -> None:
+        """Ends every wait on them. They are not replaced until something is to be sampled again."""
+        self._replicas_wanted.clear()
         for replica in self._replicas:
-            replica.lose("was dismissed.")
+            replica.lose("was ended, because the run is stopping.")
 
     async def close(self) -> None:
         self.dispatcher.close()
@@ -135,14 +141,18 @@ class Fleet:
                 await first_of(replica.watch(self._limits.stuck_timeout), self._bring_in(index, ranks))
             except WorkerLost as failure:
                 await weight_sync.unlink(self.trainers, index)
-                if self.dismissed.is_set():
-                    await asyncio.Future()
-                await ray_runtime.wait_for_node_states()
-                cause = await self.trainers.root_cause(failure)
-                if cause.name != replica.slot.name or replica.slot.bundle.node not in ray_runtime.nodes():
-                    raise cause from None
-                self._on_failure(failure)
+                if self._replicas_wanted.is_set():
+                    await self._account_for(replica, failure)
+                await self._replicas_wanted.wait()
                 self._replicas[index] = Replica(replica.slot, self._reservation.spawn(RolloutActor, replica.slot))
+
+    async def _account_for(self, replica: Replica, failure: WorkerLost) -> None:
+        """Raises WorkerLost if the real cause is the loss of a trainer or a node."""
+        await ray_runtime.wait_for_node_states()
+        cause = await self.trainers.root_cause(failure)
+        if cause.name != replica.slot.name or replica.slot.bundle.node not in ray_runtime.nodes():
+            raise cause from None
+        self._on_failure(failure)
 
     async def _bring_in(self, index: int, engine_ranks: int) -> NoReturn:
         """Takes a replica that has loaded its model to the point where it serves."""
@@ -166,7 +176,7 @@ class Fleet:
 
     async def _send_weights(self, is_target: Callable[[Replica], bool]) -> None:
         async def send() -> None:
-            async with self.trainers.turn:
+            async with self.trainers.lock:
                 targets = {
                     index: replica
                     for index, replica in enumerate(self._replicas)
@@ -179,11 +189,16 @@ class Fleet:
         await asyncio.shield(send())  # a transfer that has begun must end before the trainers take another call
 
     @asynccontextmanager
-    async def _turn_with_devices(self) -> AsyncIterator[None]:
-        """On shared GPUs the episodes in flight end first. They may need a new replica, which needs the turn."""
-        if self._placement.colocated:
-            await self.dispatcher.until_idle()
-        async with self.trainers.turn:
+    async def _devices_for_trainers(self) -> AsyncIterator[None]:
+        """Holds the trainers' lock, once replicas on the same GPUs have freed their memory.
+
+        The built-in engine drops its cache and goes on. vLLM gives up its weights too, so its episodes must end first.
+        That wait is outside the lock, which a replacement replica would need to get its weights.
+        """
+        must_sleep = self._placement.colocated and self._placement.engine == "vllm"
+        while must_sleep and self._replicas_wanted.is_set() and not self.dispatcher.is_idle:
+            await asyncio.sleep(0.005)
+        async with self.trainers.lock:
             if self._placement.colocated:
-                await despite_failures(replica.sleep(self._limits.stuck_timeout) for replica in self._replicas)
+                await despite_failures(r.free_memory(self._limits.stuck_timeout, must_sleep) for r in self._replicas)
             yield

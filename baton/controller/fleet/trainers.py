@@ -28,14 +28,14 @@ class Trainers:
     """The ranks of one fleet. They cannot be replaced one by one, so the loss of any ends the fleet."""
 
     def __init__(
-        self, limits: ClusterConfig, turn_with_devices: Callable[[], AbstractAsyncContextManager[None]]
+        self, limits: ClusterConfig, lock_with_devices: Callable[[], AbstractAsyncContextManager[None]]
     ) -> None:
-        """`turn_with_devices` holds `turn`, and frees the memory of GPUs that are shared with the replicas."""
+        """`lock_with_devices` holds `lock`, and frees the memory of GPUs that are shared with the replicas."""
         self._limits = limits
-        self._turn_with_devices = turn_with_devices
+        self._lock_with_devices = lock_with_devices
         self.ranks: list[Trainer] = []
         self.version = 0  # of their weights: the number of steps trained
-        self.turn = asyncio.Lock()  # held for each collective call
+        self.lock = asyncio.Lock()  # held for each collective call
         self.started = asyncio.Event()
 
     async def supervise(self) -> None:
@@ -53,7 +53,7 @@ class Trainers:
         """None if the step was abandoned."""
         shared_batch = ray.put(batch)  # or it would be serialised once for each rank
         shared_options = ray.put(options)
-        async with self._turn_with_devices():
+        async with self._lock_with_devices():
             result = await self._on_all(lambda rank: rank.call(TrainActor.train, shared_batch, shared_options))
             if result is not None:
                 self.version += 1
@@ -62,7 +62,7 @@ class Trainers:
     async def logprobs(self, batch: Batch, model: Model, temperature: float) -> list[np.ndarray] | None:
         """None if the work was abandoned."""
         shared = ray.put(batch)
-        async with self._turn_with_devices():
+        async with self._lock_with_devices():
             return await self._on_all(lambda rank: rank.call(TrainActor.logprobs, shared, model, temperature))
 
     async def abandon(self) -> None:
@@ -72,17 +72,17 @@ class Trainers:
     async def load(self, folder: str) -> None:
         """May raise DamagedCheckpoint or StorageError."""
         await self.started.wait()
-        async with self.turn:
+        async with self.lock:
             await self._on_all(lambda rank: rank.call(TrainActor.load, folder))
 
     async def save(self, folder: str) -> None:
-        async with self.turn:
+        async with self.lock:
             if problem := await self._on_all(lambda rank: rank.call(TrainActor.save, folder)):
                 raise OSError(problem)
 
     async def export(self, folder: Path) -> None:
         node = ray_runtime.this_node()
-        async with self.turn:
+        async with self.lock:
             if problem := await self._on_all(lambda rank: rank.call(TrainActor.export, folder.absolute(), node)):
                 raise OSError(problem)
 

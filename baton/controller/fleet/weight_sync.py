@@ -27,7 +27,7 @@ async def unlink(trainers: Trainers, index: int) -> None:
 
 
 async def transfer(trainers: Trainers, targets: dict[int, Replica], limit: float) -> None:
-    """Each target serves the new version once all its ranks have confirmed it. The caller holds `trainers.turn`."""
+    """Each target serves the new version once all its ranks have confirmed it. The caller holds `trainers.lock`."""
     count = len(trainers.ranks)
     sending = asyncio.gather(
         *(

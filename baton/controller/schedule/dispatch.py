@@ -69,7 +69,7 @@ class Dispatcher:
         self._idle_since = time.perf_counter()
 
     def submit(self, requests: Sequence[GroupRequest], min_version: int) -> asyncio.Future[Batch]:
-        """The future gives the block's episodes in group order."""
+        """The future gives the block's episodes in group order. Cancelling it drops the groups still queued."""
         count = sum(len(request.indices) for request in requests)
         block = _Block(requests[0].step, min_version, count, asyncio.get_running_loop().create_future())
         number = next(self._blocks)
@@ -83,6 +83,9 @@ class Dispatcher:
         self._pump_due = False
         serving = {replica: version for replica in self._replicas() if (version := replica.version) is not None}
         while self._queue:
+            if self._queue[0].block.done.cancelled():
+                heapq.heappop(self._queue)
+                continue
             needed = self._queue[0].block.min_version
             ready = [replica for replica, version in serving.items() if version >= needed]
             loads = [self._load.get(replica, 0) for replica in ready]
@@ -101,9 +104,9 @@ class Dispatcher:
         """The total time for which no replica had anything to do."""
         return self._idle + (0 if self._tasks else time.perf_counter() - self._idle_since)
 
-    async def until_idle(self) -> None:
-        while self._queue or self._tasks:
-            await asyncio.sleep(0.005)
+    @property
+    def is_idle(self) -> bool:
+        return not self._queue and not self._tasks
 
     def close(self) -> None:
         self._queue.clear()

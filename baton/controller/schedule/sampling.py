@@ -7,9 +7,11 @@ to the replicas at once, and are sampled while this step trains. Any other step 
 from __future__ import annotations
 
 import asyncio
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
+from weakref import WeakSet
 
 from baton.config.schema import Config
 from baton.controller.data.draws import OWN_SEEDS, Draw, PromptSource, make_request
@@ -19,7 +21,7 @@ from baton.types import Batch, Episode, GroupRequest, Row, Stored
 Group = tuple[list[Episode], list[Stored]]
 
 
-class _Ticket(NamedTuple):
+class _GroupPlace(NamedTuple):
     """Where one group's episodes will be."""
 
     block: asyncio.Future[Batch]
@@ -36,11 +38,12 @@ class Submission:
     draws: list[int | None]  # for each group whose row has come straight from the data: which draw it is
     step: int
     may_reuse: bool = False  # the rows are the last draw, unchanged
-    tickets: list[_Ticket] = field(default_factory=list)
-    sampler: Sampler | None = None  # the one that sent it
+    places: list[_GroupPlace] = field(default_factory=list)
+    own_block: asyncio.Future[Batch] | None = None  # has those of its groups that had not been sampled ahead
+    scheduler: Scheduler | None = None  # the one that sent it
 
 
-class Sampler:
+class Scheduler:
     """The draws and the sampling of one fleet. `submit` and `collect` run on the controller's loop."""
 
     def __init__(self, config: Config, prompts: PromptSource, dispatcher: Dispatcher) -> None:
@@ -48,8 +51,8 @@ class Sampler:
         self._staleness = config.algorithm.max_staleness
         self._prompts = prompts
         self._dispatcher = dispatcher
-        self._ahead: dict[int, _Ticket] = {}  # by draw
-        self._uncollected: list[Submission] = []
+        self._ahead: dict[int, _GroupPlace] = {}  # by draw
+        self._uncollected: WeakSet[Submission] = WeakSet()  # one that the step has let go of does not count
         self.begin_step(0)
 
     def begin_step(self, step: int) -> None:
@@ -60,7 +63,7 @@ class Sampler:
         self._own_seeds = 0
         self._last_draw = ""
         self._has_sent_ahead = False
-        self._uncollected = [s for s in self._uncollected if step - s.step <= max(self._staleness, 1)]
+        self._uncollected -= {s for s in self._uncollected if step - s.step > max(self._staleness, 1)}
 
     @property
     def position(self) -> int:
@@ -70,7 +73,7 @@ class Sampler:
 
     def draw(self, count: int) -> list[Row]:
         draws = self._prompts.take(count)
-        self._ahead = {number: ticket for number, ticket in self._ahead.items() if number >= draws[0].number}
+        self._ahead = {number: place for number, place in self._ahead.items() if number >= draws[0].number}
         self._drawn |= {id(draw.data): draw for draw in draws}
         rows = [draw.data for draw in draws]
         self._last_draw = self._fingerprint(rows)
@@ -95,7 +98,8 @@ class Sampler:
                 self._own_seeds += 1
                 submission.draws.append(None)
                 seed = OWN_SEEDS, self._step, self._own_seeds
-            request = make_request(self._config, row, self.row_number(row), self._step, group, seed, size, temperature)
+            data = copy.deepcopy(row)  # the step may change its own dict before the request is dispatched
+            request = make_request(self._config, data, self.row_number(row), self._step, group, seed, size, temperature)
             submission.requests.append(request)
         if self._last_draw and None not in submission.draws:
             submission.may_reuse = self._fingerprint(rows) == self._last_draw
@@ -103,16 +107,18 @@ class Sampler:
 
     def submit(self, submission: Submission, version: int) -> None:
         """`version` is that of the trainers' weights."""
-        found: list[_Ticket | None] = []
+        found: list[_GroupPlace | None] = []
         for request, draw in zip(submission.requests, submission.draws):
-            ticket = None if draw is None else self._ahead.pop(draw, None)
-            fits = ticket and ticket.size == len(request.indices) and version - ticket.version <= self._staleness
-            found.append(ticket if fits and submission.may_reuse else None)
-        missing = [request for request, ticket in zip(submission.requests, found) if ticket is None]
-        sent = iter(self._send(missing, version))
-        submission.tickets = [ticket or next(sent) for ticket in found]
-        submission.sampler = self
-        self._uncollected.append(submission)
+            place = None if draw is None else self._ahead.pop(draw, None)
+            fits = place and place.size == len(request.indices) and version - place.version <= self._staleness
+            found.append(place if fits and submission.may_reuse else None)
+        missing = [request for request, place in zip(submission.requests, found) if place is None]
+        sent = self._send(missing, version)
+        submission.own_block = sent[0].block if sent else None
+        new = iter(sent)
+        submission.places = [place or next(new) for place in found]
+        submission.scheduler = self
+        self._uncollected.add(submission)
 
     def send_ahead(self, like: Submission, version: int, steps_left: float) -> None:
         """Once a step, starts on the draws of the steps that may still train on this version's samples."""
@@ -129,22 +135,26 @@ class Sampler:
 
     async def collect(self, submission: Submission) -> list[Group]:
         """The groups, in the order of their rows."""
-        blocks = {ticket.block for ticket in submission.tickets}
+        blocks = {place.block for place in submission.places}
         await asyncio.gather(*map(asyncio.shield, blocks))
-        if submission in self._uncollected:
-            self._uncollected.remove(submission)
+        self._uncollected.discard(submission)
         groups = []
-        for block, start, size, _ in submission.tickets:
+        for block, start, size, _ in submission.places:
             batch = block.result()
             groups.append((batch.episodes[start : start + size], batch.transcripts[start : start + size]))
         return groups
 
-    def _send(self, requests: list[GroupRequest], version: int) -> list[_Ticket]:
+    def cancel(self, submission: Submission) -> None:
+        self._uncollected.discard(submission)
+        if block := submission.own_block:
+            block.get_loop().call_soon_threadsafe(block.cancel)
+
+    def _send(self, requests: list[GroupRequest], version: int) -> list[_GroupPlace]:
         if not requests:
             return []
         block = self._dispatcher.submit(requests, version)
         size = len(requests[0].indices)
-        return [_Ticket(block, place * size, size, version) for place in range(len(requests))]
+        return [_GroupPlace(block, group * size, size, version) for group in range(len(requests))]
 
     def _fingerprint(self, rows: Sequence[Row]) -> str:
         return repr(list(rows)) if self._staleness else ""

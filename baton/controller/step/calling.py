@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from baton import user_code
-from baton.controller.signals import LoopThread
-from baton.errors import BatonError, ConfigError, StepFailed, StepRefused
+from baton.controller.signals import LoopThread, Stopped
+from baton.errors import BatonError, ConfigError, RolledBack, StepFailed, StepRefused
 from baton.types import Code
 
 _PACKAGE = f"{Path(user_code.__file__).parent}/"
@@ -42,9 +42,11 @@ def own_step(code: Code) -> Iterator[Callable[[Any], None]]:
                 loop.run(outcome)
         except (StepRefused, ConfigError) as error:
             raise StepFailed(f"train.step failed at step {session.step}.\n{_users_frames(error)}{error}") from None
-        except BatonError:
-            raise
-        except (Exception, SystemExit) as error:
+        except (BaseExceptionGroup, Exception, SystemExit) as error:
+            if isinstance(error, BaseExceptionGroup) and error.subgroup(Stopped):  # from a TaskGroup
+                raise Stopped from None
+            if isinstance(error, BatonError) and not isinstance(error, RolledBack):
+                raise
             raise StepFailed(f"train.step failed at step {session.step}.\n{user_code.user_traceback(error)}") from None
 
     with ExitStack() as stack:

@@ -18,7 +18,7 @@ class Bundle:
     """Transcripts that travel together. They stay in Ray's object store until one of them is read."""
 
     def __init__(self, owner: object, reference: Any, read: Callable[[], list[Transcript]]) -> None:
-        """`owner` is the session's mark. `reference` is None for a transcript that was made in this process."""
+        """`owner` tells one session's episodes from another's. A transcript made here has no `reference`."""
         self.owner = owner
         self.reference = reference
         self._read = read

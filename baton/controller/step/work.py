@@ -13,13 +13,14 @@ from baton.algorithms.advantages import weighted_rewards
 from baton.controller.data import conversations
 from baton.controller.fleet.supervision import Fleet
 from baton.controller.fleet.trainers import Model
+from baton.controller.fleet_calls import FleetCalls
 from baton.controller.outputs.metrics import Stopwatch, step_metrics
 from baton.controller.preflight.inputs import Checked
-from baton.controller.schedule.sampling import Group, Sampler, Submission
+from baton.controller.schedule.sampling import Group, Scheduler, Submission
+from baton.controller.signals import Stopped
 from baton.controller.step import batches
 from baton.controller.step.episodes import Bundle, EpisodeView
 from baton.controller.step.losses import Losses
-from baton.controller.workers import Workers
 from baton.errors import StepRefused, nearest
 from baton.models.messages import BadRow
 from baton.rewards.calling import reward_weights
@@ -31,7 +32,7 @@ class Context:
     """What all the steps of a run share."""
 
     checked: Checked
-    workers: Workers
+    calls: FleetCalls
     losses: Losses
     bundles: WeakSet[Bundle]  # those that someone can still read
 
@@ -45,38 +46,51 @@ class Update(NamedTuple):
 class Step:
     """It lasts from the step's first verb until the step is recorded. `Session` documents the verbs."""
 
-    def __init__(self, context: Context, sampler: Sampler, number: int, last_step: float) -> None:
+    def __init__(self, context: Context, scheduler: Scheduler, number: int, last_step: float) -> None:
         self._context = context
         self._config = context.checked.config
-        self._workers = context.workers
-        self._sampler = sampler
+        self._calls = context.calls
+        self._scheduler = scheduler
         self._steps_left = last_step - number
         self._watch = Stopwatch()
-        self._idle_at_start = self._workers.fleet.dispatcher.idle_seconds()
+        self._idle_at_start = self._calls.fleet.dispatcher.idle_seconds()
         self._sampled: list[EpisodeView] = []
         self._uses_replicas = self._config.rollout.http
         self.number = number
         self.update: Update | None = None
-        sampler.begin_step(number)
+        scheduler.begin_step(number)
 
-    def submit(self, rows: Any, generations: int | None, sample_ahead: bool) -> Submission:
+    def sample(self, rows: Any, generations: int | None) -> list[list[EpisodeView]]:
+        submission = self.submit(rows, generations, sample_ahead=True)
+        try:
+            return self.collect(submission)
+        except (Stopped, KeyboardInterrupt):  # a notebook's next call should not wait behind these
+            self._scheduler.cancel(submission)
+            raise
+
+    def submit(self, rows: Any, generations: int | None, sample_ahead: bool = False) -> Submission:
         size = self._config.rollout.generations_per_prompt if generations is None else generations
         rows = _as_rows(rows)
         check_count("generations", size, most=65536)
         if not self._config.rollout.replicas:
             raise StepRefused("There is nothing to sample with: rollout.replicas is 0.")
         try:
-            submission = self._sampler.prepare(rows, size)
+            submission = self._scheduler.prepare(rows, size)
         except BadRow as error:
             raise StepRefused(f"A row cannot be sampled: {error}") from None
         self._send(submission, sample_ahead)
         return submission
 
     def collect(self, submission: Submission) -> list[list[EpisodeView]]:
-        if submission.sampler is not self._sampler:  # its fleet was lost
+        if submission.scheduler is not self._scheduler:  # its fleet was lost
             self._send(submission, sample_ahead=False)
+
+        async def collect(fleet: Fleet) -> list[Group]:
+            await fleet.prepare_to_sample()
+            return await self._scheduler.collect(submission)
+
         with self._watch("wait_for_rollouts"):
-            groups = self._workers.wait(lambda _: self._sampler.collect(submission))
+            groups = self._calls.run_unless_stopped(collect)
         views = self._views(groups)
         self._sampled += [view for group in views for view in group]
         return views
@@ -90,11 +104,11 @@ class Step:
                 conversation = conversations.of_messages(list(source), tools, data)
             else:
                 raise BadRow(f"expected a list of messages or a row, and found {source!r:.60}.")
-            row = self._sampler.row_number(source)
+            row = self._scheduler.row_number(source)
             record, transcript = conversations.given_episode(self._context.checked.chat, conversation, self.number, row)
         except BadRow as error:
             raise StepRefused(f"No episode can be made of this conversation: {error}") from None
-        return EpisodeView(record, None, Bundle(self._workers, None, lambda: [transcript]), 0, object())
+        return EpisodeView(record, None, Bundle(self._calls, None, lambda: [transcript]), 0, object())
 
     def train(self, episodes: Any, advantages: Any, loss: Code | None, columns: Mapping[str, Any]) -> Metrics:
         if self.update:
@@ -102,7 +116,7 @@ class Step:
                 "train() was called twice in one step. Pass all the episodes at once, and set algorithm.minibatches or "
                 "algorithm.epochs for several updates."
             )
-        given = batches.Given(episodes, self._workers)
+        given = batches.Given(episodes, self._calls)
         arranged = batches.for_training(self.number, given, self._sampled)
         if not arranged.views:
             raise StepRefused("train() was given no episodes.")
@@ -117,12 +131,13 @@ class Step:
         options.columns = {name: arranged.in_batch_order(given.column(name, v)) for name, v in columns.items()}
 
         with self._watch("train"):
-            result = self._workers.compute(lambda fleet: fleet.trainers.train(arranged.batch, options))
-        self._workers.postpone_stop = True
+            result = self._calls.run_model(lambda fleet: fleet.trainers.train(arranged.batch, options))
+        self._calls.postpone_stop = True
         for view, advantage in zip(arranged.views, result.advantages):
             view._advantage = advantage
-        metrics = self._workers.complete(partial(self._after_update, arranged.batch, result))
-        self.update = Update(arranged.batch, result, metrics)
+        with self._calls.changing_weights():
+            metrics = self._calls.run_to_completion(partial(self._after_update, arranged.batch, result))
+            self.update = Update(arranged.batch, result, metrics)
         return dict(metrics)
 
     async def _after_update(self, batch: Batch, result: StepResult, fleet: Fleet) -> Metrics:
@@ -138,7 +153,7 @@ class Step:
             raise StepRefused(f"`model` is policy, reference or teacher.{nearest(str(model), get_args(Model))}")
         if model == "teacher" and not self._config.teacher.name:
             raise StepRefused("There is no teacher. Name one in the config, as in teacher: {name: ...}.")
-        given = batches.Given(episodes, self._workers)
+        given = batches.Given(episodes, self._calls)
         if temperature is None:
             any_sampled = any(view._record.oldest_version != NOT_SAMPLED for view in given.episodes)
             temperature = self._config.rollout.temperature if any_sampled else 1.0
@@ -148,23 +163,23 @@ class Step:
             return given.shaped([])
         batch = batches.for_scoring(self.number, given.episodes)
         with self._watch("train"):
-            return given.shaped(self._workers.compute(lambda fleet: fleet.trainers.logprobs(batch, model, temperature)))
+            return given.shaped(self._calls.run_model(lambda fleet: fleet.trainers.logprobs(batch, model, temperature)))
 
     def _send(self, submission: Submission, sample_ahead: bool) -> None:
         async def send(fleet: Fleet) -> None:
-            await fleet.publish()
-            self._sampler.submit(submission, fleet.trainers.version)
+            await fleet.prepare_to_sample()
+            self._scheduler.submit(submission, fleet.trainers.version)
             if sample_ahead:
-                self._sampler.send_ahead(submission, fleet.trainers.version, self._steps_left)
+                self._scheduler.send_ahead(submission, fleet.trainers.version, self._steps_left)
 
         self._uses_replicas = True
-        self._workers.wait(send)
+        self._calls.run_unless_stopped(send)
 
     def _views(self, groups: Sequence[Group]) -> list[list[EpisodeView]]:
         records = [record for episodes, _ in groups for record in episodes]
         rewards = iter(weighted_rewards(records, reward_weights(self._config.rewards)).tolist())
         references = {stored.bundle for _, transcripts in groups for stored in transcripts}
-        bundles = {ref: Bundle(self._workers, ref, partial(_read, self._workers, ref)) for ref in references}
+        bundles = {ref: Bundle(self._calls, ref, partial(_read, self._calls, ref)) for ref in references}
         self._context.bundles.update(bundles.values())
         views = []
         for number, (episodes, transcripts) in enumerate(groups):
@@ -208,8 +223,8 @@ def check_count(name: str, count: Any, most: int) -> None:
         raise StepRefused(f"`{name}` must be a whole number from 1 to {most:,}, not {count!r:.60}.")
 
 
-def _read(workers: Workers, reference: Any) -> list[Transcript]:
-    return workers.wait(lambda _: reference)
+def _read(calls: FleetCalls, reference: Any) -> list[Transcript]:
+    return calls.run_unless_stopped(lambda _: reference)
 
 
 def _as_rows(rows: Any) -> list[Row]:

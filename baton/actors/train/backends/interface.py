@@ -45,6 +45,7 @@ class Backend(ABC):
         self.device = device
         self.dtype = compute_dtype(dtype, device)
         self.before_pass: Callable[[], None] = lambda: None  # may raise, on all ranks at once, to give up the update
+        self.before_loading: Callable[[], None] = lambda: None  # another model is about to be loaded, which takes long
         self.gather: Callable[[Tensor, torch.dtype], Tensor] = full_tensor  # an export reads a checkpoint instead
 
     @abstractmethod

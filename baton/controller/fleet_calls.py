@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 from baton.controller.checkpoints.store import Checkpoint
@@ -19,8 +20,8 @@ Work = Callable[[Fleet], Awaitable[T]]
 _STOP_SECONDS = 5
 
 
-class Workers:
-    """After a trainer is lost, every call raises RolledBack until the run has gone back too, with `take_over`."""
+class FleetCalls:
+    """After a trainer is lost, every call raises RolledBack until the run has asked for `starting_checkpoint`."""
 
     def __init__(self, loop: ControllerLoop, recovery: Recovery) -> None:
         self._loop = loop
@@ -39,34 +40,42 @@ class Workers:
     def are_usable(self) -> bool:
         return not (self._is_down or self._restarted_from or self._fatal)
 
-    def take_over(self) -> Checkpoint:
-        """Starts a fleet if there is none. Returns the checkpoint that it holds."""
+    def starting_checkpoint(self) -> Checkpoint:
+        """Starts a fleet if there is none, and returns the checkpoint that it holds. The run must go on from that."""
         self._start_if_down()
         assert self._restarted_from is not None
         start, self._restarted_from = self._restarted_from, None
         self.postpone_stop = False
         return start
 
-    def wait(self, work: Work[T]) -> T:
-        """A stop cancels the work."""
-        return self._run(
-            lambda fleet: unless_stopped(fleet.dismissed if self.postpone_stop else self._loop.stop, work(fleet))
-        )
+    def run_unless_stopped(self, work: Work[T]) -> T:
+        """A signal cancels the work, unless the stop is postponed."""
 
-    def complete(self, work: Work[T]) -> T:
-        """A stop lets the work finish."""
-        return self._run(lambda fleet: first_of(work(fleet), self._hurry_on_stop(fleet)))
+        async def unless_stopped_now(fleet: Fleet) -> T:
+            return await (work(fleet) if self.postpone_stop else unless_stopped(self._loop.stop, work(fleet)))
 
-    def compute(self, work: Work[T | None]) -> T:
-        """For passes of the trainers' model. A stop ends them between two passes, unless the weights have changed."""
+        return self._run(unless_stopped_now)
+
+    def run_to_completion(self, work: Work[T]) -> T:
+        """A signal lets the work finish."""
+        return self._run(lambda fleet: first_of(work(fleet), self._kill_replicas_after_stop(fleet)))
+
+    def run_model(self, work: Work[T | None]) -> T:
+        """For passes of the trainers' model. A signal ends them between two passes, unless the weights have changed."""
+        with self.changing_weights():
+            return self.run_to_completion(lambda fleet: self._unless_abandoned(fleet, work))
+
+    @contextmanager
+    def changing_weights(self) -> Iterator[None]:
+        """If the block is cut short, the weights may not be those of any recorded step. So they are given up."""
         try:
-            return self.complete(lambda fleet: self._unless_abandoned(fleet, work))
+            yield
         except (StepRefused, RolledBack):
             raise
-        except BatonError as error:  # the weights may be partway between two steps
+        except BatonError as error:
             self._fatal = error
             raise
-        except KeyboardInterrupt:  # a second signal, which did not wait to learn whether the update was made
+        except KeyboardInterrupt:  # a second signal
             self._is_down = True
             raise
 
@@ -124,10 +133,10 @@ class Workers:
             raise Stopped
         return result
 
-    async def _hurry_on_stop(self, fleet: Fleet) -> None:
+    async def _kill_replicas_after_stop(self, fleet: Fleet) -> None:
         """The save needs no replica, so one that is stuck must not use up the platform's grace period."""
         await self._loop.stop.wait()
         await asyncio.sleep(_STOP_SECONDS)
         if self._loop.stop_is_final:
-            fleet.dismiss_replicas()
+            fleet.kill_replicas()
         await asyncio.Future()
