@@ -13,7 +13,7 @@ from pathlib import Path
 
 from baton.algorithms.advantages import weighted_rewards
 from baton.config.save import public_tree
-from baton.config.schema import Config, LoraConfig
+from baton.config.schema import INTERACTIVE, Config, LoraConfig
 from baton.config.tree import dump_yaml
 from baton.controller.cluster.launch import Connect
 from baton.controller.data.draws import CheckedRows, eval_block
@@ -40,7 +40,10 @@ def run(config: Config, connect: Connect, trained: bool = False) -> None:
     problems.raise_any()
     assert checked is not None and checked.eval is not None
     if not (checked.can_score and checked.eval.has_prompts):
-        raise ConfigError("rewards: `baton eval` scores samples, so it needs a reward and a rollout replica.")
+        raise ConfigError(
+            "rewards: `baton eval` scores samples, so it needs a reward and a rollout replica. For a model's held-out "
+            "loss or its KL to a teacher, call evaluate() on a baton.Session."
+        )
     config = replace(config, data=checked.config.data)
     checked.start.merge_adapter()
     loaded = checked.start.config  # its model is a whole one, even if model.name is a checkpoint or an adapter
@@ -78,7 +81,8 @@ def eval_config(config: Config, trained: bool) -> Config:
         raise ConfigError(*problems)
     model = replace(config.model, name=str(folder.model), revision=None) if trained else config.model
     lora = LoraConfig(adapter=None if trained else config.lora.adapter)
-    return replace(config, model=model, lora=lora, rollout=replace(config.rollout, http=False))
+    train = replace(config.train, step=config.train.step and INTERACTIVE)  # the step is not called, so it is not loaded
+    return replace(config, model=model, train=train, lora=lora, rollout=replace(config.rollout, http=False))
 
 
 def announce(config: Config, rows: int, console: Console) -> None:

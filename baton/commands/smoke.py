@@ -50,6 +50,8 @@ async def smoke_test(
         except OSError as error:
             raise BatonError(f"checkpoint.dir: saving failed. {error}") from None
         console.say("Saved a checkpoint.")
+        if config.train.step is not None:
+            console.say("train.step was loaded, but not called. Try it with train.steps=1 in another output_dir.")
 
     fleet = Fleet(replace(config, rollout=replace(config.rollout, http=False)), placement, give_up, print)
     try:

@@ -21,6 +21,7 @@ _GRPO = {
     "overlong_share": 0.0,
     "teacher_coef": 0.0,
 }
+COMPARING = ("group_normalized", "group_centered", "leave_one_out")  # estimators whose baseline is the group
 _KL_IN_REWARD = {"kl_estimator": "k1", "kl_in": "reward"}
 PRESETS: dict[str, dict[str, Any]] = {
     "grpo": _GRPO,
@@ -39,7 +40,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 @dataclass(kw_only=True)
 class AlgorithmConfig:
     name: Literal["grpo", "dr_grpo", "dapo", "gspo", "cispo", "rloo", "reinforce_pp", "ppo", "sft", "distill"] = key(
-        "grpo", "A preset."
+        "grpo", "A preset. DPO and others are [recipes](python.md), in `recipes/`."
     )
     advantage: Code | None = key(None, "The advantage estimator: a built-in name or `file.py:function`.")
     whiten: bool | None = key(None, "Shift and scale the advantages to mean 0 and variance 1 over the batch's tokens.")

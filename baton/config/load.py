@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import os
+import re
 import typing
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -167,7 +168,8 @@ def _read(path: Path) -> Any:
         with open_text(path) as file:
             return parse_yaml(file.read(MAX_BYTES + 1), str(path), keep_spelling=True)
     except OSError as error:
-        raise ConfigError(f"Cannot read the config {path}: {error.strerror}.") from None
+        hint = f" Name the run's config: {path / 'config.yaml'}" if os.path.isfile(path / "run.json") else ""
+        raise ConfigError(f"Cannot read the config {path}: {error.strerror}.{hint}") from None
 
 
 @functools.cache
@@ -257,7 +259,8 @@ def _explain(detail: Mapping[str, Any]) -> tuple[str, str]:
     elif path[-1] in ("str", "callable"):  # pydantic reports each member of a union
         path = path[:-1]
     field = keys.get(_schema_key(path))
-    meaning = f" ({field.metadata['description']})" if field else ""
+    description = field and re.sub(r"\[(.*?)\]\(.*?\)", r"\1", field.metadata["description"])  # without its links
+    meaning = f" ({description})" if description else ""
     if detail["type"] == "missing":
         return ".".join(map(str, path)), f"this key is required.{meaning}"
     expected = "Input should be a mapping of keys" if detail["type"] == "dataclass_type" else detail["msg"]

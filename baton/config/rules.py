@@ -3,11 +3,10 @@
 import re
 from collections.abc import Iterator
 
-from baton.config.algorithm import AlgorithmConfig
+from baton.config.algorithm import COMPARING, AlgorithmConfig
 from baton.config.schema import ComposerConfig, Config, FrozenModelConfig, LoraConfig, RolloutConfig
 
 _ABOUT_SAMPLES = ("advantage", "whiten", "refills", "overlong_share", "max_staleness", "teacher_coef")
-_COMPARING = ("group_normalized", "group_centered", "leave_one_out")
 
 
 def broken_rules(config: Config) -> Iterator[str]:
@@ -120,7 +119,7 @@ def _broken_by_algorithm(config: Config) -> Iterator[str]:
     is_built_in = config.train.step is None
     is_supervised = algorithm.name == "sft"
     compares = is_built_in and not is_supervised and _may_score(config)
-    if size < 2 and compares and (algorithm.advantage in _COMPARING or algorithm.refills):
+    if size < 2 and compares and (algorithm.advantage in COMPARING or algorithm.refills):
         yield "rollout.generations_per_prompt: a group of one has no baseline, so nothing is learned. Use 2 or more."
     if algorithm.refills and is_built_in and not is_supervised and not _may_score(config):
         yield "algorithm.refills: dynamic sampling compares rewards, and there are none. Set it to 0."

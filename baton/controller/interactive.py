@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import signal
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -12,6 +14,7 @@ from baton.controller.cluster import env_vars
 from baton.controller.cluster.launch import on_first_node
 from baton.errors import BatonError, ConfigError, StepRefused
 from baton.support.imports import heavy_imports
+from baton.support.sharing import reference_counted
 
 if TYPE_CHECKING:
     from baton.controller.run import Run
@@ -33,6 +36,7 @@ def open_interactively(config: Config) -> Iterator[Run]:
             checked = stack.enter_context(ready(config, connect, console))
         recorder = stack.enter_context(recording(checked, console))
         run = stack.enter_context(running(checked, recorder))
+        stack.enter_context(_sigterm_as_interrupt())
         with run.loop.stopping_on_signals():
             run.resume()
             run.evaluate_if_due()
@@ -46,6 +50,27 @@ def open_interactively(config: Config) -> Iterator[Run]:
         if run.version:
             console.say(f"Model: {recorder.folder.model}")
         console.say(f"MLflow: {recorder.tracker.how_to_open()}")
+
+
+def close_at_exit(session: ExitStack) -> None:
+    """For a script that ends without closing. `atexit` is too late: by then no thread pool takes work."""
+    threading._register_atexit(session.close)  # type: ignore[attr-defined]
+
+
+@reference_counted
+@contextmanager
+def _sigterm_as_interrupt() -> Iterator[None]:
+    """So that a job that is pre-empted between two verbs unwinds and saves. A handler of the user's own stays."""
+    is_main_thread = threading.current_thread() is threading.main_thread()
+    if not is_main_thread or signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL:
+        yield
+        return
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        with suppress(ValueError):  # the session is being closed on another thread
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 @contextmanager

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
-from weakref import WeakSet
 
 from baton.algorithms.parts import Algorithm
 from baton.config.schema import INTERACTIVE
@@ -41,7 +41,7 @@ class Run:
         self._recorder = recorder
         self._saver = saver
         losses = Losses(Algorithm(self.config.algorithm, self.config.rollout), bool(self.config.teacher.name))
-        self._context = Context(checked, calls, losses, WeakSet())
+        self._context = Context(checked, calls, losses, cache(lambda message: recorder.event("warning", message)))
         self.is_interactive = self.config.train.step == INTERACTIVE
         self.state: dict[str, Any] = {}
         self.step: Step | None = None  # the one in progress
@@ -56,6 +56,7 @@ class Run:
         self.state.clear()
         self.state |= snapshot(start.state)
         self.logged: Metrics = {}  # for the next line of metrics.jsonl
+        self._draws_cut = start.draws_cut
         self.wants_save = False
         self.wants_stop = False
         self._prompts = PromptSource(self.config, self._checked.train, start.position)
@@ -85,7 +86,10 @@ class Run:
         self.calls.postpone_stop = False
         if update:
             self.version += 1
-            self._progress = replace(self._progress, step=self.version, position=self._scheduler.position, state=state)
+            position = self._scheduler.position
+            self._progress = replace(
+                self._progress, step=self.version, position=position, state=state, draws_cut=self._draws_cut
+            )
             self.calls.run_to_completion(lambda fleet: self._record(update, fleet))
         self._progress = replace(self._progress, stopped_of=self.config.train.steps if self.wants_stop else None)
         self._end_early_if_due(update.metrics if update else {})
@@ -98,6 +102,7 @@ class Run:
         if count is None:
             count = self.config.train.prompts_per_step
             if 0 < (left := self._most_draws() - self._prompts.position) < count:  # the last batch of train.passes
+                self._draws_cut += count - int(left)
                 count = int(left)
         check_count("count", count, most=1_000_000)
         return self._scheduler.draw(count)

@@ -5,25 +5,23 @@ Importing this module loads neither Ray nor transformers, because a session sets
 
 from __future__ import annotations
 
-import asyncio
 import os
-import threading
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from baton.config.schema import INTERACTIVE
 from baton.controller.step.episodes import EpisodeView
+from baton.controller.step.pending import Groups, Pending
 from baton.controller.step.state import as_metrics
-from baton.errors import BatonError, RolledBack, StepFailed, StepRefused
+from baton.errors import RolledBack, StepFailed, StepRefused
 from baton.types import Code, Message, Metrics, Row
 
 if TYPE_CHECKING:
     from baton.controller.run import Run
     from baton.controller.step.work import Step
 
-Groups = list[list[EpisodeView]]
 Episodes = Iterable[EpisodeView] | Iterable[Iterable[EpisodeView]]
 
 
@@ -42,12 +40,13 @@ class Session:
 
     def __init__(self, config: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequence[str] = ()) -> None:
         from baton.config.load import load_config
-        from baton.controller.interactive import open_interactively
+        from baton.controller.interactive import close_at_exit, open_interactively
 
         loaded = load_config(config, overrides, extra={"train": {"step": INTERACTIVE}}, needs_data=False)
         with ExitStack() as stack:
             self._attach(stack.enter_context(open_interactively(loaded)))
             self._resources = stack.pop_all()
+        close_at_exit(self._resources)
 
     @property
     def step(self) -> int:
@@ -185,7 +184,12 @@ class Session:
     @contextmanager
     def _verb(self) -> Iterator[None]:
         if self._is_closed:
-            raise BatonError("This session is closed." if self._run.is_interactive else "The step has ended.")
+            raise StepRefused(
+                "This session is closed."
+                if self._run.is_interactive
+                else "This session is from an earlier run, or is used between two steps. To carry a submit() into "
+                "the next step, keep what it returns in session.state."
+            )
         run = self._run
         self._verbs_running.append(None)
         try:
@@ -216,21 +220,3 @@ class Session:
     def _end_trained_step(self) -> None:
         if self._run.step and self._run.step.update:
             self._run.end_step()
-
-
-class Pending:
-    """Groups that are being sampled."""
-
-    def __init__(self, collect: Callable[[], Groups]) -> None:
-        self._collect = collect
-        self._groups: Groups | None = None
-        self._collecting = threading.Lock()
-
-    def result(self) -> Groups:
-        with self._collecting:
-            if self._groups is None:
-                self._groups = self._collect()
-            return self._groups
-
-    def __await__(self) -> Generator[Any, None, Groups]:
-        return asyncio.to_thread(self.result).__await__()

@@ -47,6 +47,9 @@ def test_sft_makes_its_passes_with_no_replica_and_measures_the_held_out_loss(mod
     assert {log.name.split("-")[0] for log in (tmp_path / "run/logs").iterdir()} == {"train"}
     assert "Warning" not in capsys.readouterr().out
 
+    baton.train(config, ["train.passes=1.8"])  # 9 draws, which undisturbed would have been three steps
+    assert [[e["row"] for e in recompute.episodes(tmp_path / "run", step)] for step in (3, 4)] == [[0, 1, 2], [3]]
+
 
 def test_distillation_needs_no_reward_and_measures_the_held_out_kl(model_folder, tmp_path, capsys):
     held_out = write(tmp_path / "eval.jsonl", [{"prompt": f"Hello {i}"} for i in range(8)])

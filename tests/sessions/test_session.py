@@ -2,7 +2,9 @@
 
 import json
 import os
+import pickle
 import signal
+import sys
 import threading
 import time
 
@@ -13,7 +15,7 @@ import ray
 import recompute
 import reference
 import torch
-from harness import LR, settings
+from harness import LR, Command, is_running, settings, wait_for
 
 import baton
 
@@ -78,7 +80,7 @@ def test_a_session_trains_exactly_refuses_mistakes_rolls_back_and_opens_again(ra
         time.sleep(0.1)
 
         # Step 2: a given conversation beside samples that were asked for before the rollback.
-        kept = waiting.result()[0][0]
+        kept = pickle.loads(pickle.dumps(waiting.result()[0][0]))
         session.train([session.episode(CHAT), kept], loss="cross_entropy")
         logprobs = [recompute.reply_logprobs(model, CHAT[0]["content"], CHAT[1]["content"])]
         recompute.descend(
@@ -121,3 +123,25 @@ def test_a_session_trains_exactly_refuses_mistakes_rolls_back_and_opens_again(ra
             again.train([again.episode(CHAT)], loss=lambda logprobs: logprobs * float("nan"))
     assert max(folder.name for folder in (run / "checkpoints").iterdir()) == "step-000002"
     assert json.loads((run / "checkpoints/step-000002/commit.json").read_text()) == json.loads(marker)
+
+
+FORGETFUL = """
+import json, sys, time, baton
+session = baton.Session(json.loads(sys.argv[1]))
+session.train([session.episode(json.loads(sys.argv[2]))], loss="cross_entropy")
+print("Trained.")
+time.sleep(600)
+"""
+
+
+def test_a_script_that_never_closes_its_session_is_saved_when_it_is_terminated(model_folder, tmp_path):
+    config = settings(tmp_path, model_folder(), rollout={"replicas": 0})
+    with Command([sys.executable, "-c", FORGETFUL, json.dumps(config), json.dumps(CHAT)], tmp_path / "log") as script:
+        script.wait_for("Trained.")
+        children = script.children()
+        script.process.terminate()
+        assert script.status() != 0
+        wait_for(lambda: not any(map(is_running, children)))
+        assert "Exception ignored" not in script.output
+    assert (tmp_path / "run/checkpoints/step-000001/commit.json").exists()
+    assert (tmp_path / "run/model/model.safetensors").exists()

@@ -2,6 +2,7 @@
 order and how stale, what the trainers are sent, and what is refused."""
 
 import asyncio
+import copy
 import json
 import os
 import random
@@ -129,6 +130,7 @@ class World:
             self.logged[batch.step] = logged
 
         recorder = SimpleNamespace(rewind=nothing, step=record, console=SimpleNamespace(say=print))
+        self.events, recorder.event = [], lambda _, message: self.events.append(message)
         with closing(ControllerLoop()) as loop, own_step(step or built_in_step(config)) as call:
             run = Run(checked, recorder, self, FleetCalls(loop, self), loop)
             run.finish = lambda: None
@@ -252,21 +254,37 @@ def test_rows_that_a_step_changes_are_sampled_as_changed():
 
 
 def test_draws_that_were_submitted_and_not_collected_are_drawn_again_after_a_resume():
-    waiting = []
-
     async def step(session):
-        while len(waiting) < 2:
-            waiting.append(session.submit(session.draw()))
-        session.train(await waiting.pop(0))
+        waiting = session.state.get("next") or session.submit(session.draw())
+        session.state["next"] = session.submit(session.draw())
+        session.train(await waiting)
 
-    world = World().run(step, max_staleness=1)
-    assert [world.saved[number].position for number in (1, 2, 3)] == [4, 8, 12]
+    world = World(dies_at=[6]).run(step, every=4, max_staleness=1)
+    assert [world.saved[number].position for number in (4, 8, 12)] == [16, 32, 48]
     assert [e.row for batch in world.batches.values() for e in batch.episodes[::2]] == list(range(48))
 
 
 def test_the_last_batch_of_a_pass_is_cut_short():
     world = World().run(passes=1.5, rows=7, steps=3)
     assert [e.row for batch in world.batches.values() for e in batch.episodes[::2]] == [*range(7), 0, 1, 2]
+    assert world.saved[3].draws_cut == 2
+
+
+def test_a_copy_of_an_episode_has_its_own_reward_and_stands_for_the_original():
+    def step(session):
+        (group,) = session.sample(session.draw(1))
+        copies = list(map(copy.copy, group))
+        copies[0].reward = np.float32(100)
+        session.train(copies if session.step == 1 else group)
+
+    batches = World().run(step, steps=2).batches
+    assert [[e.given_reward for e in batches[number].episodes] for number in (1, 2)] == [[100, None], [None, None]]
+
+
+def test_groups_of_one_are_warned_of_once():
+    world = World().run(lambda session: session.train([group[0] for group in session.sample(session.draw())]))
+    (warning,) = world.events
+    assert "no baseline" in warning
 
 
 def test_each_value_stays_with_its_episode_and_unused_episodes_are_recorded():

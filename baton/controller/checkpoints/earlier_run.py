@@ -128,8 +128,9 @@ def _read_state(folder: Path) -> dict[str, Any]:
     try:
         state = json.loads((folder / "run.json").read_bytes())
     except (FileNotFoundError, NotADirectoryError):
+        hint = " Choose its checkpoint with --step." if folder.name.startswith("step-") else ""
         raise ConfigError(
-            f"{folder} is not a run folder, since it has no run.json. Give the run's output_dir."
+            f"{folder} is not a run folder, since it has no run.json. Give the run's output_dir.{hint}"
         ) from None
     except (OSError, ValueError) as error:
         raise ConfigError(f"{folder / 'run.json'} cannot be read: {error}") from None

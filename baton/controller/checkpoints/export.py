@@ -87,6 +87,8 @@ def check_target(config: Config, target: Path) -> None:
         raise ConfigError(f"Cannot export to {target}: it is a file. Name a folder.")
     if not target.is_dir() or is_run_model(config, target):
         return
+    if (target / "run.json").is_file():
+        raise ConfigError(f"Cannot export to {target}: it is a run's folder. Name another, or one inside it.")
     inputs = (config.model.name, config.lora.adapter, config.teacher.name, config.reference.name)
     if any(name and Path(name).resolve() == target.resolve() for name in inputs):
         raise ConfigError(f"Cannot export to {target}: the run loads a model from there. Name another folder.")

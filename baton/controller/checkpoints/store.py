@@ -41,6 +41,7 @@ class Checkpoint:
     output_dir: str = ""  # of the run that it belongs to
     mlflow_run_id: str | None = None
     state: dict[str, Any] = field(default_factory=dict)  # the step function's own
+    draws_cut: int = 0  # by which batches were cut short, to end a run of train.passes exactly
     stopped_of: int | None = None  # if the step function stopped the run at this step: of how many train.steps
 
 

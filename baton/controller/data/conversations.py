@@ -24,7 +24,7 @@ def of_messages(messages: list[Any], tools: Any, config: DataConfig) -> Conversa
     """All of the assistant's messages are trained."""
     schemas = as_schemas(tools)
     if schemas is None:
-        raise BadRow("the tools must be JSON schemas.")
+        raise BadRow("the tools must be JSON schemas. transformers.utils.get_json_schema makes one of a function.")
     return Conversation(_with_system_prompt([as_message(message) for message in messages], config), schemas)
 
 

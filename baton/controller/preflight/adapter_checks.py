@@ -49,7 +49,9 @@ class Adapter:
     def open(cls, key: str, name: str, revision: str | None) -> Adapter:
         """Downloads an adapter that is on the hub. Refuses one that is more than plain LoRA."""
         if not is_adapter(name, revision):
-            raise ConfigError(f"{key}: '{name}' is neither a folder nor a hub repository with an adapter_config.json.")
+            hint = " A LoRA run's adapter is its model/adapter, or `baton export --adapter` writes one."
+            problem = f"{key}: '{name}' is neither a folder nor a hub repository with an adapter_config.json."
+            raise ConfigError(f"{key}: {name} has no adapter_config.json.{hint}" if Path(name).is_dir() else problem)
         try:
             settings = dict(json.loads(Path(cached_file(name, "adapter_config.json", revision=revision)).read_bytes()))
             _check_settings(key, settings)

@@ -83,7 +83,8 @@ def check_resumable(config: Config, identity: dict[str, str]) -> Checkpoint | No
         )
     has_an_end = config.train.step != INTERACTIVE
     if has_an_end and newest and newest.step > config.train.steps:
-        raise ConfigError(f"train.steps: the run in {folder.path} is already at step {newest.step}. {fresh}.")
+        length = "train.passes" if config.train.passes else "train.steps"
+        raise ConfigError(f"{length}: the run in {folder.path} is already at step {newest.step}. {fresh}.")
     if newest or (has_an_end and state.get("finished") == config.train.steps):
         return newest
     if state.get("saved"):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import math
 import operator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from baton.actors.train.backends.composer_parts import build_parts, fsdp_setting
 from baton.algorithms.parts import training_identity
 from baton.config.rules import needs_rewards
 from baton.config.schema import INTERACTIVE, Config
+from baton.controller.checkpoints.store import Checkpoints
 from baton.controller.data.draws import CheckedRows, PromptSource
 from baton.controller.preflight import model_checks
 from baton.controller.preflight.data_checks import Consumers, check_data
@@ -105,7 +107,10 @@ def _with_steps_for_passes(config: Config, train: CheckedRows | None, notes: lis
     passes = config.train.passes
     if passes is None or train is None:
         return config
-    steps = math.ceil(train.draws_in(passes) / config.train.prompts_per_step)
+    draws_cut = 0  # by a run that is being extended, whose last batch was short
+    with suppress(Exception):  # the checks of the folders say what is wrong with them
+        draws_cut = next(Checkpoints(config).newest_first()).draws_cut
+    steps = math.ceil((train.draws_in(passes) + draws_cut) / config.train.prompts_per_step)
     notes.append(f"train.passes: {passes:g} over data.train comes to {steps:,} steps.")
     return replace(config, train=replace(config.train, steps=steps))
 

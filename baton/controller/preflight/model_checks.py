@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import importlib.util
+import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -70,6 +71,8 @@ def _open(section: str, model: ModelConfig, template_kwargs: dict[str, Any] | No
         raise ConfigError(f"{key}: {name} is a checkpoint. Make a model of it with `baton export`, and name that.")
     if name.startswith(("/", ".", "~")) and not Path(name).is_dir():
         raise ConfigError(f"{key}: there is no folder {Path(name).absolute()}.")
+    if os.path.isfile(f"{name}/run.json") and not os.path.isfile(f"{name}/config.json"):
+        raise ConfigError(f"{key}: {name} is a run's folder. Name its model/, or one of its checkpoints/step-NNNNNN.")
     if is_adapter(name, model.revision):
         raise ConfigError(
             f"{key}: {name} is a PEFT adapter, and a whole model is needed here. Merge it into its base model with "

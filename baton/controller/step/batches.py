@@ -21,7 +21,7 @@ UNUSED = "unused"  # why an episode is dropped that was sampled and not passed t
 class Given:
     """Episodes as a step gave them: as groups, or as a flat list."""
 
-    def __init__(self, episodes: Any, owner: object) -> None:
+    def __init__(self, episodes: Any, owner: str) -> None:
         items = _as_list(episodes)
         is_flat = all(isinstance(item, EpisodeView) for item in items)
         groups = [items] if is_flat else [_as_list(item) for item in items]
@@ -30,14 +30,14 @@ class Given:
         for episode in self.episodes:
             if not isinstance(episode, EpisodeView):
                 raise _not_episodes(episode)
-            if episode._bundle.owner is not owner:
+            if episode._bundle.owner != owner:
                 raise StepRefused("An episode is from another session. Make it again with episode(old.messages).")
 
     def groups(self) -> list[list[int]]:
         """Places in `episodes`. In a flat list, those that were sampled as one group are still one."""
         if self.sizes is not None:
             return [group for group in self.shaped(range(len(self.episodes))) if group]
-        by_origin: dict[object, list[int]] = {}
+        by_origin: dict[int, list[int]] = {}
         for place, episode in enumerate(self.episodes):
             by_origin.setdefault(episode._origin, []).append(place)
         return list(by_origin.values())
@@ -81,9 +81,9 @@ def for_training(step: int, given: Given, sampled: Sequence[EpisodeView]) -> Arr
     groups = [[(given.episodes[place], place) for place in group] for group in given.groups()]
     members: list[list[tuple[EpisodeView, int | None]]] = [list(group) for group in groups]
     homes = {view._origin: group for group in members for view, _ in group}
-    passed = set(given.episodes)
+    passed = {(view._origin, view._record.index) for view in given.episodes}  # a copy stands for its original
     for view in sampled:
-        if view not in passed:
+        if (view._origin, view._record.index) not in passed:
             if view._origin not in homes:
                 members.append(homes.setdefault(view._origin, []))
             homes[view._origin].append((view, None))

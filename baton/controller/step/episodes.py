@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Callable
-from numbers import Real
 from typing import Any
 
 from baton.errors import StepRefused, nearest
@@ -12,12 +12,13 @@ from baton.types import Episode, Message, Transcript
 
 _RECORDED = ("step", "row", "group", "index", "finish_reason", "ending", "error", "turns", "scores", "extras")
 _COUNTS = ("prompt_tokens", "sampled_tokens", "total_tokens", "tool_calls", "tool_errors")
+_HINTS = {"completion": " Its last reply is `text`.", "prompt": " Its prompt is at the start of `messages`."}
 
 
 class Bundle:
     """Transcripts that travel together. They stay in Ray's object store until one of them is read."""
 
-    def __init__(self, owner: object, reference: Any, read: Callable[[], list[Transcript]]) -> None:
+    def __init__(self, owner: str, reference: Any, read: Callable[[], list[Transcript]]) -> None:
         """`owner` tells one session's episodes from another's. A transcript made here has no `reference`."""
         self.owner = owner
         self.reference = reference
@@ -29,13 +30,17 @@ class Bundle:
             self._transcripts = self._read()
         return self._transcripts
 
+    @classmethod
+    def of(cls, owner: str, transcript: Transcript) -> Bundle:
+        return cls(owner, None, lambda: [transcript])
+
 
 class EpisodeView:
     """One episode, with the attributes of its line in `episodes/`. A step may set `reward` and `dropped`."""
 
     __slots__ = ("_advantage", "_bundle", "_origin", "_place", "_record", "_reward")
 
-    def __init__(self, record: Episode, reward: float | None, bundle: Bundle, place: int, origin: object) -> None:
+    def __init__(self, record: Episode, reward: float | None, bundle: Bundle, place: int, origin: int) -> None:
         """`origin` is shared by the episodes that were sampled as one group."""
         self._record = record
         self._reward = reward
@@ -51,7 +56,7 @@ class EpisodeView:
 
     @reward.setter
     def reward(self, value: float) -> None:
-        if not isinstance(value, Real) or not math.isfinite(value):
+        if not (hasattr(value, "__float__") and getattr(value, "ndim", 0) == 0 and math.isfinite(value)):
             raise StepRefused(f"A reward must be a finite number, not {value!r:.60}. To leave one out, set `dropped`.")
         self._reward = self._record.given_reward = float(value)
 
@@ -92,10 +97,24 @@ class EpisodeView:
     def __getattr__(self, name: str) -> Any:
         if name in _RECORDED or name in _COUNTS:
             return getattr(self._record, name)
-        raise AttributeError(f"An episode has no '{name}'.{nearest(name, dir(self))}")
+        raise AttributeError(f"An episode has no '{name}'.{_HINTS.get(name) or nearest(name, dir(self))}")
+
+    def __copy__(self) -> EpisodeView:
+        """The copy has a reward and a `dropped` of its own."""
+        return EpisodeView(copy.copy(self._record), self._reward, self._bundle, self._place, self._origin)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickled or deep-copied episode carries its tokens with it."""
+        return _with_transcript, (self._record, self._reward, self._bundle.owner, self._transcript, self._origin)
 
     def __dir__(self) -> list[str]:
         return [*_RECORDED, *_COUNTS, "reward", "dropped", "advantage", "text", "messages", "sequences"]
 
     def __repr__(self) -> str:
         return f"Episode(row={self.row}, index={self.index}, reward={self.reward}, tokens={self.sampled_tokens})"
+
+
+def _with_transcript(
+    record: Episode, reward: float | None, owner: str, transcript: Transcript, origin: int
+) -> EpisodeView:
+    return EpisodeView(record, reward, Bundle.of(owner, transcript), 0, origin)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from baton.controller.step.pending import Pending
 from baton.errors import StepRefused
 from baton.types import Metrics
 
@@ -15,6 +16,8 @@ def snapshot(value: Any, path: str = "state", depth: int = 0) -> Any:
         return value
     if isinstance(value, float):  # numpy's float64 is one
         return float(value)
+    if isinstance(value, Pending):  # its rows are drawn again
+        return None
     if depth > _MAX_DEPTH:
         raise StepRefused(f"session.{path:.80}... is nested more than {_MAX_DEPTH} deep, or holds itself.")
     if type(value) is list:

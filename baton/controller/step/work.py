@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple, get_args
 from weakref import WeakSet
 
 from baton.algorithms.advantages import weighted_rewards
+from baton.config.algorithm import COMPARING
 from baton.controller.data import conversations
 from baton.controller.fleet.supervision import Fleet
 from baton.controller.fleet.trainers import Model
@@ -34,7 +37,10 @@ class Context:
     checked: Checked
     calls: FleetCalls
     losses: Losses
-    bundles: WeakSet[Bundle]  # those that someone can still read
+    warn_once: Callable[[str], None]
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)  # marks the run's episodes
+    origins: Iterator[int] = field(default_factory=itertools.count)  # a number for each group
+    bundles: WeakSet[Bundle] = field(default_factory=WeakSet)  # those that someone can still read
 
 
 class Update(NamedTuple):
@@ -108,7 +114,7 @@ class Step:
             record, transcript = conversations.given_episode(self._context.checked.chat, conversation, self.number, row)
         except BadRow as error:
             raise StepRefused(f"No episode can be made of this conversation: {error}") from None
-        return EpisodeView(record, None, Bundle(self._calls, None, lambda: [transcript]), 0, object())
+        return EpisodeView(record, None, Bundle.of(self._context.id, transcript), 0, next(self._context.origins))
 
     def train(self, episodes: Any, advantages: Any, loss: Code | None, columns: Mapping[str, Any]) -> Metrics:
         if self.update:
@@ -116,7 +122,7 @@ class Step:
                 "train() was called twice in one step. Pass all the episodes at once, and set algorithm.minibatches or "
                 "algorithm.epochs for several updates."
             )
-        given = batches.Given(episodes, self._calls)
+        given = batches.Given(episodes, self._context.id)
         arranged = batches.for_training(self.number, given, self._sampled)
         if not arranged.views:
             raise StepRefused("train() was given no episodes.")
@@ -125,6 +131,11 @@ class Step:
             self._check_fresh(given.episodes)
         if chosen.needs_rewards:
             self._check_scorable(given.episodes)
+            if self._config.algorithm.resolved().advantage in COMPARING and set(map(len, given.groups())) == {1}:
+                self._context.warn_once(
+                    "train() got groups of one episode, which have no baseline, so their advantages are 0. Pass the "
+                    "episodes to compare as one group, as in [[a, b]], or pass `advantages`, or loss='cross_entropy'."
+                )
         options = TrainOptions(loss=chosen.code)
         if advantages is not None:
             options.advantages = arranged.in_batch_order(given.column("advantages", advantages))
@@ -153,7 +164,7 @@ class Step:
             raise StepRefused(f"`model` is policy, reference or teacher.{nearest(str(model), get_args(Model))}")
         if model == "teacher" and not self._config.teacher.name:
             raise StepRefused("There is no teacher. Name one in the config, as in teacher: {name: ...}.")
-        given = batches.Given(episodes, self._calls)
+        given = batches.Given(episodes, self._context.id)
         if temperature is None:
             any_sampled = any(view._record.oldest_version != NOT_SAMPLED for view in given.episodes)
             temperature = self._config.rollout.temperature if any_sampled else 1.0
@@ -179,11 +190,11 @@ class Step:
         records = [record for episodes, _ in groups for record in episodes]
         rewards = iter(weighted_rewards(records, reward_weights(self._config.rewards)).tolist())
         references = {stored.bundle for _, transcripts in groups for stored in transcripts}
-        bundles = {ref: Bundle(self._calls, ref, partial(_read, self._calls, ref)) for ref in references}
+        bundles = {ref: Bundle(self._context.id, ref, partial(_read, self._calls, ref)) for ref in references}
         self._context.bundles.update(bundles.values())
         views = []
         for number, (episodes, transcripts) in enumerate(groups):
-            origin = object()
+            origin = next(self._context.origins)
             group = []
             for record, stored, reward in zip(episodes, transcripts, rewards):
                 record.step = self.number
