@@ -111,7 +111,7 @@ def test_an_adapter_needs_no_model_name_and_is_part_of_the_runs_identity(check, 
     )
     assert "the base model does not have" in check(lora={"adapter": adapter}, model={"name": model_folder("gpt2")})[2]
     assert "is a PEFT adapter" in check(teacher={"name": adapter}, algorithm={"name": "distill"})[2]
-    assert "with an adapter_config.json" in check(lora={"adapter": model_folder()})[2]
+    assert "has no adapter_config.json. A LoRA run's adapter is" in check(lora={"adapter": model_folder()})[2]
     Path(adapter, "adapter_model.safetensors").write_text("cut short")
     assert "cannot read" in check(lora={"adapter": adapter})[2]
 
