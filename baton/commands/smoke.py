@@ -36,7 +36,7 @@ async def smoke_test(
 
     async def exercise() -> None:
         await fleet.open(0)
-        if prompts := next((rows for rows in (checked.train, checked.eval) if rows and rows.has_prompts), None):
+        if prompts := checked.rows_to_sample:
             batch = await fleet.dispatcher.submit(PromptSource(config, prompts).block(1, count=1), 0)
             if error := next((episode.error for episode in batch.episodes if episode.error), None):
                 raise BatonError(f"An episode failed.\n{error}")

@@ -45,13 +45,16 @@ class Run:
         self.is_interactive = self.config.train.step == INTERACTIVE
         self.state: dict[str, Any] = {}
         self.step: Step | None = None  # the one in progress
-        self.version = 0  # the steps that have ended
+
+    @property
+    def version(self) -> int:
+        """How many steps have ended."""
+        return self._progress.step
 
     def resume(self) -> None:
         """Goes on from the checkpoint that a new fleet holds, and forgets everything after it."""
         start = self.calls.starting_checkpoint()
         self._progress = start  # as of the last step that ended
-        self.version = start.step
         self.step = None
         self.state.clear()
         self.state |= snapshot(start.state)
@@ -85,10 +88,9 @@ class Run:
         self.step = None
         self.calls.postpone_stop = False
         if update:
-            self.version += 1
             position = self._scheduler.position
             self._progress = replace(
-                self._progress, step=self.version, position=position, state=state, draws_cut=self._draws_cut
+                self._progress, step=self.version + 1, position=position, state=state, draws_cut=self._draws_cut
             )
             self.calls.run_to_completion(lambda fleet: self._record(update, fleet))
         self._progress = replace(self._progress, stopped_of=self.config.train.steps if self.wants_stop else None)

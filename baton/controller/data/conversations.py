@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from baton.actors.rollout.episodes.runner import as_messages
 from baton.config.schema import DataConfig
 from baton.controller.data.prompts import TOOLS, column, make_prompt
 from baton.models.messages import BadRow, as_message, as_schemas, looks_like_messages, parse_cell
@@ -25,7 +26,8 @@ def of_messages(messages: list[Any], tools: Any, config: DataConfig) -> Conversa
     schemas = as_schemas(tools)
     if schemas is None:
         raise BadRow("the tools must be JSON schemas. transformers.utils.get_json_schema makes one of a function.")
-    return Conversation(_with_system_prompt([as_message(message) for message in messages], config), schemas)
+    messages = [as_message(message) for message in messages]
+    return Conversation(as_messages(messages, config.system_prompt) if messages else [], schemas)
 
 
 def of_row(row: Row, config: DataConfig) -> Conversation:
@@ -35,7 +37,7 @@ def of_row(row: Row, config: DataConfig) -> Conversation:
         raise BadRow("a prompt of token ids cannot be joined to a reply. Give it as text or messages.")
     if not (prompt.strip() if isinstance(prompt, str) else prompt):
         raise BadRow("the prompt is empty.")
-    messages = _with_system_prompt([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt, config)
+    messages = as_messages(prompt, config.system_prompt)
     tools = as_schemas(row.get(TOOLS)) or []
     ends_with_reply = messages[-1]["role"] == "assistant"
     if row.get(config.completion_column) is None and any(message["role"] == "assistant" for message in messages):
@@ -67,12 +69,6 @@ def given_episode(
         oldest_version=NOT_SAMPLED,
     )
     return episode, Transcript(replies[-1]["content"], messages, sequences)
-
-
-def _with_system_prompt(messages: list[Message], config: DataConfig) -> list[Message]:
-    if config.system_prompt is None or not messages or messages[0]["role"] == "system":
-        return messages
-    return [{"role": "system", "content": config.system_prompt}, *messages]
 
 
 def _reply(row: Row, name: str) -> list[Message]:

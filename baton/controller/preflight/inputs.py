@@ -49,6 +49,11 @@ class Checked:
     start: StartingPoint  # holds the temporary files that `config` may name
     mlflow_run_id: str | None = None  # as the newest checkpoint has it
 
+    @property
+    def rows_to_sample(self) -> CheckedRows | None:
+        """The first set whose rows are prompts."""
+        return next((rows for rows in (self.train, self.eval) if rows and rows.has_prompts), None)
+
 
 def check_inputs(config: Config, problems: Problems) -> Checked | None:
     """The model's files, the user's code and every row. None if too much is wrong to go on."""
@@ -137,7 +142,7 @@ async def try_rewards(config: Config, checked: Checked, stop: asyncio.Event) -> 
 
     Reward models and rewards that take `environments` are left out, since nothing that they need is running.
     """
-    prompts = next((rows for rows in (checked.train, checked.eval) if rows and rows.has_prompts), None)
+    prompts = checked.rows_to_sample
     if prompts is None or not config.rewards:
         return
     pool = RewardPool(config.rewards, len(config.rewards), config.rollout.reward_memory_gb, config.train.steps)

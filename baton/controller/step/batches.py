@@ -78,8 +78,9 @@ class Arranged:
 
 def for_training(step: int, given: Given, sampled: Sequence[EpisodeView]) -> Arranged:
     """Episodes that the step `sampled` and did not pass on go along as dropped, so that they are recorded."""
-    groups = [[(given.episodes[place], place) for place in group] for group in given.groups()]
-    members: list[list[tuple[EpisodeView, int | None]]] = [list(group) for group in groups]
+    members: list[list[tuple[EpisodeView, int | None]]] = [
+        [(given.episodes[place], place) for place in group] for group in given.groups()
+    ]
     homes = {view._origin: group for group in members for view, _ in group}
     passed = {(view._origin, view._record.index) for view in given.episodes}  # a copy stands for its original
     for view in sampled:
