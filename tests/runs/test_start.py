@@ -1,5 +1,6 @@
 """Before glibc 2.41, a process can crash if one thread adds an environment variable while another reads one."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -35,17 +36,41 @@ int setenv(const char *name, const char *value, int replace) {
 }
 """
 
+# Does both things that the watcher must catch. In a healthy run, Ray's own threads may read no variable at all.
+OFFENDER = """
+import ctypes, os, threading
 
-@pytest.mark.skipif(sys.platform != "linux" or not shutil.which("cc"), reason="needs Linux and a C compiler")
-def test_no_variable_is_added_while_ray_may_be_reading_one(model_folder, tmp_path, monkeypatch):
+libc, thread, name = ctypes.CDLL(None), ctypes.c_ulong(), ctypes.c_char_p(b"LOCALDOMAIN")
+libc.pthread_create(ctypes.byref(thread), None, libc.getenv, name)
+libc.pthread_join(thread, None)
+threading.Thread(target=os.putenv, args=("ADDED_LATE", "1")).start()
+"""
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux" or not shutil.which("cc"), reason="needs Linux and cc")
+
+
+@pytest.fixture
+def watcher(tmp_path):
+    """The variables that load the watcher into a process, and the file that it writes."""
     log, library = tmp_path / "variables.log", tmp_path / "watcher.so"
     build = ["cc", "-shared", "-fPIC", f'-DLOG="{log}"', "-o", library, "-x", "c", "-"]
     subprocess.run(build, input=WATCHER, text=True, check=True)
+    return {"LD_PRELOAD": str(library)}, log
+
+
+def test_the_watcher_sees_a_read_on_a_native_thread_and_an_addition_off_the_main_one(watcher):
+    env, log = watcher
+    subprocess.run([sys.executable, "-c", OFFENDER], env=os.environ | env, check=True)
+    seen = [line.split()[1:] for line in log.read_text().splitlines()]
+    assert seen[-2:] == [["other", "reads", "LOCALDOMAIN"], ["other", "adds", "ADDED_LATE"]]
+
+
+def test_no_variable_is_added_while_ray_may_be_reading_one(model_folder, tmp_path, monkeypatch, watcher):
+    env, log = watcher
     monkeypatch.delenv("GRPC_DNS_RESOLVER", raising=False)  # so that the command must set it itself
-    with baton("check", settings(tmp_path, model_folder()), env={"LD_PRELOAD": str(library)}) as check:
+    with baton("check", settings(tmp_path, model_folder()), env=env) as check:
         assert check.status() == 0
     lines = [line.split() for line in log.read_text().splitlines()]
     controller = str(check.process.pid)
     assert {thread for process, thread, action, _ in lines if (process, action) == (controller, "adds")} == {"main"}
-    assert any(action == "reads" for _, _, action, _ in lines)  # so the watcher does see Ray's threads
     assert [process for process, _, action, name in lines if (action, name) == ("reads", "LOCALDOMAIN")] == []
