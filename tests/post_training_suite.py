@@ -69,7 +69,7 @@ def check_sft(folder, **settings):
     assert math.isclose(result.metrics["loss"], loss.item(), rel_tol=1e-5)
     assert_same_update(backend, result.metrics, model, loss)
     assert (result.rewards, result.advantages) == ([None] * 6, [0] * 6)
-    assert result.metrics["logprob_error/stale_max"] == result.metrics["groups/flat"] == 0
+    assert result.metrics["logprob_error/stale_max"] == 0
 
     for step, noise in ((2, 0.0), (3, 0.7)):
         episodes = make_episodes(model, REWARDS, LENGTHS, noise, temperature=0.6, version=step - 1)

@@ -19,7 +19,7 @@ from baton.actors.train.objective import Objective
 from baton.actors.train.parallel.collectives import all_reduce, refusing_together
 from baton.actors.train.parallel.sharding import load_policy
 from baton.actors.train.plan import StepPlan, plan_step
-from baton.algorithms.advantages import scored_groups, weighted_rewards
+from baton.algorithms.advantages import weighted_rewards
 from baton.algorithms.parts import Algorithm
 from baton.config.schema import Config
 from baton.errors import BatonError, StepRefused
@@ -102,7 +102,7 @@ class Learner:
         reported = advantages.by_episode
         if plan.credit.teacher_coef and plan.has_gradient:
             reported = reported + batch.episode_means(as_float64(objective.teacher_advantages()))
-        metrics |= self._size_metrics(plan, batch, episodes, rewards)
+        metrics |= self._size_metrics(plan, batch, episodes)
         return StepResult(metrics, [None if math.isnan(r) else r for r in rewards.tolist()], reported.tolist())
 
     def _temperature(self, plan: StepPlan) -> float:
@@ -193,15 +193,10 @@ class Learner:
                 "or train.weight_decay and run again, which goes on from the last checkpoint."
             )
 
-    def _size_metrics(
-        self, plan: StepPlan, batch: RankBatch, episodes: Sequence[Episode], rewards: np.ndarray
-    ) -> Metrics:
-        flat = [np.ptp(rewards[members]) == 0 for members in scored_groups(rewards, [e.group for e in episodes])]
-        flat_if_unscored = 1.0 if plan.credit.needs_scores else 0.0
+    def _size_metrics(self, plan: StepPlan, batch: RankBatch, episodes: Sequence[Episode]) -> Metrics:
         tokens = torch.tensor([batch.packed_tokens, batch.unpacked_tokens], device=self._backend.device)
         packed, unpacked = all_reduce(tokens).tolist()
         return {
-            "groups/flat": float(np.mean(flat)) if flat else flat_if_unscored,
             "groups/dropped": len({episode.group for episode in episodes if episode.dropped not in (None, "unused")}),
             "tokens/packed": packed,
             "tokens/unpacked": unpacked,

@@ -42,18 +42,17 @@ def step_metrics(batch: Batch, result: StepResult, times: Metrics, rollout_idle:
     sampled = list(compress(episodes, is_sampled))
     has_reward = (is_sampled & can_score) | ~np.isnan(rewards)
     ages = [batch.step - 1 - e.oldest_version for e in sampled if e.oldest_version is not None] or [0]
-    learner = {name: value for name, value in result.metrics.items() if name != "groups/flat"}
     metrics: Metrics = {"step": batch.step}
     if has_reward.any():
         metrics |= _reward_metrics(episodes, rewards[has_reward])
         flat = [np.ptp(rewards[members]) == 0 for members in scored_groups(rewards, [e.group for e in episodes])]
-        learner["groups/flat"] = _mean(flat) if flat else 1.0
+        metrics["groups/flat"] = _mean(flat) if flat else 1.0
     if sampled:
         metrics |= _sampling_metrics(sampled) | {"time/rollout_idle": min(rollout_idle, times["time/step"])}
     return {
         **metrics,
         "episodes/count": len(episodes),
-        **learner,
+        **result.metrics,
         "staleness/max": max(ages),
         "staleness/mean": _mean(ages),
         **times,
