@@ -21,6 +21,9 @@ Metrics = dict[str, float]
 Code = str | Callable[..., Any]  # file.py:name or module:name; from Python, also the object itself
 
 NOT_SAMPLED = -1  # the version of a trained token that was given, as in supervised data. It has no sampler log-prob.
+UNUSED = "unused"  # why an episode is dropped that was sampled and not passed to `train`
+# The attributes of an Episode that its line in episodes/ has, and that a step function can only read.
+RECORDED = ("step", "row", "group", "index", "finish_reason", "ending", "error", "turns", "scores", "extras")
 
 
 class TokenPrompt(str):
@@ -91,10 +94,14 @@ class Episode:
     def finish_reason(self) -> str:
         return FINISH_REASONS[self.ending]
 
+    @property
+    def is_given(self) -> bool:
+        """Whether its replies came from data, and not from the sampler."""
+        return self.oldest_version == NOT_SAMPLED
+
     def as_json(self, transcript: Transcript, **more: Any) -> dict[str, Any]:
         """As in `episodes/`, and as rewards get it."""
-        names = ("step", "row", "group", "index", "finish_reason", "ending", "error", "turns", "scores", "extras")
-        record = {name: getattr(self, name) for name in (*names, "dropped")} | more
+        record = {name: getattr(self, name) for name in (*RECORDED, "dropped")} | more
         sequences = [sequence.as_json() for sequence in transcript.sequences]
         return record | {"text": transcript.text, "messages": transcript.messages, "sequences": sequences}
 

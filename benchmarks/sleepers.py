@@ -71,7 +71,7 @@ class SleepingTrainer(Worker):
         share = await asyncio.to_thread(fetch, batch.transcripts[self._rank * size :][:size])
         assert all(len(transcript.sequences[0].token_ids) == TOKENS for transcript in share)
         await asyncio.sleep(TRAIN_SECONDS)
-        metrics = dict.fromkeys(("logprob_error/mean", "update/skipped", "groups/flat", "grad_norm"), 0.0)
+        metrics = dict.fromkeys(("logprob_error/mean", "update/skipped", "grad_norm"), 0.0)
         return None if self._rank else StepResult(metrics, rewards.tolist(), advantages.tolist())
 
     async def send_weights(self, version: int, replicas: list[int]) -> tuple[Receipt, list[int]]:

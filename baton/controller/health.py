@@ -7,7 +7,7 @@ from baton.config.schema import Config
 from baton.controller.schedule.dispatch import WorkerLost
 from baton.errors import BatonError, WeightUpdateError
 from baton.rewards.calling import reward_names
-from baton.types import NOT_SAMPLED, Batch, Episode, Metrics
+from baton.types import Batch, Episode, Metrics
 
 _STEPS_BEFORE_WARNING = 3
 
@@ -50,7 +50,7 @@ class Health:
         config = self._config
         whole_run = config.train.steps * len(batch.episodes)
         for episode in batch.episodes:
-            if episode.oldest_version == NOT_SAMPLED:
+            if episode.is_given:
                 continue
             self._errors_in_a_row = self._errors_in_a_row + 1 if episode.error else 0
             if self._errors_in_a_row >= min(config.rollout.max_errors_in_a_row, whole_run):

@@ -40,7 +40,6 @@ class Credit(ABC):
     trainable: np.ndarray  # whether it counts in the loss
     zero_advantage: np.ndarray  # whether its advantage is known to be 0 before any model has run
     teacher_coef = 0.0  # the weight of the reverse KL to the teacher, which the objective subtracts from the advantage
-    needs_scores = False
     needs_old_logprobs = False
     needs_values = False
 
@@ -95,10 +94,9 @@ class RewardCredit(Credit):
         self._final_without_models = not (algorithm.per_token or algorithm.kl_in_reward or settings.whiten)
 
         self.teacher_coef = settings.teacher_coef
-        self.needs_scores = not self.teacher_coef
         self.needs_old_logprobs = algorithm.kl_in_reward
         self.needs_values = algorithm.needs_values
-        self.trainable = self._rewarded if self.needs_scores else usable
+        self.trainable = usable if self.teacher_coef else self._rewarded
         self.zero_advantage = (self._by_episode == 0) & (self._final_without_models and not self.teacher_coef)
 
     def assign(self, batch: RankBatch, estimates: Estimates) -> Advantages:

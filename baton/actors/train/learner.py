@@ -24,7 +24,7 @@ from baton.algorithms.parts import Algorithm
 from baton.config.schema import Config
 from baton.errors import BatonError, StepRefused
 from baton.rewards.calling import reward_weights
-from baton.types import Episode, Metrics, StepResult, TrainOptions
+from baton.types import UNUSED, Episode, Metrics, StepResult, TrainOptions
 
 
 class Learner:
@@ -47,7 +47,6 @@ class Learner:
         if self._algorithm.needs_values:
             start = load_policy(config)
             self._critic = Critic(config.algorithm, config.train, config.model.dtype, backend.device, start)
-        if self._critic:
             self._critic.before_pass = lambda: backend.before_pass()
 
     def tensors(self) -> dict[str, Tensor]:
@@ -197,7 +196,7 @@ class Learner:
         tokens = torch.tensor([batch.packed_tokens, batch.unpacked_tokens], device=self._backend.device)
         packed, unpacked = all_reduce(tokens).tolist()
         return {
-            "groups/dropped": len({episode.group for episode in episodes if episode.dropped not in (None, "unused")}),
+            "groups/dropped": len({episode.group for episode in episodes if episode.dropped not in (None, UNUSED)}),
             "tokens/packed": packed,
             "tokens/unpacked": unpacked,
             "microbatches": len(batch.microbatches()),

@@ -11,7 +11,7 @@ import numpy as np
 
 from baton.algorithms.advantages import scored_groups
 from baton.config.schema import EvalConfig
-from baton.types import FINISH_REASONS, NOT_SAMPLED, Batch, Episode, Metrics, StepResult
+from baton.types import FINISH_REASONS, Batch, Episode, Metrics, StepResult
 
 _ROUNDING = 1e-9  # weights of 0.7, 0.2 and 0.1 add up to just under 1
 
@@ -38,7 +38,7 @@ def step_metrics(batch: Batch, result: StepResult, times: Metrics, rollout_idle:
     """A step with no rewards has no reward metrics, and one that sampled nothing has none about sampling."""
     episodes = batch.episodes
     rewards = np.array(result.rewards, dtype=float)
-    is_sampled = np.array([episode.oldest_version != NOT_SAMPLED for episode in episodes])
+    is_sampled = np.array([not episode.is_given for episode in episodes])
     sampled = list(compress(episodes, is_sampled))
     has_reward = (is_sampled & can_score) | ~np.isnan(rewards)
     ages = [batch.step - 1 - e.oldest_version for e in sampled if e.oldest_version is not None] or [0]

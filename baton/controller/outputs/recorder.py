@@ -17,7 +17,7 @@ from baton.controller.outputs.console import Console
 from baton.controller.outputs.run_folder import RunFolder
 from baton.controller.outputs.tracking import Tracker
 from baton.errors import one_line
-from baton.types import NOT_SAMPLED, Batch, Metrics, StepResult, Transcript
+from baton.types import Batch, Metrics, StepResult, Transcript
 
 if TYPE_CHECKING:
     from baton.models.chat import ChatFormat
@@ -84,7 +84,7 @@ class Recorder:
             transcripts = await asyncio.gather(*(stored.read() for stored in first))
             self.tracker.log_samples(_table(batch, result, transcripts))
             self._send_traces(batch, result)
-            is_sampled = batch.episodes[0].oldest_version != NOT_SAMPLED
+            is_sampled = not batch.episodes[0].is_given
             if last_step and step in (1, last_step) and is_sampled and self._config.data.eval is None:
                 self._show_sample(step == last_step, transcripts[0])
         self.health.check_episodes(batch)

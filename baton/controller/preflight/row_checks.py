@@ -152,10 +152,7 @@ class RowChecker:
             sequences = supervised_sequences(chat, messages, tools or None, first_trained)
         except TooLong:
             return False
-        for sequence in sequences:
-            if sequence.token_ids.max() >= chat.model_config.vocab_size:
-                raise BadRow("the conversation has a token for which the model has no embedding.")
-            self._most_ids = max(self._most_ids, len(sequence.token_ids))
+        self._most_ids = max(self._most_ids, *(len(sequence.token_ids) for sequence in sequences))
         texts = [chat.decode(sequence.token_ids.tolist()) for sequence in sequences]
         self._remarks += _left_out(messages, tools, "".join(texts))
         self._first_prompt = self._first_prompt or texts[0]

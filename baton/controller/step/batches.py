@@ -12,10 +12,9 @@ import ray
 
 from baton.controller.step.episodes import EpisodeView
 from baton.errors import StepRefused
-from baton.types import Batch, Episode, Stored
+from baton.types import UNUSED, Batch, Episode, Stored
 
 T = TypeVar("T")
-UNUSED = "unused"  # why an episode is dropped that was sampled and not passed to `train`
 
 
 class Given:

@@ -8,9 +8,8 @@ from collections.abc import Callable
 from typing import Any
 
 from baton.errors import StepRefused, nearest
-from baton.types import Episode, Message, Transcript
+from baton.types import RECORDED, Episode, Message, Transcript
 
-_RECORDED = ("step", "row", "group", "index", "finish_reason", "ending", "error", "turns", "scores", "extras")
 _COUNTS = ("prompt_tokens", "sampled_tokens", "total_tokens", "tool_calls", "tool_errors")
 _HINTS = {"completion": " Its last reply is `text`.", "prompt": " Its prompt is at the start of `messages`."}
 
@@ -95,7 +94,7 @@ class EpisodeView:
         return self._bundle.transcripts()[self._place]
 
     def __getattr__(self, name: str) -> Any:
-        if name in _RECORDED or name in _COUNTS:
+        if name in RECORDED or name in _COUNTS:
             return getattr(self._record, name)
         raise AttributeError(f"An episode has no '{name}'.{_HINTS.get(name) or nearest(name, dir(self))}")
 
@@ -108,7 +107,7 @@ class EpisodeView:
         return _with_transcript, (self._record, self._reward, self._bundle.owner, self._transcript, self._origin)
 
     def __dir__(self) -> list[str]:
-        return [*_RECORDED, *_COUNTS, "reward", "dropped", "advantage", "text", "messages", "sequences"]
+        return [*RECORDED, *_COUNTS, "reward", "dropped", "advantage", "text", "messages", "sequences"]
 
     def __repr__(self) -> str:
         return f"Episode(row={self.row}, index={self.index}, reward={self.reward}, tokens={self.sampled_tokens})"

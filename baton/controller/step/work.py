@@ -27,7 +27,7 @@ from baton.controller.step.losses import Losses
 from baton.errors import StepRefused, nearest
 from baton.models.messages import BadRow
 from baton.rewards.calling import reward_weights
-from baton.types import NOT_SAMPLED, Batch, Code, Metrics, Row, StepResult, TrainOptions, Transcript
+from baton.types import Batch, Code, Metrics, Row, StepResult, TrainOptions, Transcript
 
 
 @dataclass
@@ -166,7 +166,7 @@ class Step:
             raise StepRefused("There is no teacher. Name one in the config, as in teacher: {name: ...}.")
         given = batches.Given(episodes, self._context.id)
         if temperature is None:
-            any_sampled = any(view._record.oldest_version != NOT_SAMPLED for view in given.episodes)
+            any_sampled = any(not view._record.is_given for view in given.episodes)
             temperature = self._config.rollout.temperature if any_sampled else 1.0
         if not isinstance(temperature, int | float) or not 0 < temperature < math.inf:
             raise StepRefused(f"`temperature` must be a positive number, not {temperature!r:.60}.")
@@ -208,7 +208,7 @@ class Step:
         limit = self._config.algorithm.max_staleness
         for episode in episodes:
             version = episode._record.oldest_version
-            if episode.dropped or version is None or version == NOT_SAMPLED:
+            if episode.dropped or version is None or episode._record.is_given:
                 continue
             if not 0 <= self.number - 1 - version <= limit:
                 raise StepRefused(
@@ -219,9 +219,7 @@ class Step:
 
     def _check_scorable(self, episodes: Sequence[EpisodeView]) -> None:
         can_score = self._context.checked.can_score
-        may_have_reward = (
-            e.reward is not None or (can_score and e._record.oldest_version != NOT_SAMPLED) for e in episodes
-        )
+        may_have_reward = (e.reward is not None or (can_score and not e._record.is_given) for e in episodes)
         if episodes and not any(may_have_reward):
             raise StepRefused(
                 "None of these episodes has a reward, so the algorithm would learn nothing. Add `rewards` to the "
