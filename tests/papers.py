@@ -21,8 +21,12 @@ def sampled(sequence, by_position):
     return by_position[torch.tensor(sequence["loss_mask"][1:], dtype=torch.bool)]
 
 
-def logprobs(model, episode):
-    return [sampled(s, reference.logprobs(model, s["token_ids"])) for s in episode["sequences"]]
+def logprobs(model, episode, temperature=1.0):
+    return [sampled(s, reference.logprobs(model, s["token_ids"], temperature)) for s in episode["sequences"]]
+
+
+def trained_logprobs(model, episode, temperature=1.0):
+    return torch.cat(logprobs(model, episode, temperature))
 
 
 def entropies(model, episode):

@@ -12,6 +12,7 @@ import reference
 import torch
 import torch.distributed as dist
 from backend_suite import as_batch, make_episodes, start, train_on, weights_of
+from papers import trained_logprobs
 
 from baton.errors import BatonError, StepRefused
 from baton.types import NOT_SAMPLED
@@ -19,11 +20,6 @@ from baton.types import NOT_SAMPLED
 LR, BETA = 0.1, 0.3
 LENGTHS = (2, 12, 7, 3)
 REWARDS = [[1.0, 0.0, None, 0.25, 0.5], [0.3], [2.0, 2.0]]
-
-
-def logprobs(model, episode, temperature=1.0):
-    sequences = episode["sequences"]
-    return torch.cat([papers.sampled(s, reference.logprobs(model, s["token_ids"], temperature)) for s in sequences])
 
 
 def given_episodes(model, groups):
@@ -65,7 +61,7 @@ def check_sft(folder, **settings):
     model = reference.load(folder)
     episodes = given_episodes(model, [1, 1, 3, 1])
     result = train_on(learner, episodes)
-    loss = -torch.cat([logprobs(model, episode) for episode in episodes]).mean()
+    loss = -torch.cat([trained_logprobs(model, episode) for episode in episodes]).mean()
     assert math.isclose(result.metrics["loss"], loss.item(), rel_tol=1e-5)
     assert_same_update(backend, result.metrics, model, loss)
     assert (result.rewards, result.advantages) == ([None] * 6, [0] * 6)
@@ -76,7 +72,7 @@ def check_sft(folder, **settings):
         for index, reason in ((0, "unused"), (3, "unused"), (5, "flat")):
             episodes[index]["dropped"] = reason
         metrics = train_on(learner, episodes, step).metrics
-        trained = torch.cat([logprobs(model, episode) for episode in episodes if "dropped" not in episode])
+        trained = torch.cat([trained_logprobs(model, episode) for episode in episodes if "dropped" not in episode])
         assert_same_update(backend, metrics, model, -trained.mean())
         assert (metrics["groups/dropped"], metrics["tokens/in_loss"]) == (1, len(trained))
         assert metrics["logprob_error/max"] > 0.1 if noise else metrics["logprob_error/max"] < 1e-4
@@ -94,8 +90,8 @@ def check_distillation(folder, teacher_folder, **settings):
         for step in (1, 2):
             episodes = make_episodes(model, rewards, LENGTHS, temperature=0.8, seed=step, version=step - 1)
             result = train_on(learner, episodes, step)
-            student = [logprobs(model, episode, 0.8) for episode in episodes]
-            gaps = [(now - logprobs(teacher, episode, 0.8)).detach() for now, episode in zip(student, episodes)]
+            student = [trained_logprobs(model, episode, 0.8) for episode in episodes]
+            gaps = [(now - trained_logprobs(teacher, episode, 0.8)).detach() for now, episode in zip(student, episodes)]
             advantages = [own - coefficient * gap for own, gap in zip(reference.advantages(episodes), gaps)]
             assert math.isclose(result.metrics["teacher_kl"], torch.cat(gaps).mean().item(), abs_tol=1e-4)
             assert np.allclose(result.advantages, [each.mean().item() for each in advantages], atol=1e-4)
@@ -109,7 +105,9 @@ def check_dpo(folder, **settings):
     episodes = given_episodes(model, [2, 2, 2])
     for step in (1, 2):
         metrics, found = dpo_step(learner, episodes, step)
-        ratios = torch.stack([(logprobs(model, episode) - logprobs(frozen, episode)).sum() for episode in episodes])
+        ratios = torch.stack(
+            [(trained_logprobs(model, episode) - trained_logprobs(frozen, episode)).sum() for episode in episodes]
+        )
         loss = -torch.nn.functional.logsigmoid(BETA * (ratios[::2] - ratios[1::2])).mean()
         assert math.isclose(found, loss.item(), rel_tol=1e-3)
         assert_same_update(backend, metrics, model, loss)
@@ -122,7 +120,7 @@ def check_own_advantages(folder, **settings):
     model = reference.load(folder)
     episodes = [*make_episodes(model, REWARDS, LENGTHS, noise=0.7), given_episodes(model, [1])[0] | {"group": 3}]
     episodes[1]["dropped"] = "unused"
-    now = [logprobs(model, episode) for episode in episodes]
+    now = [trained_logprobs(model, episode) for episode in episodes]
     advantages = [np.random.default_rng(i).normal(size=len(each)) for i, each in enumerate(now)]
     advantages[:4] = 2.0, None, -1.0, 0.0
     result = train_on(learner, episodes, advantages=advantages)
@@ -157,9 +155,9 @@ def check_frozen_models(folder, other_folder, **settings):
     backend, learner = start(folder, teacher={"name": folder}, reference={"name": other_folder}, **settings)
     model, teacher, other = reference.load(folder), reference.load(folder), reference.load(other_folder)
     episodes = given_episodes(model, [2, 3])
-    mix = [np.linspace(0, 1, len(logprobs(model, episode))) for episode in episodes]
+    mix = [np.linspace(0, 1, len(trained_logprobs(model, episode))) for episode in episodes]
     metrics = train_on(learner, episodes, loss=pulled, columns={"mix": mix}).metrics
-    inputs = (torch.cat([logprobs(each, episode) for episode in episodes]) for each in (model, other, teacher))
+    inputs = (torch.cat([trained_logprobs(each, episode) for episode in episodes]) for each in (model, other, teacher))
     assert_same_update(backend, metrics, model, pulled(*inputs, torch.tensor(np.concatenate(mix))).mean())
 
     empty = {"group": 9, "index": 0, "reward": None, "sequences": []}
@@ -169,7 +167,7 @@ def check_frozen_models(folder, other_folder, **settings):
             assert (len(nothing), len(found)) == (0, len(chosen))
             for array, episode in zip(found, chosen):
                 assert array.dtype == np.float32
-                np.testing.assert_allclose(array, logprobs(expected, episode, 0.5).detach(), atol=2e-4)
+                np.testing.assert_allclose(array, trained_logprobs(expected, episode, 0.5).detach(), atol=2e-4)
 
 
 class Interrupted(Exception):
@@ -218,7 +216,7 @@ def check_refusals(folder, **settings):
         train_on(learner, episodes, loss="cross_entropy")
     for step in (1, 2):  # the second is past train.steps
         metrics = train_on(learner, episodes, step, loss="cross_entropy").metrics
-        assert_same_update(backend, metrics, model, -torch.cat([logprobs(model, e) for e in episodes]).mean())
+        assert_same_update(backend, metrics, model, -torch.cat([trained_logprobs(model, e) for e in episodes]).mean())
 
     _, learner = start(folder, algorithm={"epochs": 2}, **settings | {"max_tokens_per_microbatch": 4096})
     with pytest.raises(BatonError, match=r"(?s)already changed the weights.*ZeroDivisionError") as failure:

@@ -1,6 +1,7 @@
 import importlib.util
 
 import numpy as np
+import papers
 import post_training_suite as suite
 import pytest
 import reference
@@ -58,7 +59,7 @@ def test_a_padding_id_that_the_teacher_lacks_is_very_unlikely(model_folder):
     padded = model_folder(vocab_size=tiny.VOCABULARY + 16)
     _, learner = start(padded, teacher={"name": model_folder()})
     (episode,) = make_episodes(reference.load(padded), [[None]], lengths=[5])
-    expected = suite.logprobs(reference.load(model_folder()), episode).detach()
+    expected = papers.trained_logprobs(reference.load(model_folder()), episode).detach()
     episode["sequences"][0]["token_ids"][-3] = tiny.VOCABULARY + 3
     (found,) = learner.logprobs(*as_batch([episode]), "teacher", 1.0)
     np.testing.assert_allclose(found[:3], [*expected[:2], UNKNOWN_TOKEN_LOGPROB], atol=1e-4)
@@ -83,7 +84,7 @@ def test_an_rl_presets_own_loss_is_a_policy_gradient_loss_whatever_it_asks_for(m
     backend, learner = start(model_folder(), lr=LR, **settings)
     model = reference.load(model_folder())
     episodes = make_episodes(model, [[1.0, None, 0.0]], suite.LENGTHS, temperature=0.6)
-    loss = -torch.cat([suite.logprobs(model, episode, 0.6) for episode in episodes[::2]]).mean()
+    loss = -torch.cat([papers.trained_logprobs(model, episode, 0.6) for episode in episodes[::2]]).mean()
     suite.assert_same_update(backend, train_on(learner, episodes).metrics, model, loss)
 
 
@@ -113,7 +114,7 @@ def test_adamw_takes_its_betas_and_epsilon(model_folder):
     for step in (1, 2):
         train_on(learner, episodes, step, loss="cross_entropy")
         optimizer.zero_grad()
-        (-torch.cat([suite.logprobs(model, episode) for episode in episodes]).mean()).backward()
+        (-torch.cat([papers.trained_logprobs(model, episode) for episode in episodes]).mean()).backward()
         optimizer.step()
     assert reference.largest_difference(weights_of(backend), model.state_dict()) < 1e-5
 

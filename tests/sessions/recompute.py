@@ -5,15 +5,6 @@ import torch
 import transformers
 
 
-def trained_logprobs(model, episode, temperature=1.0):
-    """`episode` is a line of episodes/."""
-    masked = [
-        reference.logprobs(model, sequence["token_ids"], temperature)[torch.tensor(sequence["loss_mask"][1:]).bool()]
-        for sequence in episode["sequences"]
-    ]
-    return torch.cat(masked)
-
-
 def reply_logprobs(model, prompt, reply):
     """From the text alone: the reply and the token that ends it, in the tiny models' chat format."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(model.name_or_path)
@@ -23,14 +14,6 @@ def reply_logprobs(model, prompt, reply):
 
 def cross_entropy(logprobs):
     return -torch.cat(logprobs).mean()
-
-
-def descend(model, loss, lr):
-    model.zero_grad()
-    loss.backward()
-    with torch.no_grad():
-        for parameter in model.parameters():
-            parameter -= lr * parameter.grad
 
 
 def assert_exported(model, folder):

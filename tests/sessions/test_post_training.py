@@ -3,6 +3,7 @@
 import json
 import runpy
 
+import papers
 import pytest
 import recompute
 import reference
@@ -35,7 +36,7 @@ def test_sft_makes_its_passes_with_no_replica_and_measures_the_held_out_loss(mod
     held_out, losses = [loss(texts[5:]).item()], []
     for batch in (texts[:3], texts[3:5]):
         losses.append(loss(batch).item())
-        recompute.descend(model, loss(batch), LR)
+        papers.descend(model, loss(batch), LR)
     held_out.append(loss(texts[5:]).item())
     recompute.assert_exported(model, result.model_path)
     metrics = reference.records(tmp_path / "run/metrics.jsonl")
@@ -63,9 +64,9 @@ def test_distillation_needs_no_reward_and_measures_the_held_out_kl(model_folder,
     metrics = reference.records(run / "metrics.jsonl")
     for line in metrics:
         episodes = recompute.episodes(run, line["step"])
-        own, taught = (torch.cat([recompute.trained_logprobs(m, e) for e in episodes]) for m in (model, teacher))
+        own, taught = (torch.cat([papers.trained_logprobs(m, e) for e in episodes]) for m in (model, teacher))
         assert line["teacher_kl"] == pytest.approx((own - taught).mean().item(), abs=1e-4)
-        recompute.descend(model, ((own - taught).detach() * own).mean(), LR)
+        papers.descend(model, ((own - taught).detach() * own).mean(), LR)
     recompute.assert_exported(model, result.model_path)
     before, _ = reference.records(run / "eval.jsonl")
     assert before["eval/teacher_kl"] == pytest.approx(metrics[0]["teacher_kl"], rel=0.3)
@@ -82,7 +83,7 @@ def test_the_rejection_sampling_recipe_trains_on_each_groups_best(model_folder, 
         episodes = recompute.episodes(tmp_path / "run", step)
         best = [max(episodes[first : first + 4], key=lambda e: e["reward"]) for first in (0, 4, 8)]
         assert [e for e in episodes if not e["dropped"]] == best
-        recompute.descend(model, recompute.cross_entropy([recompute.trained_logprobs(model, e) for e in best]), LR)
+        papers.descend(model, recompute.cross_entropy([papers.trained_logprobs(model, e) for e in best]), LR)
     recompute.assert_exported(model, result.model_path)
     assert result.metrics["accepted"] == 1
     assert result.metrics["reward/mean"] == pytest.approx(sum(e["reward"] for e in episodes) / 12)
@@ -108,7 +109,7 @@ def test_the_dpo_recipe_descends_the_dpo_loss(model_folder, tmp_path, monkeypatc
         )
         loss = -torch.nn.functional.logsigmoid(0.1 * margins).mean()
         assert line["dpo/loss"] == pytest.approx(loss.item(), abs=1e-5)
-        recompute.descend(model, loss, LR)
+        papers.descend(model, loss, LR)
     recompute.assert_exported(model, result.model_path)
 
 
@@ -139,7 +140,7 @@ def test_the_sft_then_rl_recipe_samples_from_the_fine_tuned_weights(model_folder
     rows = reference.records(config["data"]["train"])
     for first in (0, 3):
         texts = [("What is {a} + {b}?".format(**row), row["answer"]) for row in rows[first : first + 3]]
-        recompute.descend(model, recompute.cross_entropy([recompute.reply_logprobs(model, *t) for t in texts]), 0.05)
+        papers.descend(model, recompute.cross_entropy([recompute.reply_logprobs(model, *t) for t in texts]), 0.05)
     for step in (3, 4, 5, 6):
         gap, _ = reference.sgd_step(model, recompute.episodes(run, step), 0.05)
         assert gap < 1e-4

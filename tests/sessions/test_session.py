@@ -9,6 +9,7 @@ import threading
 import time
 
 import numpy as np
+import papers
 import psutil
 import pytest
 import ray
@@ -51,12 +52,12 @@ def test_a_session_trains_exactly_refuses_mistakes_rolls_back_and_opens_again(ra
             session.train(groups, loss=lambda logprobs: logprobs[10**6])
         assert session.train(groups, advantages)["step"] == session.step == 1
         session.log({"mine": 3, "loss": 4})
-        terms = [torch.tensor(a) * recompute.trained_logprobs(model, as_line(e)) for a, e in zip(advantages, episodes)]
-        recompute.descend(model, -torch.cat(terms).mean(), LR)
+        terms = [torch.tensor(a) * papers.trained_logprobs(model, as_line(e)) for a, e in zip(advantages, episodes)]
+        papers.descend(model, -torch.cat(terms).mean(), LR)
         recompute.assert_exported(model, session.export(tmp_path / "first"))
         for name, expected in (("policy", model), ("reference", start)):
             for found, episode in zip(session.logprobs(groups, name)[1], groups[1], strict=True):
-                assert found == pytest.approx(recompute.trained_logprobs(expected, as_line(episode)).tolist(), abs=1e-4)
+                assert found == pytest.approx(papers.trained_logprobs(expected, as_line(episode)).tolist(), abs=1e-4)
         session.state["phase"] = "first"
         session.save()
         session.state["phase"] = "saved again"
@@ -83,16 +84,14 @@ def test_a_session_trains_exactly_refuses_mistakes_rolls_back_and_opens_again(ra
         kept = pickle.loads(pickle.dumps(waiting.result()[0][0]))
         session.train([session.episode(CHAT), kept], loss="cross_entropy")
         logprobs = [recompute.reply_logprobs(model, CHAT[0]["content"], CHAT[1]["content"])]
-        recompute.descend(
-            model, recompute.cross_entropy([*logprobs, recompute.trained_logprobs(model, as_line(kept))]), LR
-        )
+        papers.descend(model, recompute.cross_entropy([*logprobs, papers.trained_logprobs(model, as_line(kept))]), LR)
         unread = session.sample(session.draw(1))[0][0]
         session.save()
         session.log({"late": 5})
 
     recompute.assert_exported(model, run / "model")
     sampled = torch.tensor(unread.sequences[0]["logprobs"])[torch.tensor(unread.sequences[0]["loss_mask"]).bool()]
-    assert sampled.tolist() == pytest.approx(recompute.trained_logprobs(model, as_line(unread)).tolist(), abs=1e-4)
+    assert sampled.tolist() == pytest.approx(papers.trained_logprobs(model, as_line(unread)).tolist(), abs=1e-4)
     first, second = reference.records(run / "metrics.jsonl")
     assert (first["mine"], first["user/loss"], second["late"]) == (3, 4, 5)
     line = recompute.episodes(run, 1)[5]
