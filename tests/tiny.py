@@ -1,5 +1,6 @@
 """Tiny random models with a real byte-level tokenizer. Needs only torch and transformers."""
 
+import families
 import pytest
 import torch
 import transformers
@@ -27,16 +28,13 @@ _BASE = {
     "max_position_embeddings": 4096,
 }
 _SMALL = {"hidden_size": 64, "num_hidden_layers": 2}
-FAMILIES = {
+FAMILIES = families.LANGUAGE_MODELS | {
     "llama": _BASE | {"tie_word_embeddings": True},
-    "qwen3": _BASE | {"tie_word_embeddings": False},
-    "qwen3_moe": _BASE | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64},
     "gpt2": _SMALL | {"num_attention_heads": 4, "max_position_embeddings": 512},
     "gemma2": _BASE
     | {"sliding_window": 6, "final_logit_softcapping": 2.0, "attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 32},
     "granite": _BASE | {"logits_scaling": 3.0},
     "bloom": _SMALL | {"num_attention_heads": 4},  # ALiBi
-    "lfm2": _BASE | {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False},  # a recurrent layer
 }
 PLAIN = {"bloom", "lfm2"}  # these cannot take a tree mask
 
@@ -60,13 +58,21 @@ def tokenizer(template=TEMPLATE, eos="<|im_end|>"):
     )
 
 
-def save_model(folder, family="llama", seed=0, template=TEMPLATE, eos="<|im_end|>", stops=24, **changes):
-    """`stops` more ids end a reply, so that a random model's replies vary in length."""
+def save_model(folder, family="llama", seed=0, template=TEMPLATE, eos="<|im_end|>", stops=24, stored="float32", **changes):
+    """`stops` more ids end a reply, so that a random model's replies vary in length. `stored` is the files' dtype."""
     words = tokenizer(template, eos)
     ids = {"eos_token_id": words.eos_token_id, "pad_token_id": None, "bos_token_id": words.bos_token_id}
     settings = FAMILIES.get(family, _BASE) | ids | {"vocab_size": len(words), "initializer_range": 0.1} | changes
     torch.manual_seed(seed)
-    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **settings))
+    if family in families.TOWERS:
+        whole = transformers.AutoConfig.for_model(family, text_config=settings, **families.TOWERS[family])
+        model = transformers.AutoModelForImageTextToText.from_config(whole, dtype=stored)
+    else:
+        alone = transformers.AutoConfig.for_model(family, **settings)
+        model = transformers.AutoModelForCausalLM.from_config(alone, dtype=stored)
+    for name, buffer in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):  # it starts at 0, where nothing would show that it was lost
+            buffer.normal_(std=0.1)
     # Sampling defaults that Baton must ignore.
     model.generation_config.update(do_sample=True, top_k=2, temperature=0.1, repetition_penalty=2.0)
     model.generation_config.eos_token_id = [words.eos_token_id, *range(150, 150 + stops)]

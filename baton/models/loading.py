@@ -1,4 +1,4 @@
-"""Loading a transformers model, and the checks that both sides make on it."""
+"""Loading a transformers model."""
 
 from __future__ import annotations
 
@@ -30,12 +30,6 @@ def load_model(config: ModelConfig, dtype: torch.dtype | str, key: str = "model.
     return model.eval()
 
 
-def agrees(found: torch.Tensor, expected: torch.Tensor, dtype: torch.dtype) -> bool:
-    """Whether a fast path's log-probs are the plain path's, to the rounding of `dtype`."""
-    error = (found.float() - expected.float()).abs().mean().item()
-    return error < (1e-4 if dtype == torch.float32 else 0.2)
-
-
-def probe_tokens(model: Any, count: int) -> list[int]:
-    vocabulary = min(model.config.get_text_config().vocab_size, 2000)
-    return torch.randint(vocabulary // 4, vocabulary, (count,), generator=torch.Generator().manual_seed(0)).tolist()
+def from_config(config: Any, **options: Any) -> Any:
+    """A model of the class that `load_model` gives for this transformers config, with random weights."""
+    return transformers.AutoModelForCausalLM.from_config(config, **options).eval()

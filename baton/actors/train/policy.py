@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from baton.actors.train.batching.packing import Pack, pack_sequences
 from baton.models.attention.packed import eager_attention, run_packed, use_packed_attention
 from baton.models.attention.tree import TreeAttention
-from baton.models.loading import agrees, probe_tokens
+from baton.models.probe import agrees, probe_tokens
 from baton.types import TokenSequence
 
 LOGITS_PER_CHUNK = 1 << 26  # on a GPU, four times as many

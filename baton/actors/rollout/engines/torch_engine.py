@@ -12,26 +12,21 @@ from collections import deque
 from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
-from baton.actors.rollout.engines.decoder import BatchDecoder
-from baton.actors.rollout.engines.fused_llama import FusedLlama
+from baton.actors.rollout.engines.choosing import Decoder, choose_decoder
 from baton.actors.rollout.engines.interface import EngineError, Request, Token
-from baton.actors.rollout.engines.plain_decoder import PlainDecoder
 from baton.actors.rollout.engines.sampler import sample
 from baton.actors.threads import half_the_threads
 from baton.actors.weights.link import Address, Link, join_store, receive_into
 from baton.config.schema import ModelConfig
-from baton.models.attention.packed import eager_attention, use_packed_attention
-from baton.models.loading import agrees, compute_dtype, load_model, probe_tokens
+from baton.models.loading import compute_dtype, load_model
 from baton.types import Metrics, Receipt
 
 T = TypeVar("T")
-Decoder = BatchDecoder | PlainDecoder
 
 
 @dataclass(eq=False)
@@ -166,36 +161,7 @@ class TorchEngine:
         model = load_model(config, compute_dtype(config.dtype, self._device)).to(self._device).requires_grad_(False)
         default = torch.cuda.mem_get_info(self._device)[0] // 5 if self._device.type == "cuda" else 2 << 30
         cache_bytes = int(cache_gb * 2**30) if cache_gb else default
-        tokens = probe_tokens(model, 8)
-        with eager_attention(model):
-            expected = model(torch.tensor([tokens], device=self._device), use_cache=False).logits[0, -3:]
-
-        def matches(decoder: Decoder) -> bool:
-            decoder.add(0, tokens[2::-1], 3)  # a neighbour, which must not leak
-            decoder.add(1, tokens[:-2], 3)
-            rows = []
-            for token in [*tokens[-2:], tokens[0]]:
-                keys, logits = decoder.step()
-                rows.append(logits[keys.index(1)])
-                for key in keys:
-                    decoder.append(key, token)
-            decoder.clear()
-            decoder.prefilled = 0
-            return agrees(torch.stack(rows).float().log_softmax(-1), expected.float().log_softmax(-1), model.dtype)
-
-        batched: list[BatchDecoder] = []
-
-        def batching_matches(fuse: bool) -> bool:
-            batched.append(BatchDecoder(model, cache_bytes, fuse))
-            return matches(batched[-1])
-
-        for fuse in (True, False) if FusedLlama.suits(model) else (False,):
-            if use_packed_attention(model, partial(batching_matches, fuse)):
-                return model, batched[-1]
-        try:
-            return model, PlainDecoder(model, cached=matches(PlainDecoder(model, cached=True)))
-        except (TypeError, ValueError, AttributeError, RuntimeError):  # its cache takes arguments of its own
-            return model, PlainDecoder(model, cached=False)
+        return model, choose_decoder(model, cache_bytes)
 
 
 def _top(logprobs: torch.Tensor, row: int, count: int) -> tuple[tuple[int, float], ...]:
