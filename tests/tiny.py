@@ -58,7 +58,9 @@ def tokenizer(template=TEMPLATE, eos="<|im_end|>"):
     )
 
 
-def save_model(folder, family="llama", seed=0, template=TEMPLATE, eos="<|im_end|>", stops=24, stored="float32", **changes):
+def save_model(
+    folder, family="llama", seed=0, template=TEMPLATE, eos="<|im_end|>", stops=24, stored="float32", **changes
+):
     """`stops` more ids end a reply, so that a random model's replies vary in length. `stored` is the files' dtype."""
     words = tokenizer(template, eos)
     ids = {"eos_token_id": words.eos_token_id, "pad_token_id": None, "bos_token_id": words.bos_token_id}
