@@ -22,6 +22,7 @@ _DELTA_NET = _HEADS | {
 }
 _LATENT = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 16}
 _MROPE = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5, "mrope_section": [4, 2, 2]}
+_YARN = {"rope_type": "yarn", "rope_theta": 1e6, "factor": 16.0, "original_max_position_embeddings": 256}
 _MAMBA = {"mamba_n_heads": 8, "mamba_d_state": 8, "mamba_chunk_size": 16}
 
 LANGUAGE_MODELS = {
@@ -35,7 +36,8 @@ LANGUAGE_MODELS = {
     "gemma3": _WINDOWS,
     "gemma4": _WINDOWS
     | {"num_hidden_layers": 4, "layer_types": _WINDOWS["layer_types"] * 2, "num_kv_shared_layers": 2}
-    | {"global_head_dim": 64, "hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": 512},
+    | {"global_head_dim": 64, "hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": 512}
+    | {"pad_token_id": 4},  # its wrapper cannot run without one
     "qwen3_5": _DELTA_NET | {"rope_parameters": _MROPE | {"mrope_interleaved": True}},
     "qwen3_next": _DELTA_NET | _EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 64},
     "lfm2": _HEADS | {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False},
@@ -43,16 +45,17 @@ LANGUAGE_MODELS = {
     | _MAMBA
     | {"layer_types": ["mamba", "attention"], "num_local_experts": 0, "shared_intermediate_size": 64},
     "gpt_oss": _WINDOWS | {"num_local_experts": 4, "num_experts_per_tok": 2},
-    "mistral3": _HEADS | {"model_type": "ministral3"},
+    "mistral3": _HEADS | {"model_type": "ministral3", "rope_parameters": _YARN | {"llama_4_scaling_beta": 0.1}},
 }
 NAMES = list(LANGUAGE_MODELS)
 
 _TOWER = {"hidden_size": 32, "intermediate_size": 32}
 _PATCHES = _TOWER | {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 28, "patch_size": 14}
+_GEMMA_PATCHES = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 16}
 # The families that are published with a vision tower: what their config has beside `text_config`.
 TOWERS = {
     "gemma3": {"vision_config": _PATCHES, "mm_tokens_per_image": 4},
-    "gemma4": {},
+    "gemma4": {"vision_config": _TOWER | _GEMMA_PATCHES | {"position_embedding_size": 16}},
     "qwen3_5": {"vision_config": _TOWER | {"depth": 1, "num_heads": 2, "out_hidden_size": 64}},
     "mistral3": {"vision_config": _PATCHES | {"model_type": "pixtral", "head_dim": 16}},
 }

@@ -1,5 +1,7 @@
 """Tiny random models with a real byte-level tokenizer. Needs only torch and transformers."""
 
+import copy
+
 import families
 import pytest
 import torch
@@ -64,17 +66,24 @@ def save_model(
     """`stops` more ids end a reply, so that a random model's replies vary in length. `stored` is the files' dtype."""
     words = tokenizer(template, eos)
     ids = {"eos_token_id": words.eos_token_id, "pad_token_id": None, "bos_token_id": words.bos_token_id}
-    settings = FAMILIES.get(family, _BASE) | ids | {"vocab_size": len(words), "initializer_range": 0.1} | changes
+    settings = (
+        ids
+        | copy.deepcopy(FAMILIES.get(family, _BASE))
+        | {"vocab_size": len(words), "initializer_range": 0.1}
+        | changes
+    )
     torch.manual_seed(seed)
     if family in families.TOWERS:
-        whole = transformers.AutoConfig.for_model(family, text_config=settings, **families.TOWERS[family])
+        whole = transformers.AutoConfig.for_model(
+            family, text_config=settings, **copy.deepcopy(families.TOWERS[family])
+        )
         model = transformers.AutoModelForImageTextToText.from_config(whole, dtype=stored)
     else:
         alone = transformers.AutoConfig.for_model(family, **settings)
         model = transformers.AutoModelForCausalLM.from_config(alone, dtype=stored)
     for name, buffer in model.named_buffers():
-        if name.endswith("e_score_correction_bias"):  # it starts at 0, where nothing would show that it was lost
-            buffer.normal_(std=0.1)
+        if name.endswith(("e_score_correction_bias", "layer_scalar")):  # at their defaults, a loss would not show
+            buffer.add_(0.1 * torch.randn_like(buffer))
     # Sampling defaults that Baton must ignore.
     model.generation_config.update(do_sample=True, top_k=2, temperature=0.1, repetition_penalty=2.0)
     model.generation_config.eos_token_id = [words.eos_token_id, *range(150, 150 + stops)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from typing import Any
 
 import torch
@@ -10,6 +11,8 @@ import transformers
 from baton.config.schema import ModelConfig
 from baton.models.cpu_linear import use_fast_linear
 from baton.models.pretrained import load_whole
+from baton.models.stored.model import StoredModel
+from baton.models.stored.towers import has_tower
 
 
 def compute_dtype(name: str, device: torch.device) -> torch.dtype:
@@ -23,13 +26,33 @@ def compute_dtype(name: str, device: torch.device) -> torch.dtype:
 
 
 def load_model(config: ModelConfig, dtype: torch.dtype | str, key: str = "model.name") -> Any:
-    """On the CPU, with dropout off. Tensors stored in `dtype` stay mapped from their file. Errors name `key`."""
-    transformers.logging.disable_progress_bar()
-    model, _ = load_whole(transformers.AutoModelForCausalLM, config.name, key, dtype=dtype, **config.hub_options)
+    """The language model alone and unquantised, on the CPU, with dropout off. Errors name `key`.
+
+    Tensors stored in `dtype` stay mapped from their file.
+    """
+    model, _ = load_language_model(StoredModel(config), key, dtype=dtype)
     use_fast_linear(model)
     return model.eval()
 
 
+def load_language_model(stored: StoredModel, key: str, **options: Any) -> tuple[Any, list[str]]:
+    """Like `load_whole`. The model's `stored` attribute leads an export to the rest of its files."""
+    transformers.logging.disable_progress_bar()
+    source = stored.source
+    config = stored.language_config()
+    options |= source.hub_options
+    if stored.is_plain:
+        model, unused = load_whole(transformers.AutoModelForCausalLM, source.name, key, config=config, **options)
+    else:
+        tensors = {name: read() for name, read in stored.language_tensors().items()}
+        with torch.device("meta"):
+            kind = type(from_config(copy.deepcopy(config), trust_remote_code=source.trust_remote_code))
+        model, unused = load_whole(kind, source.name, key, config=config, state_dict=tensors, **options)
+    model.stored = stored
+    return model, unused
+
+
 def from_config(config: Any, **options: Any) -> Any:
     """A model of the class that `load_model` gives for this transformers config, with random weights."""
-    return transformers.AutoModelForCausalLM.from_config(config, **options).eval()
+    language = config.text_config if has_tower(config) else config
+    return transformers.AutoModelForCausalLM.from_config(language, **options).eval()

@@ -11,7 +11,8 @@ def load_whole(kind: Any, name: str, key: str, **options: Any) -> tuple[Any, lis
 
     Returns the model, and the names of the tensors in the files that it has no use for.
     """
-    model, found = kind.from_pretrained(name, output_loading_info=True, ignore_mismatched_sizes=True, **options)
+    files = None if "state_dict" in options else name
+    model, found = kind.from_pretrained(files, output_loading_info=True, ignore_mismatched_sizes=True, **options)
     missing = found["missing_keys"]
     unused = sorted(found["unexpected_keys"])
     if misshapen := [entry[0] for entry in found["mismatched_keys"]]:

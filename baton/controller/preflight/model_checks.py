@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.utils import find_adapter_config_file
 
@@ -24,7 +23,9 @@ from baton.controller.cluster.placement import Placement
 from baton.errors import ConfigError, nearest, one_line
 from baton.models.chat import ChatFormat
 from baton.models.fingerprint import weight_files
-from baton.models.pretrained import load_whole, some_of
+from baton.models.loading import from_config, load_language_model
+from baton.models.pretrained import some_of
+from baton.models.stored.model import StoredModel
 
 # vLLM arguments that the run's own keys decide, or that would change the distribution it samples from.
 _RESERVED_ENGINE_ARGS = {
@@ -180,7 +181,7 @@ def _check_weights(key: str, model: ModelConfig) -> list[str]:
     if not Path(model.name).is_dir():
         return []
     try:
-        _, unused = load_whole(AutoModelForCausalLM, model.name, key, device_map="meta", **model.hub_options)
+        _, unused = load_language_model(StoredModel(model, "meta"), key, device_map="meta")
     except ConfigError:
         raise
     except Exception as error:  # safetensors, torch and transformers each raise their own types
@@ -265,7 +266,7 @@ def check_vllm(config: Config) -> None:
 def skeleton(model: ModelConfig, chat: ChatFormat) -> Any:
     """The model without its weights."""
     with torch.device("meta"):
-        return AutoModelForCausalLM.from_config(chat.model_config, trust_remote_code=model.trust_remote_code)
+        return from_config(chat.model_config, trust_remote_code=model.trust_remote_code)
 
 
 def adapter_parameters(config: Config, chat: ChatFormat) -> int:

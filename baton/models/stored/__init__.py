@@ -1,0 +1,1 @@
+"""A model as its files hold it, which may be with a vision tower, or quantised."""

@@ -1,0 +1,88 @@
+"""Reading a model's files, and telling its language model from the rest of them."""
+
+from __future__ import annotations
+
+import copy
+import json
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import transformers
+from transformers.utils import cached_file
+
+from baton.config.schema import ModelConfig
+from baton.models.stored.quantised import Reader, expanded
+from baton.models.stored.towers import has_tower, language_names
+
+_WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+
+
+class StoredModel:
+    """A model's folder or hub repository. Nothing but the config is read until it is asked for.
+
+    With `device="meta"` its tensors have only shapes. Otherwise they are mapped from their files.
+    """
+
+    def __init__(self, source: ModelConfig, device: str = "cpu") -> None:
+        self.source = source
+        self._device = device
+        self.config = transformers.AutoConfig.from_pretrained(source.name, **source.hub_options)
+        self.has_tower = has_tower(self.config)
+        self.quantisation: dict[str, Any] | None = getattr(self.config, "quantization_config", None) or getattr(
+            self.config.get_text_config(), "quantization_config", None
+        )
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the files hold just an unquantised language model, which other libraries can load as it is."""
+        return not (self.has_tower or self.quantisation)
+
+    def file(self, name: str) -> Path | None:
+        found = cached_file(
+            self.source.name, name, revision=self.source.revision, _raise_exceptions_for_missing_entries=False
+        )
+        return Path(found) if found else None
+
+    def tensors(self) -> dict[str, Reader]:
+        """Every tensor, by its name in the files. Those that are quantised are expanded as they are read."""
+        from transformers.modeling_utils import load_state_dict
+
+        tensors: dict[str, Any] = {}
+        for file in self._weight_files():
+            tensors |= load_state_dict(file, map_location=self._device)
+        return expanded(tensors, self.quantisation)
+
+    def language_tensors(self) -> dict[str, Reader]:
+        """The tensors that the language model would have if it had been saved alone and unquantised."""
+        tensors = self.tensors()
+        return {own: tensors[name] for own, name in self.stored_names.items()}
+
+    @cached_property
+    def stored_names(self) -> dict[str, str]:
+        """For each of the `language_tensors`, its name in the files."""
+        names = list(self.tensors())
+        found = language_names(names) if self.has_tower else {}
+        if all(own.startswith("lm_head.") for own in found.values()):
+            return {name: name for name in names}
+        return {own: name for name, own in found.items()}
+
+    def language_config(self) -> Any:
+        """The transformers config that goes with the `language_tensors`."""
+        config = copy.deepcopy(self.config.text_config if self.has_tower else self.config)
+        if hasattr(config, "quantization_config"):
+            del config.quantization_config
+        if self.has_tower:
+            config.dtype = self.config.dtype or config.dtype
+            if getattr(self.config, "tie_word_embeddings", False) and "lm_head.weight" not in self.stored_names:
+                config.tie_word_embeddings = True
+        return config
+
+    def _weight_files(self) -> list[Path]:
+        first = next(filter(None, map(self.file, _WEIGHTS)), None)
+        if first is None:
+            raise OSError(f"{self.source.name} has neither {_WEIGHTS[0]} nor {_WEIGHTS[1]}.")
+        if first.suffix != ".json":
+            return [first]
+        shards = sorted(set(json.loads(first.read_bytes())["weight_map"].values()))
+        return [Path(cached_file(self.source.name, shard, revision=self.source.revision)) for shard in shards]

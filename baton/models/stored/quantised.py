@@ -1,0 +1,51 @@
+"""Expanding a quantised checkpoint's tensors to bfloat16, so that they can be trained."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+EXPANDABLE = ("mxfp4", "fp8")  # values of `quant_method`
+
+Reader = Callable[[], Tensor]
+
+
+def expanded(tensors: Mapping[str, Tensor], settings: dict[str, Any] | None) -> dict[str, Reader]:
+    """A function for each tensor of the unquantised model. `settings` is the config's `quantization_config`."""
+    readers: dict[str, Reader] = {name: tensor.detach for name, tensor in tensors.items()}
+    if not settings:
+        return readers
+    for name, tensor in tensors.items():
+        if name.endswith("_blocks"):
+            weight = name.removesuffix("_blocks")
+            readers[weight] = partial(_from_mxfp4, tensor, tensors[f"{weight}_scales"])
+            del readers[name], readers[f"{weight}_scales"]
+        elif name.endswith(("_scale_inv", ".weight_scale")):
+            weight = name.rpartition("_scale")[0]
+            readers[weight] = partial(_from_fp8, tensors[weight], tensor, settings.get("weight_block_size"))
+            del readers[name]
+        elif name.endswith(("activation_scale", ".input_scale")):
+            del readers[name]
+    return readers
+
+
+def _from_mxfp4(blocks: Tensor, scales: Tensor) -> Tensor:
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    return convert_moe_packed_tensors(blocks, scales, dtype=torch.bfloat16)
+
+
+def _from_fp8(weight: Tensor, scales: Tensor, block: list[int] | None) -> Tensor:
+    """There is a scale for each block, or one for the whole matrix.
+
+    transformers' own function refuses a matrix whose last block is cut short, and DeepSeek V3 has those.
+    """
+    scales = scales.float()
+    if block:
+        rows, columns = weight.shape[-2:]
+        scales = scales.repeat_interleave(block[0], -2).repeat_interleave(block[1], -1)[..., :rows, :columns]
+    return (weight.float() * scales).bfloat16()
