@@ -108,15 +108,19 @@ class Episode:
 
 @dataclass
 class TokenSequence:
-    """Four arrays of equal length. Entry i of `logprobs` and `versions` describes token i where `loss_mask` is set."""
+    """Four arrays of equal length. Entry i of `logprobs` and `versions` describes token i where `loss_mask` is set.
+
+    For routing replay it also has the experts that the sampler chose for every token but the last, which it never read.
+    """
 
     token_ids: np.ndarray
     loss_mask: np.ndarray
     logprobs: np.ndarray
     versions: np.ndarray
+    experts: np.ndarray | None = None  # [tokens - 1, layers with experts, k]
 
     def as_json(self) -> dict[str, list[Any]]:
-        return {name: array.tolist() for name, array in vars(self).items()}
+        return {name: array.tolist() for name, array in vars(self).items() if name != "experts"}
 
 
 @dataclass

@@ -66,6 +66,7 @@ class AlgorithmConfig:
     value_clip: float | None = key(0.2, "How far a value may move in a step and still gain; null is any.", gt=0)
     max_staleness: int = key(0, "Versions by which rollouts may run ahead of training.", ge=0, le=1024)
     max_correction: float | None = key(2.0, "Cap on the trainer-to-sampler importance weight; null omits it.", ge=1)
+    replay_routing: bool = key(False, "In a mixture of experts, train each token with the experts that sampled it.")
     mask_truncated: bool = key(False, "Leave episodes that were cut off out of the loss.")
 
     def resolved(self) -> Any:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from baton.config.algorithm import COMPARING, AlgorithmConfig
 from baton.config.schema import ComposerConfig, Config, FrozenModelConfig, LoraConfig, RolloutConfig
 
-_ABOUT_SAMPLES = ("advantage", "whiten", "refills", "overlong_share", "max_staleness", "teacher_coef")
+_ABOUT_SAMPLES = ("advantage", "whiten", "refills", "overlong_share", "max_staleness", "teacher_coef", "replay_routing")
 
 
 def broken_rules(config: Config) -> Iterator[str]:

@@ -83,6 +83,7 @@ class Learner:
         frozen = self._frozen_models(plan)
         minibatches = plan.minibatches if plan.has_gradient else [_one_to_compare(episodes)]
         batch = self._distribute(episodes, minibatches, fetch, [self._models.policy, *frozen.values()])
+        self._models.routing.count(microbatch.pack for microbatch in batch.microbatches())
         estimates = self._estimate(plan, batch, frozen)
         compared = self._logprobs_to_compare(plan, batch, estimates)
         advantages = plan.credit.assign(batch, estimates)
@@ -91,6 +92,7 @@ class Learner:
         with self._backend.policy.at_temperature(self._temperature(plan)):
             metrics = self._update(plan, batch, objective, step)
         metrics |= objective.divergence_metrics() | objective.sampler_error_metrics(*compared)
+        metrics |= self._models.routing.metrics()
         if self._critic and plan.has_gradient and estimates.values is not None and advantages.returns is not None:
             metrics |= self._critic.fit(batch, as_float64(estimates.values), advantages.returns, step)
         if self._settings.kl_target:

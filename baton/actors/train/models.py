@@ -18,6 +18,7 @@ from baton.actors.train.batching.packing import Pack
 from baton.actors.train.batching.rank_batch import Microbatch, RankBatch
 from baton.actors.train.parallel.sharding import load_model_as_policy, local_shard, shard
 from baton.actors.train.policy import Policy
+from baton.actors.train.routing import PolicyRouting
 from baton.config.schema import Config, ModelConfig
 from baton.errors import StepRefused
 
@@ -61,7 +62,19 @@ class CurrentPolicy(LogprobModel):
             return self.policy(pack).logprobs
 
 
-class WithoutAdapters(CurrentPolicy):
+class StartingPolicy(CurrentPolicy):
+    """The starting model of a LoRA run, which shares the policy's modules. It chooses its own experts."""
+
+    def __init__(self, backend: Backend, routing: PolicyRouting) -> None:
+        super().__init__(backend)
+        self._routing = routing
+
+    def _forward(self, pack: Pack) -> Tensor:
+        with self._routing.suspended():
+            return super()._forward(pack)
+
+
+class WithoutAdapters(StartingPolicy):
     """The starting model of a LoRA run whose adapters were new."""
 
     @contextmanager
@@ -70,11 +83,11 @@ class WithoutAdapters(CurrentPolicy):
             yield
 
 
-class WithStartingAdapters(CurrentPolicy):
+class WithStartingAdapters(StartingPolicy):
     """The starting model of a run from `lora.adapter`. It must be made before a checkpoint is loaded."""
 
-    def __init__(self, backend: Backend) -> None:
-        super().__init__(backend)
+    def __init__(self, backend: Backend, routing: PolicyRouting) -> None:
+        super().__init__(backend, routing)
         self._set_aside = [tensor.clone() for tensor in self._adapters()]
 
     @contextmanager
@@ -118,6 +131,7 @@ class Models:
         self._config = config
         self._backend = backend
         self.policy = CurrentPolicy(backend)
+        self.routing = PolicyRouting(backend.policy, backend.device)
         if config.algorithm.needs_reference or config.reference.name or config.lora.rank:
             self.get("reference")
         if config.teacher.name:
@@ -134,7 +148,8 @@ class Models:
         config = self._config
         if config.reference.name or not config.lora.rank:
             return FrozenModel(self._backend, config.reference.like(config.model), "reference.name")
-        return WithStartingAdapters(self._backend) if config.lora.adapter else WithoutAdapters(self._backend)
+        kind = WithStartingAdapters if config.lora.adapter else WithoutAdapters
+        return kind(self._backend, self.routing)
 
     @cached_property
     def teacher(self) -> LogprobModel:

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 from baton.types import Metrics, Receipt
 
 if TYPE_CHECKING:
+    import numpy as np
+
     from baton.actors.weights.link import Address
 
 
@@ -23,15 +25,21 @@ class Request:
     stop_ids: frozenset[int] = frozenset()
     top_logprobs: int = 0
     keep_cache: bool = False  # another turn is likely to continue this one
+    experts_from: int = 0  # an engine that records experts leaves out those of the prompt's tokens before this one
 
 
 class Token(NamedTuple):
-    """A sampled token, with the version of the weights that sampled it."""
+    """A sampled token, with the version of the weights that sampled it.
+
+    An engine that records experts gives those of the tokens that led to this one: for a request's first token the
+    prompt's, and for each later one the previous token's.
+    """
 
     id: int
     logprob: float  # at the request's temperature, over the whole vocabulary
     version: int
     top: tuple[tuple[int, float], ...] = ()
+    experts: np.ndarray | None = None  # [tokens, layers with experts, k]
 
 
 class EngineError(RuntimeError):

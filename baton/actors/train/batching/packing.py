@@ -1,10 +1,12 @@
 """Packs sequences as prefix trees, so that what they share goes through the model once.
 
 A pack lists a tree's tokens depth first. The descendants of token j are then the tokens from j up to `ends[j]`, so
-token i attends to j exactly when j <= i < ends[j].
+token i attends to j exactly when j <= i < ends[j]. Two sequences share a token only if they agree on everything up to
+it: the ids, and for routing replay also the experts.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -12,6 +14,8 @@ import numpy as np
 
 from baton.models.tokens import shared_length
 from baton.types import TokenSequence
+
+Regime = Callable[[int], Hashable]  # what the model makes of a sequence's length, as LongRoPE does
 
 
 @dataclass
@@ -24,14 +28,28 @@ class Pack:
     sources: np.ndarray  # [trained]: the token whose logits predict each trained token
     targets: np.ndarray  # [trained]: the trained ids, member after member
     members: list[int]  # the sequences in this pack, as indices into the caller's list
+    experts: np.ndarray | None = None  # [tokens, layers with experts, k], to replay
+    length: int = 1  # of its longest sequence, with the tokens after the last trained one
 
 
-def pack_sequences(sequences: Sequence[TokenSequence], budget: int) -> list[Pack]:
-    """Packs of at most `budget` distinct tokens. A longer sequence gets a pack to itself."""
-    sampled = {i: at for i, sequence in enumerate(sequences) if len(at := np.flatnonzero(sequence.loss_mask))}
+def pack_sequences(sequences: Sequence[TokenSequence], budget: int, regime: Regime = lambda length: None) -> list[Pack]:
+    """Packs of at most `budget` distinct tokens. A longer sequence gets a pack to itself.
+
+    The sequences in a pack have the same `regime`, and all of them have experts to replay or none does.
+    """
+    kinds: dict[Hashable, dict[int, np.ndarray]] = {}
+    for i, sequence in enumerate(sequences):
+        if len(trained := np.flatnonzero(sequence.loss_mask)):
+            kind = regime(len(sequence.token_ids)), sequence.experts is None
+            kinds.setdefault(kind, {})[i] = trained
+    return [pack for sampled in kinds.values() for pack in _pack(sequences, sampled, budget)]
+
+
+def _pack(sequences: Sequence[TokenSequence], sampled: dict[int, np.ndarray], budget: int) -> list[Pack]:
+    """`sampled` has the places of the trained tokens, for each sequence to pack."""
     inputs = {i: sequences[i].token_ids[: at[-1]].astype(np.int64) for i, at in sampled.items()}
-    order = sorted(inputs, key=lambda i: inputs[i].tobytes())  # neighbours in this order share the most
-    shares = [0, *(shared_length(inputs[previous], inputs[i]) for previous, i in pairwise(order))]
+    records = {i: record[: len(inputs[i])] for i in inputs if (record := sequences[i].experts) is not None}
+    order, shares = _neighbours(inputs, records)
     cuts = _cuts([len(inputs[i]) for i in order], shares, budget)
     plans = [list(zip(order[start:stop], [0, *shares[start + 1 : stop]])) for start, stop in pairwise(cuts)]
 
@@ -50,9 +68,28 @@ def pack_sequences(sequences: Sequence[TokenSequence], budget: int) -> list[Pack
             path = np.concatenate([path[:shared], new])
             sources.append(path[sampled[i] - 1])
         targets = np.concatenate([sequences[i].token_ids[sampled[i]] for i, _ in plan]).astype(np.int64)
-        return Pack(ids, positions, ends, np.concatenate(sources), targets, [i for i, _ in plan])
+        experts = np.concatenate([records[i][shared:] for i, shared in plan]) if records else None
+        members = [i for i, _ in plan]
+        length = max(len(sequences[i].token_ids) for i in members)
+        return Pack(ids, positions, ends, np.concatenate(sources), targets, members, experts, length)
 
     return [build(plan) for plan in plans]
+
+
+def _neighbours(inputs: dict[int, np.ndarray], records: dict[int, np.ndarray]) -> tuple[list[int], list[int]]:
+    """An order in which neighbours share the most, and how many tokens each sequence shares with the one before it."""
+    spelled = {}
+    for i, ids in inputs.items():
+        columns = [ids, records[i]] if records else [ids]
+        spelled[i] = np.hstack([_bytes_by_token(column) for column in columns])
+    order = sorted(spelled, key=lambda i: spelled[i].tobytes())
+    width = spelled[order[0]].shape[1]
+    shares = [shared_length(spelled[previous].ravel(), spelled[i].ravel()) // width for previous, i in pairwise(order)]
+    return order, [0, *shares]
+
+
+def _bytes_by_token(array: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(array).reshape(len(array), math.prod(array.shape[1:])).view(np.uint8)
 
 
 def _cuts(lengths: list[int], shares: list[int], budget: int) -> list[int]:

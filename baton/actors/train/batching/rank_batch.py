@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from baton.actors.train.batching.packing import Pack, assign_ranks, filler_pack, pack_sequences
+from baton.actors.train.batching.packing import Pack, Regime, assign_ranks, filler_pack, pack_sequences
 from baton.actors.train.parallel.collectives import all_reduce, rank, world_size
 from baton.types import NOT_SAMPLED, Episode, TokenSequence, Transcript
 
@@ -30,7 +30,13 @@ class RankBatch:
     """The episodes that this rank computes. Its per-token arrays list their trained tokens, episode after episode."""
 
     def __init__(
-        self, episodes: Sequence[Episode], minibatches: list[list[int]], fetch: Fetch, budget: int, device: torch.device
+        self,
+        episodes: Sequence[Episode],
+        minibatches: list[list[int]],
+        fetch: Fetch,
+        budget: int,
+        device: torch.device,
+        regime: Regime = lambda length: None,
     ) -> None:
         """Collective. `minibatches` lists each update's episodes for all ranks. A `budget` of 0 turns packing off."""
         self._device = device
@@ -44,7 +50,7 @@ class RankBatch:
         self._starts = [0]
         for chosen in mine:
             sequences = [sequence for index in chosen for sequence in transcripts[index].sequences]
-            self.minibatches.append(self._pack(sequences, budget))
+            self.minibatches.append(self._pack(sequences, budget, regime))
         self.sampler_logprobs = self._column("logprobs").float()
         self.versions = self._column("versions")
         self.sampled = self.versions != NOT_SAMPLED
@@ -101,12 +107,12 @@ class RankBatch:
             found[microbatch.tokens] = model(microbatch.pack)[: len(microbatch.tokens)]
         return found
 
-    def _pack(self, sequences: list[TokenSequence], budget: int) -> list[Microbatch]:
+    def _pack(self, sequences: list[TokenSequence], budget: int, regime: Regime) -> list[Microbatch]:
         first = len(self._sequences)
         counts = [np.count_nonzero(sequence.loss_mask) for sequence in sequences]
         self._sequences += sequences
         self._starts += (self._starts[-1] + np.cumsum(counts, dtype=np.int64)).tolist()
-        packs = pack_sequences(sequences, budget)
+        packs = pack_sequences(sequences, budget, regime)
         most = int(all_reduce(torch.tensor(len(packs), device=self._device), "MAX"))
         microbatches = []
         for pack in packs + [filler_pack()] * (most - len(packs)):

@@ -1,0 +1,89 @@
+"""The policy's experts in the trainer: replaying the sampler's choices, and measuring how evenly they are loaded."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import torch
+
+from baton.actors.train.batching.packing import Pack
+from baton.actors.train.parallel.collectives import all_reduce
+from baton.actors.train.policy import Policy
+from baton.models.experts import ExpertLayers, Routing
+from baton.types import Metrics
+
+
+class PolicyRouting:
+    """Makes every pass of the policy use its pack's `experts`, if it has any. It leaves a dense model alone.
+
+    The figures count each trained token once, at the position that predicts it, so packing does not change them.
+    """
+
+    def __init__(self, policy: Policy, device: torch.device) -> None:
+        self._layers = ExpertLayers(policy.model)
+        self._device = device
+        self._is_suspended = False
+        self._to_count: tuple[Pack, Routing] | None = None  # the pass that is under way
+        self.count([])
+        if len(self._layers):
+            policy.register_forward_pre_hook(self._before_pass, prepend=True)  # FSDP's own hook may copy the pack
+            policy.register_forward_hook(self._after_pass)
+
+    @contextmanager
+    def suspended(self) -> Iterator[None]:
+        """For the passes of another model that shares the policy's modules. They are neither replayed nor counted."""
+        self._is_suspended = True
+        try:
+            yield
+        finally:
+            self._is_suspended = False
+
+    def count(self, packs: Iterable[Pack]) -> None:
+        """Starts the figures afresh. They will describe the next pass of each of these packs, and no later one."""
+        self._uncounted = {id(pack): pack for pack in packs if pack.members}
+        # Some routers may choose no expert, which transformers numbers after the last one.
+        self._load = torch.zeros(len(self._layers), self._layers.experts + 1, dtype=torch.int64, device=self._device)
+        self._replayed = self._load.new_zeros(())
+        self._overridden = self._load.new_zeros(())
+
+    def metrics(self) -> Metrics:
+        """Collective. The figures since `count`, over all ranks."""
+        if not len(self._layers):
+            return {}
+        load = all_reduce(self._load.clone())[:, :-1].double()
+        replayed, overridden = all_reduce(torch.stack([self._replayed, self._overridden])).tolist()
+        load = load[load.any(dim=1)]  # a layer that text does not go through has no load to compare
+        if not len(load):
+            return {}
+        peaks = load.amax(dim=1) / load.mean(dim=1)
+        return {
+            "experts/peak_load/mean": peaks.mean().item(),
+            "experts/peak_load/max": peaks.max().item(),
+            "experts/idle": (load == 0).double().mean().item(),
+            **({"experts/overridden": overridden / replayed} if replayed else {}),
+        }
+
+    def _before_pass(self, policy: Policy, inputs: tuple[Pack]) -> None:
+        (pack,) = inputs
+        self._to_count = None
+        if self._is_suspended:
+            self._layers.begin_pass()
+            return
+        replayed = None if pack.experts is None else torch.as_tensor(pack.experts, device=self._device)
+        routing = self._layers.begin_pass(replayed)
+        if self._uncounted.pop(id(pack), None):
+            self._to_count = pack, routing
+
+    def _after_pass(self, *_: object) -> None:
+        if self._to_count is None:
+            return
+        pack, routing = self._to_count
+        sources = torch.as_tensor(pack.sources, device=self._device)
+        for layer, used in routing.used_by_layer.items():
+            chosen = used[sources].flatten()
+            self._load[layer].index_add_(0, chosen, torch.ones_like(chosen))
+        if routing.replayed is not None:
+            used, preferred = routing.used()[sources], routing.preferred()[sources]
+            self._replayed += used.numel()
+            self._overridden += (used[..., None] != preferred[..., None, :]).all(dim=-1).sum()
