@@ -73,6 +73,48 @@ def test_block_sparse_attention_equals_the_dense_mask(device, layer, count, long
     torch.testing.assert_close(sparse, dense, atol=2e-5, rtol=1e-4)
 
 
+def attention_with_sinks(query, key, value, sinks, positions, ends, window):
+    """From the definition: the sink is one more score in the softmax, and its share is thrown away."""
+    index = torch.arange(len(ends), device=ends.device)
+    visible = (index <= index[:, None]) & (index[:, None] < ends) & (positions[:, None] - positions < (window or 10**6))
+    scores = (query @ key.repeat_interleave(2, 0).mT * 0.2).masked_fill(~visible, -torch.inf)
+    shares = torch.cat([scores, sinks[:, None, None].expand(-1, len(ends), 1)], -1).softmax(-1)
+    return (shares[..., :-1] @ value.repeat_interleave(2, 0)).transpose(0, 1)
+
+
+def sink_case(device):
+    torch.manual_seed(0)
+    (pack,) = pack_sequences(random_sequences(np.random.default_rng(0), 12, 90), 10**6)
+    tree = [torch.tensor(array, device=device) for array in (pack.positions, pack.ends)]
+    inputs = [torch.randn(heads, len(pack.ids), 32, device=device) for heads in (4, 2, 2)]
+    return [*inputs, torch.linspace(-1, 5, 4, device=device)], tree
+
+
+@pytest.mark.parametrize("device", tiny.DEVICES)
+@pytest.mark.parametrize("window", [None, 30])
+@pytest.mark.parametrize("block", [10**6, 200], ids=["dense", "sparse"])
+def test_attention_sinks_have_the_output_and_gradients_of_their_definition(device, window, block):
+    inputs, tree = sink_case(device)
+    inputs = [tensor.requires_grad_() for tensor in inputs]
+    found = TreeAttention(*tree, block)(*inputs[:3], Layer(0.2, window, None, inputs[3]))
+    expected = attention_with_sinks(*(tensor.double() for tensor in inputs), *tree, window).float()
+    upstream = torch.randn_like(found)
+    found, expected = ([output, *torch.autograd.grad(output, inputs, upstream)] for output in (found, expected))
+    torch.testing.assert_close(found, expected, atol=5e-5, rtol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize("window", [None, 30])
+def test_the_gpu_path_for_sinks_is_right_when_it_is_run_uncompiled(monkeypatch, window):
+    from torch.nn.attention import flex_attention
+
+    monkeypatch.setattr("baton.models.attention.tree._compiled_flex", lambda: flex_attention.flex_attention)
+    monkeypatch.setattr(flex_attention, "_FLEX_ATTENTION_DISABLE_COMPILE_DEBUG", True)
+    inputs, tree = sink_case("cpu")
+    found = TreeAttention(*tree)._flex(*inputs[:3], Layer(0.2, window, None, inputs[3]))
+    torch.testing.assert_close(found, attention_with_sinks(*inputs, *tree, window), atol=2e-5, rtol=1e-4)
+
+
 def test_attention_by_branch_in_bfloat16_is_as_near_float64_as_the_dense_mask_is():
     torch.manual_seed(0)
     (pack,) = pack_sequences(random_sequences(np.random.default_rng(1), 30, 120), 10**6)

@@ -16,7 +16,7 @@ from baton.errors import BatonError, DamagedCheckpoint
 
 
 @pytest.mark.parametrize("device", tiny.DEVICES)
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", ["llama", "qwen3", "qwen3_moe", "gpt2", "gemma2", "granite", "bloom", "lfm2"])
 def test_one_rank_makes_the_reference_update(model_folder, tmp_path, family, device):
     assert start(model_folder(family), device)[0].policy.supports_packing == (family not in tiny.PLAIN)
     check_backend(model_folder(family), str(tmp_path), device)
@@ -48,10 +48,10 @@ def recurrent_step(folder, scratch):
 
 
 @pytest.mark.slow
-def test_a_recurrent_model_that_is_stored_in_bfloat16_is_not_packed_on_two_ranks(model_folder, tmp_path):
+def test_a_recurrent_model_that_is_stored_in_bfloat16_is_packed_and_right_on_two_ranks(model_folder, tmp_path):
     reference.load(model_folder("lfm2", initializer_range=0.05)).bfloat16().save_pretrained(tmp_path)
     for packed, error in on_ranks(2, recurrent_step, str(tmp_path)):
-        assert (packed, error < 0.05) == (False, True)
+        assert (packed, error < 0.05) == (True, True)
 
 
 def test_step_kl_is_reported_only_where_it_was_measured(model_folder):

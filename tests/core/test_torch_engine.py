@@ -24,7 +24,9 @@ def device(request):
     return request.param
 
 
-@pytest.fixture(scope="module", params=list(tiny.FAMILIES))
+@pytest.fixture(
+    scope="module", params=["llama", "qwen3", "qwen3_moe", "gpt2", "gemma2", "granite", "bloom", "qwen3_next"]
+)
 def rig(request, device, model_folder):
     rig = make_rig(model_folder(request.param), device)
     assert isinstance(rig.engine.decoder, BatchDecoder) == (request.param not in tiny.PLAIN)
@@ -65,8 +67,15 @@ def test_a_groups_prompt_is_prefilled_once_and_a_shared_start_once_for_all_group
     assert rig.engine.counters()["prefilled_tokens"] == len(PROMPT) + 3 * 2
 
 
-def test_earlier_turns_are_not_prefilled_again(model_folder):
-    rig, prompt = make_rig(model_folder()), PROMPT
+def test_a_hybrid_model_prefills_a_groups_prompt_once(model_folder):
+    rig = make_rig(model_folder("qwen3_next"))
+    rig.sample(*(Request([*PROMPT, group, 5], 3, 1.0, (group, i)) for group in range(3) for i in range(8)))
+    assert rig.engine.counters()["prefilled_tokens"] == 3 * (len(PROMPT) + 2)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_next", "granitemoehybrid"])
+def test_earlier_turns_are_not_prefilled_again(model_folder, family):
+    rig, prompt = make_rig(model_folder(family)), PROMPT
     for turn in range(3):
         request = Request(prompt, 5, 1.0, (turn,), keep_cache=True)
         (tokens,) = rig.sample(request)
@@ -75,7 +84,7 @@ def test_earlier_turns_are_not_prefilled_again(model_folder):
     assert rig.engine.counters()["prefilled_tokens"] == len(PROMPT) + 2 * (1 + 3)
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2"])
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt_oss", "qwen3_next", "lfm2", "granitemoehybrid"])
 def test_random_arrivals_cancellations_and_a_small_cache_leave_every_logprob_right(model_folder, family, device):
     rig, rng = make_rig(model_folder(family), device, cache_gb=1e-3), np.random.default_rng(0)
     rig.engine.decoder._prefill_tokens = 24

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,11 +11,13 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from baton.actors.train.batching.packing import Pack, pack_sequences
-from baton.models.attention.packed import eager_attention, run_packed, use_packed_attention
+from baton.actors.train.batching.packing import Pack
+from baton.models.attention.packed import run_packed, use_packed_attention
 from baton.models.attention.tree import TreeAttention
-from baton.models.probe import agrees, probe_tokens
-from baton.types import TokenSequence
+from baton.models.probe import Path, find_path
+from baton.models.recurrence.kernels import wrap_kernels
+from baton.models.recurrence.tree import TreeRecurrence
+from baton.models.rope import Rope
 
 LOGITS_PER_CHUNK = 1 << 26  # on a GPU, four times as many
 
@@ -36,8 +38,13 @@ class Policy(torch.nn.Module):
         self._temperature = temperature
         self._after_head: Callable[[Tensor], Tensor] | None = None
         self._gives_values = False
-        self.supports_packing = False
+        self.path = Path(obstacle="it has not been probed")
+        self.rope = Rope(model)
         self.with_entropy = False
+
+    @property
+    def supports_packing(self) -> bool:
+        return self.path.is_packed
 
     @contextmanager
     def at_temperature(self, temperature: float) -> Iterator[None]:
@@ -52,23 +59,12 @@ class Policy(torch.nn.Module):
     @torch.no_grad()
     def probe(self) -> Policy:
         """Turns on each fast path that gives this model's own results."""
-        model = self.model
-        tokens = probe_tokens(model, 14)
-        branches = np.array([tokens[:9], tokens[:4] + tokens[9:]])
-        sequences = [TokenSequence(ids, np.arange(9) > 1, np.zeros(9), np.zeros(9)) for ids in branches]
-        (pack,) = pack_sequences(sequences, budget=100)
-        ids = torch.tensor(branches[pack.members], device=model.device)
-        try:
-            with eager_attention(model):
-                logits = model(ids, use_cache=False).logits[:, 1:-1].float() / self._temperature
-            self._after_head = _measure_after_head(model)
-        except (ValueError, RuntimeError, NotImplementedError):  # its kernels need a GPU, which it is not on yet
-            return self
-        expected = logits.log_softmax(-1).gather(2, ids[:, 2:, None]).flatten() * self._temperature
-        self.supports_packing = True
-        self.supports_packing = use_packed_attention(
-            model, lambda: agrees(self(pack).logprobs * self._temperature, expected, model.dtype)
-        )
+        wrap_kernels(self.model)
+        self.path = find_path(self.model)
+        with suppress(ValueError, RuntimeError, NotImplementedError):  # its kernels need a GPU, which it is not on yet
+            self._after_head = _measure_after_head(self.model)
+        if self.supports_packing:
+            use_packed_attention(self.model)
         return self
 
     def as_value_model(self) -> Policy:
@@ -108,9 +104,11 @@ class Policy(torch.nn.Module):
             np.stack([pack.ids, pack.positions, pack.ends]), device=self.model.device
         )
 
+        @self.rope.for_length(pack.length)
         def run() -> Tensor:
             if self.supports_packing:
-                return run_packed(self.model, ids, positions, TreeAttention(positions, ends))
+                recur = TreeRecurrence(pack.positions, ids.device)
+                return run_packed(self.model, ids, positions, TreeAttention(positions, ends), recur)
             return self.model(ids[None], use_cache=False).logits[0]
 
         if self._after_head is None:

@@ -43,21 +43,26 @@ def find_branches(ends: Tensor, dtype: torch.dtype) -> list[Branch]:
     return branches
 
 
-def attend_by_branch(query: Tensor, key: Tensor, value: Tensor, branches: list[Branch], scale: float) -> Tensor:
+def attend_by_branch(
+    query: Tensor, key: Tensor, value: Tensor, branches: list[Branch], scale: float, sinks: Tensor | None
+) -> Tensor:
     """Takes and returns tensors as an `Attend` does. Keys and values must have the same dim."""
     query = query.unflatten(0, (len(key), -1))
     key, value = (tensor[:, None].expand_as(query) for tensor in (key, value))  # so that the work splits by query head
-    return _Attention.apply(query, key, value, branches, scale).flatten(0, 1).transpose(0, 1)
+    sinks = torch.full(query.shape[:2], -torch.inf) if sinks is None else sinks.float().view(query.shape[:2])
+    return _Attention.apply(query, key, value, sinks, branches, scale).flatten(0, 1).transpose(0, 1)
 
 
 class _Attention(torch.autograd.Function):
-    """Tensors are [key heads, query heads of each, tokens, dim]."""
+    """Tensors are [key heads, query heads of each, tokens, dim], and sinks have the first two of those."""
 
     @staticmethod
-    def forward(context: Any, query: Tensor, key: Tensor, value: Tensor, branches: list[Branch], scale: float) -> Any:
+    def forward(
+        context: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor, branches: list[Branch], scale: float
+    ) -> Any:
         groups, heads, length, dim = query.shape
         output = torch.zeros(length, groups, heads, dim).permute(1, 2, 0, 3)  # as the next layer reads it
-        total = torch.full((groups, heads, length), -torch.inf)
+        total = sinks[..., None].repeat(1, 1, length)
         for keys, queries, mask in branches:
             inputs = query[:, :, queries], key[:, :, keys], value[:, :, keys]
             part, own = _FORWARD(*inputs, is_causal=mask is None, attn_mask=mask, scale=scale)
@@ -65,14 +70,14 @@ class _Attention(torch.autograd.Function):
             output[:, :, queries].lerp_(part.float(), (own - before).sigmoid_()[..., None])
             torch.logaddexp(before, own, out=before)
         output = output.to(query.dtype)
-        context.save_for_backward(query, key, value, output, total)
+        context.save_for_backward(query, key, value, sinks, output, total)
         context.branches = branches
         context.scale = scale
         return output
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value, output, total = context.saved_tensors
+        query, key, value, sinks, output, total = context.saved_tensors
         query_grad, key_grad, value_grad = (torch.zeros_like(output, dtype=torch.float32) for _ in range(3))
         for keys, queries, mask in context.branches:
             inputs = query[:, :, queries], key[:, :, keys], value[:, :, keys]
@@ -82,4 +87,7 @@ class _Attention(torch.autograd.Function):
                 gradient[:, :, queries], *inputs, *results, **settings
             )
             query_grad[:, :, queries].add_(part)
-        return query_grad, key_grad, value_grad, None, None
+        sinks_grad = None
+        if context.needs_input_grad[3]:
+            sinks_grad = -((sinks[..., None] - total).exp() * (gradient.float() * output).sum(-1)).sum(-1)
+        return query_grad, key_grad, value_grad, sinks_grad, None, None

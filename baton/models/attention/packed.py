@@ -1,19 +1,22 @@
-"""Runs a transformers model on one row of packed tokens, with attention supplied by the caller.
+"""Runs a transformers model on one row of packed tokens, with attention and recurrence supplied by the caller.
 
 The engine attends to its cache this way, and the trainer along a prefix tree. Everything else stays the model's own
-code. Neither side trusts it for a model until a probe has matched the model's plain forward pass.
+code. Neither side trusts it for a model until probe.py has proved it.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from transformers import AttentionInterface, AttentionMaskInterface
+
+from baton.models.recurrence.kernels import Recur
+from baton.models.recurrence.scans import Scan
 
 NAME = "baton"
 
@@ -25,6 +28,7 @@ class Layer:
     scale: float
     window: int | None  # a token sees this many positions, its own included
     softcap: float | None
+    sinks: Tensor | None = None  # for each head, a score that takes a share of the softmax and has no value
 
     def cap(self, scores: Tensor) -> Tensor:
         return scores if self.softcap is None else torch.tanh(scores / self.softcap) * self.softcap
@@ -34,7 +38,9 @@ class Layer:
 Attend = Callable[[Tensor, Tensor, Tensor, Layer], Tensor]
 
 
-def run_packed(model: Any, ids: Tensor, positions: Tensor, attend: Attend, keep: Tensor | int = 0) -> Tensor:
+def run_packed(
+    model: Any, ids: Tensor, positions: Tensor, attend: Attend, recur: Recur, keep: Tensor | int = 0
+) -> Tensor:
     """The logits at the indices `keep`, or all. The mask of ones stops transformers guessing at sequence ends."""
     return model(
         input_ids=ids[None],
@@ -43,87 +49,75 @@ def run_packed(model: Any, ids: Tensor, positions: Tensor, attend: Attend, keep:
         use_cache=False,
         logits_to_keep=keep,
         baton_attend=attend,
+        baton_recur=recur,
     ).logits[0]
 
 
-class AttentionCall(NamedTuple):
-    layer: Layer
-    shapes: list[tuple[int, int]]  # the heads and dim of its keys, and of its values
+def use_packed_attention(model: Any) -> None:
+    """Switches the model to `run_packed`."""
+    model.set_attn_implementation(NAME)
+    if model.config._attn_implementation != NAME:
+        raise NotImplementedError("its attention cannot be replaced")
 
 
-def describe_attention(model: Any) -> list[AttentionCall]:
-    """The calls that one pass makes to its `Attend`, in order."""
-    calls = []
-
-    def record(query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
-        calls.append(AttentionCall(layer, [(tensor.shape[0], tensor.shape[2]) for tensor in (key, value)]))
-        return query.new_zeros(1, len(query), value.shape[2])
-
-    zero = torch.zeros(1, dtype=torch.int64, device=model.device)
-    run_packed(model, zero, zero, record, zero)
-    return calls
+def attend_to_itself(query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
+    """An `Attend` under which no token sees another."""
+    return value.repeat_interleave(len(query) // len(value), 0).transpose(0, 1)
 
 
-def use_packed_attention(model: Any, probe: Callable[[], bool]) -> bool:
-    """Switches the model to `run_packed` if `probe` passes that way, and otherwise leaves it as it was."""
-    original = model.config._attn_implementation
-    try:
-        model.set_attn_implementation(NAME)
-        passed = model.config._attn_implementation == NAME and _only_attention_mixes_tokens(model) and probe()
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as error:  # an unsuited model can fail anywhere in its own code
-        print(f"Packed attention failed on this model: {error!r}")
-        passed = False
-    if not passed:
-        model.set_attn_implementation(original)
-    return passed
+@dataclass
+class PassDescription:
+    """The calls that one pass makes to its `Attend` and its `Recur`, in order."""
+
+    layers: list[Layer] = field(default_factory=list)
+    keys_and_values: list[Tensor] = field(default_factory=list)  # of one token, as [heads, 1, dim]
+    states: list[Tensor] = field(default_factory=list)  # of one sequence
 
 
 @torch.no_grad()
-def _only_attention_mixes_tokens(model: Any) -> bool:
-    """False for a model with recurrent or convolutional layers, whose state would cross from one sequence to the next.
+def describe_pass(model: Any) -> PassDescription:
+    found = PassDescription()
 
-    The first token's embedding is made NaN, and each token attends to itself alone. Any other route carries the NaN to
-    the next token, however small its weight and whatever the dtype, so no tolerance is involved.
-    """
+    def attend(query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
+        found.layers.append(layer)
+        found.keys_and_values += [key, value]
+        return attend_to_itself(query, key, value, layer)
 
-    def attend_to_itself(query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
-        return value.repeat_interleave(len(query) // len(value), 0).transpose(0, 1)
+    def recur(scan: Scan, inputs: Sequence[Tensor]) -> Tensor:
+        outputs, state = scan.run([tensor[None] for tensor in inputs], None)
+        found.states.append(state[0])
+        return outputs[0]
 
-    def poison(module: Any, inputs: Any, embeddings: Tensor) -> Tensor:
-        return embeddings.index_fill(-2, positions[:1], torch.nan)
-
-    positions = torch.arange(4, device=model.device)
-    with model.get_input_embeddings().register_forward_hook(poison):
-        reached = run_packed(model, positions, positions, attend_to_itself).isnan().any(-1)
-    return reached.tolist() == [True, False, False, False]
-
-
-@contextmanager
-def eager_attention(model: Any) -> Iterator[None]:
-    """The implementation to compare with: the others drop features such as soft-capping."""
-    original = model.config._attn_implementation
-    model.set_attn_implementation("eager")
-    try:
-        yield
-    finally:
-        model.set_attn_implementation(original)
+    zero = torch.zeros(1, dtype=torch.int64, device=model.device)
+    run_packed(model, zero, zero, attend, recur, zero)
+    return found
 
 
 def masked_attention(query: Tensor, key: Tensor, value: Tensor, visible: Tensor, layer: Layer) -> Tensor:
-    """As `Attend`, where `visible` is [queries, keys]: booleans, or 0 and minus infinity."""
+    """As `Attend`, where `visible` is [queries, keys] of booleans."""
+    if layer.sinks is not None:
+        return _with_sinks(query, key, value, visible, layer, layer.sinks)
     repeat = query.shape[0] // key.shape[0]
     if repeat > 1 and (query.is_cuda or layer.softcap):  # CUDA's kernels for masks need equal head counts
         key, value = key.repeat_interleave(repeat, 0), value.repeat_interleave(repeat, 0)
     if layer.softcap:
-        scores = layer.cap(query @ key.mT * layer.scale)
-        scores = scores + visible if visible.is_floating_point() else scores.masked_fill(~visible, -torch.inf)
+        scores = layer.cap(query @ key.mT * layer.scale).masked_fill(~visible, -torch.inf)
         return (scores.softmax(-1, dtype=torch.float32).to(value.dtype) @ value).transpose(0, 1)
     output = torch.nn.functional.scaled_dot_product_attention(
         query[None], key[None], value[None], visible, scale=layer.scale, enable_gqa=len(key) != len(query)
     )
     return output[0].transpose(0, 1)
+
+
+def _with_sinks(query: Tensor, key: Tensor, value: Tensor, visible: Tensor, layer: Layer, sinks: Tensor) -> Tensor:
+    """The sink becomes one more key, which alone has a part in a new dimension. So the fused kernels still apply."""
+    dim, value_dim = query.shape[-1], value.shape[-1]
+    query = pad(query, (0, 8))  # CUDA's kernels take multiples of 8
+    key, value = (pad(tensor, (0, 8, 0, 1)) for tensor in (key, value))
+    query[..., dim] = sinks[:, None] / layer.scale
+    key[:, -1, dim] = 1
+    output = masked_attention(query, key, value, pad(visible, (0, 1), value=True), replace(layer, sinks=None))
+    return output[..., :value_dim]
 
 
 @dataclass(frozen=True)
@@ -145,9 +139,10 @@ def _describe_mask(mask_function: Callable[..., Tensor], local_size: int | None 
 def _attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, *, baton_attend: Attend, **kwargs: Any
 ) -> tuple[Tensor, None]:
-    if not isinstance(mask, _Window | None) or kwargs.get("s_aux") is not None:
-        raise NotImplementedError("the layer brings its own mask, or attention sinks")
-    layer = Layer(kwargs.get("scaling") or query.shape[-1] ** -0.5, mask.size if mask else None, kwargs.get("softcap"))
+    if not isinstance(mask, _Window | None):
+        raise NotImplementedError("a layer brings its own attention mask")
+    scale = kwargs.get("scaling") or query.shape[-1] ** -0.5
+    layer = Layer(scale, mask.size if mask else None, kwargs.get("softcap"), kwargs.get("s_aux"))
     return baton_attend(query[0], key[0], value[0], layer)[None], None
 
 

@@ -38,7 +38,7 @@ class TreeAttention:
             return self._flex(query, key, value, layer)
         if query.is_cpu and not (layer.window or layer.softcap) and key.shape == value.shape:
             self._branches = self._branches or find_branches(self._ends, query.dtype)
-            return attend_by_branch(query, key, value, self._branches, layer.scale)
+            return attend_by_branch(query, key, value, self._branches, layer.scale, layer.sinks)
         attend = partial(checkpoint, self._attend_block, use_reentrant=False)  # or it would keep each block's keys
         blocks = enumerate(query.split(self._block, dim=1))
         return torch.cat([attend(block, key, value, i * self._block, layer) for i, block in blocks])
@@ -55,10 +55,12 @@ class TreeAttention:
         return masked_attention(query, key.index_select(1, keys), value.index_select(1, keys), visible, layer)
 
     def _flex(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
+        from torch.nn.attention.flex_attention import AuxRequest
+
         if layer.window not in self._masks:
             self._masks[layer.window] = self._block_mask(layer.window)
         cap = layer.softcap
-        output = _compiled_flex()(
+        output, extras = _compiled_flex()(
             query[None].contiguous(),
             key[None].contiguous(),
             value[None].contiguous(),
@@ -66,7 +68,10 @@ class TreeAttention:
             block_mask=self._masks[layer.window],
             scale=layer.scale,
             enable_gqa=True,
+            return_aux=AuxRequest(lse=layer.sinks is not None),
         )
+        if layer.sinks is not None:  # the keys keep the share of the softmax that the sink leaves them
+            output = (output * (extras.lse - layer.sinks[:, None]).sigmoid()[..., None]).to(output.dtype)
         return output[0].transpose(0, 1)
 
     def _block_mask(self, window: int | None) -> Any:

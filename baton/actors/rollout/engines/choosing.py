@@ -1,50 +1,72 @@
-"""Chooses the built-in engine's decoder for a model."""
+"""Chooses the built-in engine's decoder: the fastest that gives a miniature of the model its own log-probs."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import torch
 
+from baton.actors.rollout.engines.by_length import Decoder, DecoderByLength
 from baton.actors.rollout.engines.decoder import BatchDecoder
 from baton.actors.rollout.engines.fused_llama import FusedLlama
 from baton.actors.rollout.engines.plain_decoder import PlainDecoder
-from baton.models.attention.packed import eager_attention, use_packed_attention
-from baton.models.probe import agrees, probe_tokens
+from baton.models.attention.packed import use_packed_attention
+from baton.models.experts import ExpertLayers
+from baton.models.probe import Probe
+from baton.models.recurrence.kernels import wrap_kernels
+from baton.models.rope import Rope
 
-Decoder = BatchDecoder | PlainDecoder
+_PROBE_CACHE_BYTES = 1 << 40
 
 
-def choose_decoder(model: Any, cache_bytes: int) -> Decoder:
-    """The fastest decoder whose log-probs match the model's plain forward pass."""
-    tokens = probe_tokens(model, 8)
-    with eager_attention(model):
-        expected = model(torch.tensor([tokens], device=model.device), use_cache=False).logits[0, -3:]
+def choose_decoder(model: Any, cache_bytes: int, record_experts: bool = False) -> Decoder:
+    wrap_kernels(model)
+    experts = ExpertLayers(model) if record_experts else None
+    rope = Rope(model)
+    proved = proved_decoder(model)
+    new_decoder: Callable[[], Decoder]
+    if isinstance(proved, BatchDecoder):
+        use_packed_attention(model)
+        share = cache_bytes // (1 + len(rope.switches))
+        new_decoder = partial(BatchDecoder, model, share, isinstance(proved.run, FusedLlama), experts)
+    else:
+        new_decoder = partial(PlainDecoder, model, proved.is_cached, experts)
+    return DecoderByLength(rope, new_decoder) if rope.depends_on_length else new_decoder()
 
-    def matches(decoder: Decoder) -> bool:
-        decoder.add(0, tokens[2::-1], 3)  # a neighbour, which must not leak
-        decoder.add(1, tokens[:-2], 3)
-        rows = []
-        for token in [*tokens[-2:], tokens[0]]:
-            keys, logits = decoder.step()
-            rows.append(logits[keys.index(1)])
-            for key in keys:
-                decoder.append(key, token)
-        decoder.clear()
-        decoder.prefilled = 0
-        return agrees(torch.stack(rows).float().log_softmax(-1), expected.float().log_softmax(-1), model.dtype)
 
-    batched: list[BatchDecoder] = []
+@torch.no_grad()
+def proved_decoder(model: Any) -> BatchDecoder | PlainDecoder:
+    """The decoder that passed, on the miniature. `model` may be on the meta device."""
+    with suppress(Exception):  # an unsuited model can fail anywhere in its own code
+        probe = Probe(model)
+        probe.pack()
+        for fuse in (True, False) if FusedLlama.suits(model) else (False,):
+            if _agrees(probe, batched := BatchDecoder(probe.model, _PROBE_CACHE_BYTES, fuse, prefill_tokens=50)):
+                return batched
+    with suppress(Exception):
+        probe = Probe(model)
+        if _agrees(probe, cached := PlainDecoder(probe.model, cached=True)):
+            return cached
+    return PlainDecoder(model, cached=False)
 
-    def batching_matches(fuse: bool) -> bool:
-        batched.append(BatchDecoder(model, cache_bytes, fuse))
-        return matches(batched[-1])
 
-    for fuse in (True, False) if FusedLlama.suits(model) else (False,):
-        if use_packed_attention(model, partial(batching_matches, fuse)):
-            return batched[-1]
-    try:
-        return PlainDecoder(model, cached=matches(PlainDecoder(model, cached=True)))
-    except (TypeError, ValueError, AttributeError, RuntimeError):  # its cache takes arguments of its own
-        return PlainDecoder(model, cached=False)
+def _agrees(probe: Probe, decoder: Decoder) -> bool:
+    """Decodes the probe's sequences side by side, from their prompts to their ends."""
+    start = probe.prompt_length
+    rows: list[list[torch.Tensor]] = [[] for _ in probe.sequences]
+    for key, tokens in enumerate(probe.sequences):
+        decoder.add(key, tokens[:start], len(tokens))
+    while any(start + len(own) <= len(tokens) for own, tokens in zip(rows, probe.sequences)):
+        with probe.at_full_length():
+            ready = decoder.step()
+        for key, logits in zip(*ready):
+            position = start + len(rows[key])
+            rows[key].append(logits)
+            if position < len(probe.sequences[key]):
+                decoder.append(key, probe.sequences[key][position])
+            else:
+                decoder.remove(key)
+    return probe.agrees(torch.stack([torch.stack(own) for own in rows]))

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from baton.models.attention.packed import Attend, Layer
 from baton.models.cpu_linear import inference_linear
+from baton.models.recurrence.kernels import Recur
 
 # A probe is not enough here: similar classes clip or rescale only at values and positions that it would not reach.
 _CLASSES = {"LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM"}
@@ -33,7 +34,7 @@ class FusedLlama:
         kind = type(model)
         return kind.__name__ in _CLASSES and kind.__module__.startswith("transformers.models.")
 
-    def __call__(self, ids: Tensor, positions: Tensor, attend: Attend, keep: Tensor) -> Tensor:
+    def __call__(self, ids: Tensor, positions: Tensor, attend: Attend, recur: Recur, keep: Tensor) -> Tensor:
         states = self._body.embed_tokens(ids)
         cos, sin = (table[0, :, None] for table in self._body.rotary_emb(states, positions[None]))
         sin[..., : sin.shape[-1] // 2] *= -1  # with the sign folded in here, rotate_half is just a roll

@@ -1,8 +1,9 @@
-"""Where the built-in engine keeps keys and values."""
+"""Where the built-in engine keeps what the model has computed for a sequence."""
 
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,53 +11,79 @@ from torch import Tensor
 
 from baton.models.tokens import shared_length
 
-Shapes = list[tuple[int, int]]  # (heads, dim) of layer 0's keys, layer 0's values, layer 1's keys, ...
+
+class Cached(NamedTuple):
+    """What is kept of one sequence."""
+
+    by_token: list[Tensor]  # [heads, tokens, dim]: each layer's keys and values in turn, then any record of experts
+    states: list[Tensor]  # of each recurrence, after the last token
+
+    @property
+    def bytes(self) -> int:
+        return sum(tensor.nbytes for tensor in [*self.by_token, *self.states])
 
 
-class KVBuffer:
-    """Keys and values of one sequence per row, as tensors [rows, heads, tokens, dim] that attention reads in place."""
+def reusable_length(cached: np.ndarray, wanted: np.ndarray, has_states: bool) -> int:
+    """How many of the wanted tokens a cached sequence spares. A recurrent state cannot be wound back to a fork."""
+    length = shared_length(cached, wanted)
+    return 0 if has_states and length < len(cached) else length
 
-    def __init__(self, shapes: Shapes, dtype: torch.dtype, device: torch.device) -> None:
-        self.tensors = [torch.zeros(0, heads, 0, dim, dtype=dtype, device=device) for heads, dim in shapes]
+
+class CacheRows:
+    """One sequence per row, in tensors [rows, ...] that a pass reads and writes in place."""
+
+    def __init__(self, example: Cached) -> None:
+        self.by_token = [tensor.new_zeros(0, len(tensor), 0, tensor.shape[2]) for tensor in example.by_token]
+        self.states = [state.new_zeros(0, *state.shape) for state in example.states]
+        self._rows = 0
+        self._tokens = 0
 
     def reserve(self, rows: int, tokens: int) -> None:
         """Makes room, keeping what lies in the first `rows` and `tokens`."""
-        old_rows, _, old_tokens, _ = self.tensors[0].shape
-        if rows <= old_rows and tokens <= old_tokens:
+        if rows <= self._rows and tokens <= self._tokens:
             return
         rows = math.ceil(rows / 4) * 4  # rounded up, so that it seldom has to grow
         tokens = math.ceil(tokens / 32) * 32
-        for i, old in enumerate(self.tensors):
-            new = old.new_zeros(rows, old.shape[1], tokens, old.shape[3])
-            new[:old_rows, :, :old_tokens] = old[:rows, :, :tokens]
-            self.tensors[i] = new
+        for i, old in enumerate(self.by_token):
+            self.by_token[i] = old.new_zeros(rows, old.shape[1], tokens, old.shape[3])
+            self.by_token[i][: self._rows, :, : self._tokens] = old[:rows, :, :tokens]
+        for i, old in enumerate(self.states if rows != self._rows else []):
+            self.states[i] = old.new_zeros(rows, *old.shape[1:])
+            self.states[i][: self._rows] = old[:rows]
+        self._rows = rows
+        self._tokens = tokens
 
-    def read(self, row: int, length: int) -> list[Tensor]:
-        return [tensor[row, :, :length] for tensor in self.tensors]
+    def read(self, row: int, length: int) -> Cached:
+        return Cached([tensor[row, :, :length] for tensor in self.by_token], [state[row] for state in self.states])
+
+    def write(self, row: int, source: Cached) -> None:
+        targets = [tensor[row, :, : given.shape[1]] for tensor, given in zip(self.by_token, source.by_token)]
+        torch._foreach_copy_(targets + [state[row] for state in self.states], source.by_token + source.states)
 
     def move(self, source: int, target: int, length: int) -> None:
         if source != target and length:
-            torch._foreach_copy_(self.read(target, length), self.read(source, length))
+            self.write(target, self.read(source, length))
 
 
 class PrefixCache:
-    """Keys and values of finished sequences that a later prompt may continue. Evicts the least recently used."""
+    """Finished sequences that a later prompt may continue. Evicts the least recently used."""
 
-    def __init__(self, max_tokens: int, max_entries: int = 1024) -> None:
-        self._entries: list[tuple[np.ndarray, list[Tensor]]] = []
-        self._max_tokens = max_tokens
+    def __init__(self, max_bytes: int, max_entries: int = 1024) -> None:
+        self._entries: list[tuple[np.ndarray, Cached, int]] = []  # with their sizes in bytes
+        self._max_bytes = max_bytes
         self._max_entries = max_entries
 
-    def add(self, tokens: np.ndarray, tensors: list[Tensor]) -> None:
+    def add(self, tokens: np.ndarray, cached: Cached) -> None:
         self._entries = [entry for entry in self._entries if shared_length(entry[0], tokens) < len(entry[0])]
-        self._entries.append((tokens, tensors))
-        total = sum(len(entry[0]) for entry in self._entries)
-        while total > self._max_tokens or len(self._entries) > self._max_entries:
-            total -= len(self._entries.pop(0)[0])
+        self._entries.append((tokens, cached, cached.bytes))
+        total = sum(size for _, _, size in self._entries)
+        while total > self._max_bytes or len(self._entries) > self._max_entries:
+            total -= self._entries.pop(0)[2]
 
-    def longest_match(self, tokens: np.ndarray) -> tuple[int, list[Tensor]]:
-        if not self._entries:
-            return 0, []
-        length, index = max((shared_length(entry[0], tokens), i) for i, entry in enumerate(self._entries))
+    def longest_match(self, tokens: np.ndarray) -> tuple[int, Cached | None]:
+        lengths = [reusable_length(own, tokens, bool(cached.states)) for own, cached, _ in self._entries]
+        length, index = max(zip(lengths, range(len(lengths))), default=(0, 0))
+        if not length:
+            return 0, None
         self._entries.append(self._entries.pop(index))
         return length, self._entries[-1][1]

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Hashable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
+
+from baton.models.experts import ExpertLayers
 
 _MAX_SAMPLES = 32
 
@@ -17,16 +20,27 @@ _MAX_SAMPLES = 32
 class _Sample:
     tokens: list[int]
     cache: dict[str, Any]  # the keyword that hands the model its cache, once there is one
+    experts: list[np.ndarray] = field(default_factory=list)  # [layers, k] for each token, if they are recorded
+
+
+class _Pass(NamedTuple):
+    logits: Tensor
+    cache: dict[str, Any]
+    experts: list[np.ndarray]
 
 
 class PlainDecoder:
-    """BatchDecoder's interface. Without `cached`, every token takes a whole forward pass."""
+    """A `Decoder`. Without `cached`, every token takes a whole forward pass."""
 
-    def __init__(self, model: Any, cached: bool) -> None:
+    def __init__(self, model: Any, cached: bool, experts: ExpertLayers | None = None) -> None:
         self._model = model
-        self._cached = cached
+        self.is_cached = cached
+        self._experts = experts
         self._samples: dict[Hashable, _Sample] = {}
         self.prefilled = 0
+
+    def __str__(self) -> str:
+        return "one sample at a time" + ("" if self.is_cached else ", with no cache")
 
     def clear(self) -> None:
         self._samples.clear()
@@ -44,19 +58,27 @@ class PlainDecoder:
 
     def step(self) -> tuple[list[Any], Tensor]:
         rows = []
-        prefilled: dict[tuple[int, ...], tuple[Tensor, dict[str, Any]]] = {}
+        prefilled: dict[tuple[int, ...], _Pass] = {}
         for sample in self._samples.values():
             if sample.cache:
-                logits, sample.cache = self._forward(sample.tokens[-1:], sample.cache)
+                done = self._forward(sample.tokens[-1:], sample.cache)
+                sample.experts += done.experts
             else:
                 if (prompt := tuple(sample.tokens)) not in prefilled:
                     prefilled[prompt] = self._forward(sample.tokens, {})
                     self.prefilled += len(prompt)
-                logits, sample.cache = copy.deepcopy(prefilled[prompt])
-            rows.append(logits)
+                done = copy.deepcopy(prefilled[prompt])
+                sample.experts = done.experts
+            sample.cache = done.cache
+            rows.append(done.logits)
         return list(self._samples), torch.stack(rows)
 
-    def _forward(self, tokens: list[int], cache: dict[str, Any]) -> tuple[Tensor, dict[str, Any]]:
-        output = self._model(torch.tensor([tokens], device=self._model.device), use_cache=self._cached, **cache)
-        names = ("past_key_values", "cache_params") if self._cached else ()
-        return output.logits[0, -1].clone(), {name: output[name] for name in names if name in output}
+    def experts(self, key: Hashable, start: int) -> np.ndarray:
+        return np.array(self._samples[key].experts[start:])
+
+    def _forward(self, tokens: list[int], cache: dict[str, Any]) -> _Pass:
+        routing = self._experts.begin_pass() if self._experts else None
+        output = self._model(torch.tensor([tokens], device=self._model.device), use_cache=self.is_cached, **cache)
+        names = ("past_key_values", "cache_params") if self.is_cached else ()
+        experts = list(routing.used().cpu().numpy().astype(self._experts.dtype)) if self._experts and routing else []
+        return _Pass(output.logits[0, -1].clone(), {name: output[name] for name in names if name in output}, experts)

@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from contextvars import copy_context
 from functools import partial
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -31,13 +28,8 @@ def load_policy(config: Config) -> Policy:
         add_adapters(policy.model, layers(policy), config.lora, config.model, config.seed)
     if config.train.activation_checkpointing:
         for layer in layers(policy):
-            layer.forward = partial(_recomputed, layer.forward)
+            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
     return policy
-
-
-def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """The backward pass calls `forward` again, and it then sees the context variables of the first call."""
-    return checkpoint(partial(copy_context().run, forward), *args, use_reentrant=False, **kwargs)
 
 
 def layers(module: torch.nn.Module) -> list[torch.nn.Module]:

@@ -1,0 +1,94 @@
+"""A few narrow layers of a model, built from its config with seeded random weights. Fast paths are proved on them."""
+
+from __future__ import annotations
+
+import copy
+import math
+import re
+from typing import Any
+
+import torch
+
+from baton.models.recurrence.kernels import wrap_kernels
+
+VOCABULARY = 128
+_WINDOW = 5  # so that a short sequence outgrows it
+_FEED_FORWARD = re.compile(r"intermediate_size|ffn_dim|ffn_hidden_size|n_inner|block_ff_dim")
+_HEADS = re.compile(r"(^|_)heads$|^n_head$")
+
+
+@torch.no_grad()
+def miniature(model: Any) -> Any:
+    """On the CPU, in float32 and with eager attention. Of `model` it takes the class and the config alone."""
+    try:
+        return _build(type(model), _with_few_heads(_with_small_tables(model.config)))
+    except Exception:  # the config ties its width to a key that is not known here
+        return _build(type(model), _with_small_tables(model.config))
+
+
+def _with_small_tables(config: Any) -> Any:
+    config = copy.deepcopy(config)
+    text = config.get_text_config()
+    for key, size in _sizes(text).items():
+        if key.startswith("vocab_size"):
+            setattr(text, key, VOCABULARY)
+        elif key.endswith("_token_id"):
+            setattr(text, key, 0)
+        elif _FEED_FORWARD.search(key):
+            setattr(text, key, min(size, 16))
+        elif key == "sliding_window":
+            setattr(text, key, _WINDOW)
+    return config
+
+
+def _with_few_heads(config: Any) -> Any:
+    """Divides the width and every count of heads by one number, so the size of a head stays as it is."""
+    text = config.get_text_config()
+    heads = {key: count for key, count in _sizes(text).items() if _HEADS.search(key)}
+    shared = {key: heads.pop(key) for key in list(heads) if "key_value" in key}
+    common = math.gcd(text.hidden_size, *heads.values())
+    divisor = max((n for n in range(1, common) if common % n == 0), default=1)  # it leaves at least two heads
+    text.hidden_size //= divisor
+    for key, count in heads.items():
+        setattr(text, key, count // divisor)
+    for key, count in shared.items():
+        setattr(text, key, math.gcd(count, text.num_attention_heads))
+    return config
+
+
+def _sizes(config: Any) -> dict[str, int]:
+    return {key: value for key, value in vars(config).items() if type(value) is int and value > 0}
+
+
+def _build(kind: Any, config: Any) -> Any:
+    with torch.device("meta"):
+        model = kind._from_config(config, dtype=torch.float32, attn_implementation="eager")
+    _drop_repeated_layers(model)
+    model.to_empty(device="cpu")
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        for parameter in model.parameters():
+            parameter.zero_()
+        model.initialize_weights()
+        for parameter in model.parameters():  # so that no part starts too faint for a fault in it to show
+            parameter.add_(torch.randn_like(parameter), alpha=max(parameter.shape[1:], default=100) ** -0.5)
+    wrap_kernels(model)
+    model.eval().requires_grad_(False)(torch.zeros(1, 2, dtype=torch.int64), use_cache=False)  # it raises if unsound
+    return model
+
+
+def _drop_repeated_layers(model: Any) -> None:
+    """Keeps the layers up to the first one of the last kind, and at least two."""
+    config = model.config.get_text_config()
+    depth = getattr(config, "num_hidden_layers", None)
+    stacks = [part for part in model.modules() if isinstance(part, torch.nn.ModuleList) and len(part) == depth]
+    for layers in stacks[:1]:
+        types = getattr(config, "layer_types", None) or [None] * len(layers)
+        kinds = [(kind, repr(layer), _switches(layer)) for kind, layer in zip(types, layers)]
+        del layers[max(1, *map(kinds.index, kinds)) + 1 :]
+
+
+def _switches(layer: torch.nn.Module) -> list[Any]:
+    """A layer's settings, without its own number."""
+    settings = (item for part in layer.modules() for item in vars(part).items())
+    return [(key, value) for key, value in settings if isinstance(value, int | str | None) and "idx" not in key]

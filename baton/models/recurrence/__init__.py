@@ -1,0 +1,1 @@
+"""Recurrent and convolutional layers, for tokens that are not one plain sequence."""
