@@ -59,7 +59,7 @@ class Rig:
     def weights(self):
         from transformers.core_model_loading import revert_weight_conversion
 
-        tensors, names = dict(self.model.named_parameters(remove_duplicate=False)), {}
+        tensors, names = self.model.state_dict(), {}
         for name, tensor in (revert_weight_conversion(self.model, tensors) if self.file_layout else tensors).items():
             names.setdefault((tensor.data_ptr(), tensor.shape), ([], tensor.detach().float().to(self.device)))[
                 0

@@ -38,7 +38,7 @@ FAMILIES = families.LANGUAGE_MODELS | {
     "granite": _BASE | {"logits_scaling": 3.0},
     "bloom": _SMALL | {"num_attention_heads": 4},  # ALiBi
 }
-PLAIN = {"bloom", "lfm2"}  # these cannot take a tree mask
+PLAIN = {"bloom"}  # these cannot take a tree mask
 
 
 def tokenizer(template=TEMPLATE, eos="<|im_end|>"):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import re
 from typing import Any
 
 import torch
@@ -28,9 +29,10 @@ def compute_dtype(name: str, device: torch.device) -> torch.dtype:
 def load_model(config: ModelConfig, dtype: torch.dtype | str, key: str = "model.name") -> Any:
     """The language model alone and unquantised, on the CPU, with dropout off. Errors name `key`.
 
-    Tensors stored in `dtype` stay mapped from their file.
+    Tensors stored in `dtype` stay mapped from their file. "auto" is the dtype of most of them.
     """
-    model, _ = load_language_model(StoredModel(config), key, dtype=dtype)
+    stored = StoredModel(config)
+    model, _ = load_language_model(stored, key, dtype=stored.dtype() if dtype == "auto" else dtype)
     use_fast_linear(model)
     return model.eval()
 
@@ -50,6 +52,23 @@ def load_language_model(stored: StoredModel, key: str, **options: Any) -> tuple[
         model, unused = load_whole(kind, source.name, key, config=config, state_dict=tensors, **options)
     model.stored = stored
     return model, unused
+
+
+def restore_float32(model: Any) -> None:
+    """Undoes the rounding of tensors that a bfloat16 checkpoint stores in float32, such as Qwen3.5's decay rates.
+
+    It is for master weights. The model's dtypes may then be mixed, so that it cannot run until they are cast.
+    """
+    stored = model.stored.raw_tensors()
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        exact = stored.get(model.stored.stored_names.get(name), tensor)
+        if exact.dtype == torch.float32 != tensor.dtype and exact.shape == tensor.shape:
+            tensor.data = exact
+
+
+def stays_in_float32(model: Any, name: str) -> bool:
+    """Whether transformers keeps this tensor in float32 when it loads the model in bfloat16."""
+    return any(re.search(pattern, name) for pattern in model._keep_in_fp32_modules_strict or ())
 
 
 def from_config(config: Any, **options: Any) -> Any:

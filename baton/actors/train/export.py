@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import copy
 import inspect
 import json
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,9 @@ import safetensors.torch
 import torch
 
 from baton.actors.train import lora
+from baton.actors.train.adapter_layout import AdapterLayout
 from baton.actors.train.backends.interface import Backend
+from baton.actors.weights.link import NamedWeight
 
 SHARD_BYTES = 1 << 30
 
@@ -25,8 +27,6 @@ def model_files(backend: Backend, leader: bool, dtype: torch.dtype = torch.float
     """
     model = backend.policy.model
     shard: dict[str, torch.Tensor] = {}
-    parameters = {name for name, _ in model.named_parameters(remove_duplicate=False)}
-    buffers = [([name], tensor) for name, tensor in model.state_dict().items() if name not in parameters]
     index: dict[str, str] = {}
     total = 0
 
@@ -35,15 +35,15 @@ def model_files(backend: Backend, leader: bool, dtype: torch.dtype = torch.float
         index.update(dict.fromkeys(shard, file))
         return file, safetensors.torch.save(shard, metadata={"format": "pt"})
 
-    for source in (backend.weights(dtype, file_layout=True), buffers):
-        for names, tensor in source:
-            if not leader:
-                continue
-            if shard and sum(held.nbytes for held in shard.values()) + tensor.nbytes > SHARD_BYTES:
-                yield flush(last=False)
-                shard = {}
-            shard[names[0]] = tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
-            total += tensor.nbytes
+    weights = backend.weights(dtype, file_layout=True)
+    if not leader:
+        deque(weights, maxlen=0)
+    for name, tensor in _as_published(model, weights) if leader else ():
+        if shard and sum(held.nbytes for held in shard.values()) + tensor.nbytes > SHARD_BYTES:
+            yield flush(last=False)
+            shard = {}
+        shard[name] = tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
+        total += tensor.nbytes
     yield from ((f"adapter/{name}", data) for name, data in adapter_files(backend, leader, dtype))
     if not leader:
         return
@@ -53,26 +53,58 @@ def model_files(backend: Backend, leader: bool, dtype: torch.dtype = torch.float
             "model.safetensors.index.json",
             json.dumps({"metadata": {"total_size": total}, "weight_map": index}).encode(),
         )
-    config = copy.deepcopy(model.config)
-    config.dtype = dtype
-    config.architectures = [type(model).__name__]
-    if model.get_output_embeddings().weight is not model.get_input_embeddings().weight:
-        config.tie_word_embeddings = False  # transformers overlooks a wrong value here, and vLLM would drop the head
     yield from _own_code(model)
-    yield "config.json", config.to_json_string().encode()
+    yield "config.json", json.dumps(_settings(model, dtype), indent=2, sort_keys=True).encode()
+
+
+def _as_published(model: Any, weights: Iterable[NamedWeight]) -> Iterator[tuple[str, torch.Tensor]]:
+    """The weights under the names that they came with, then the files' other tensors, such as a tower's, unchanged."""
+    stored_names = model.stored.stored_names
+    others = model.stored.tensors()
+    prefix = f"{model.base_model_prefix}."
+    for names, tensor in weights:
+        found = [stored_names[name] for name in names if name in stored_names]
+        yield from ((name, tensor) for name in found or names[:1])
+        # transformers adds or removes this prefix as it loads. GPT-2's files, for one, leave it out.
+        for name in names:
+            for spelling in (stored_names.get(name), name.removeprefix(prefix), prefix + name):
+                others.pop(spelling, None)
+    yield from ((name, read()) for name, read in others.items())
+
+
+def _settings(model: Any, dtype: torch.dtype) -> dict[str, Any]:
+    """The config.json that the model came with, corrected for what is different about the export."""
+    stored = model.stored
+    settings = json.loads(stored.file("config.json").read_bytes())
+    settings["dtype"] = None
+    if not stored.has_tower:
+        settings["architectures"] = [type(model).__name__]
+    is_tied = model.get_output_embeddings().weight is model.get_input_embeddings().weight
+    sections = [(settings, stored.config)]
+    if stored.has_tower and settings.get("text_config"):
+        sections.append((settings["text_config"], stored.config.text_config))
+    for section, config in sections:
+        section.pop("quantization_config", None)
+        section |= dict.fromkeys(section.keys() & {"dtype", "torch_dtype"}, str(dtype).removeprefix("torch."))
+        if not is_tied and getattr(config, "tie_word_embeddings", False):
+            section["tie_word_embeddings"] = False  # transformers overlooks a wrong value, and vLLM would drop the head
+    return settings
 
 
 def adapter_files(backend: Backend, leader: bool, dtype: torch.dtype) -> Iterator[tuple[str, bytes]]:
     """Like `model_files`, for the PEFT adapter alone. A model without LoRA has no such files."""
     adapters = {
-        lora.saved_name(name): backend.gather(parameter, dtype).cpu()
+        name: backend.gather(parameter, dtype).cpu()
         for name, parameter in backend.trained().items()
         if lora.base_name(name) is None
     }
     if leader and adapters:
+        layout = AdapterLayout(backend.policy.model)
+        adapters = {lora.saved_name(name, layout): tensor for name, tensor in adapters.items()}
         (settings,) = backend.policy.model.peft_config.values()
+        fields = settings.to_dict() | {"target_modules": lora.saved_targets(backend.policy.model, layout)}
         yield "adapter_model.safetensors", safetensors.torch.save(adapters, metadata={"format": "pt"})
-        yield "adapter_config.json", json.dumps(settings.to_dict(), default=sorted, indent=1).encode()
+        yield "adapter_config.json", json.dumps(fields, default=sorted, indent=1).encode()
 
 
 def _own_code(model: Any) -> Iterator[tuple[str, bytes]]:

@@ -11,21 +11,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from baton.actors.train.adapter_layout import AdapterLayout
 from baton.config.schema import LoraConfig, ModelConfig
 from baton.errors import ConfigError, nearest, one_line
 from baton.models.pretrained import some_of
 
 _NAME = "default"
+_PREFIX = "base_model.model."
 
 
 def add_adapters(model: Any, blocks: Sequence[torch.nn.Module], lora: LoraConfig, base: ModelConfig, seed: int) -> None:
     """Freezes everything else. The adapters start the same on every rank."""
     import peft
 
+    layout = AdapterLayout(model)
     settings = peft.LoraConfig(
         r=lora.rank,
         lora_alpha=lora.alpha,
-        target_modules=target_names(model, blocks, lora.targets),
+        target_modules=trained_layers(layout, lora.targets),
         task_type="CAUSAL_LM",
         base_model_name_or_path=base.name,
         revision=base.revision,
@@ -39,20 +42,21 @@ def add_adapters(model: Any, blocks: Sequence[torch.nn.Module], lora: LoraConfig
             layer.lora_A.float()
             layer.reset_lora_parameters(_NAME, True)
     if lora.adapter:
-        _load_adapters(model, Path(lora.adapter))
+        _load_adapters(model, layout, Path(lora.adapter))
 
 
-def _load_adapters(model: Any, folder: Path) -> None:
+def _load_adapters(model: Any, layout: AdapterLayout, folder: Path) -> None:
     """Sets the adapters to a PEFT folder's tensors. They must correspond one to one, so that none is lost or random."""
     import peft
 
     if not any((folder / name).is_file() for name in (peft.utils.SAFETENSORS_WEIGHTS_NAME, peft.utils.WEIGHTS_NAME)):
         raise ConfigError(f"lora.adapter: there is no {peft.utils.SAFETENSORS_WEIGHTS_NAME} in {folder.absolute()}.")
     try:
-        saved = peft.load_peft_weights(str(folder), device="cpu")
+        tensors = peft.load_peft_weights(str(folder), device="cpu")
     except Exception as error:
         raise ConfigError(f"lora.adapter: the tensors in {folder} cannot be read. {one_line(error)}") from None
-    adapters = {saved_name(name): parameter for name, parameter in model.named_parameters() if base_name(name) is None}
+    saved = {name: tensor for key, tensor in tensors.items() if (name := _own_name(key, layout))}
+    adapters = {name: parameter for name, parameter in model.named_parameters() if base_name(name) is None}
     if missing := adapters.keys() - saved.keys():
         raise ConfigError(f"lora.adapter: {folder} lacks {some_of(missing)}. Was it trained on another model?")
     if extra := saved.keys() - adapters.keys():
@@ -63,12 +67,21 @@ def _load_adapters(model: Any, folder: Path) -> None:
         parameter.data = saved[name].to(torch.float32, copy=True)
 
 
-def target_names(model: Any, blocks: Sequence[torch.nn.Module], wanted: Sequence[str]) -> list[str]:
+def trained_layers(layout: AdapterLayout, wanted: Sequence[str]) -> list[str]:
+    """The language model's names for the layers that get adapters. A tower's layers get none."""
+    layers = [own for name in target_names(layout.host, wanted) if (own := layout.own_name(name))]
+    if not layers:
+        raise ConfigError("lora.targets: those layers are all in the model's tower, and only its language model trains.")
+    return layers
+
+
+def target_names(model: Any, wanted: Sequence[str]) -> list[str]:
     """The full names of the layers that `lora.targets` stands for."""
     from transformers.pytorch_utils import Conv1D
 
     wanted = [] if wanted == "all-linear" else wanted
-    inside = {module for block in blocks for module in block.modules()}
+    lists = (module for module in model.modules() if isinstance(module, torch.nn.ModuleList))
+    inside = {module for blocks in lists for module in blocks.modules()}
     linear = [name for name, m in model.named_modules() if m in inside and type(m) in (torch.nn.Linear, Conv1D)]
     kinds = list(dict.fromkeys(name.rpartition(".")[2] for name in linear))
     for target in wanted:
@@ -98,9 +111,24 @@ def merged(layer: Any, weight: Tensor, a: Tensor, b: Tensor) -> Tensor:
     return weight.addmm(*((a.T, b.T) if layer.fan_in_fan_out else (b, a)), alpha=layer.scaling[_NAME])
 
 
-def saved_name(name: str) -> str:
+def saved_name(name: str, layout: AdapterLayout) -> str:
     """An adapter parameter's name in peft's files."""
-    return f"base_model.model.{name.replace(f'.{_NAME}.', '.')}"
+    layer, _, factor = name.partition(".lora_")
+    return f"{_PREFIX}{layout.host_name(layer)}.lora_{factor.replace(f'.{_NAME}.', '.')}"
+
+
+def _own_name(saved: str, layout: AdapterLayout) -> str | None:
+    """The reverse of `saved_name`. None for a tensor that adapts a tower."""
+    layer, _, factor = saved.removeprefix(_PREFIX).partition(".lora_")
+    own = layout.own_name(layer)
+    return own and f"{own}.lora_{factor.replace('.', f'.{_NAME}.', 1)}"
+
+
+def saved_targets(model: Any, layout: AdapterLayout) -> list[str]:
+    """`target_modules` in peft's files. peft shortens a long list to suffixes, which a tower's layers may share."""
+    if not model.stored.has_tower:
+        return sorted(model.peft_config[_NAME].target_modules)
+    return [layout.host_name(name) for name, module in model.named_modules() if hasattr(module, "lora_A")]
 
 
 @contextmanager

@@ -63,7 +63,7 @@ class Checksum:
         self._sums: dict[str, Tensor] = {}
 
     def add(self, names: list[str], tensor: Tensor) -> None:
-        integer = torch.int32 if tensor.element_size() == 4 else torch.int16
+        integer = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.element_size()]
         self._sums |= dict.fromkeys(names, tensor.view(integer).sum(dtype=integer))
 
     def receipt(self, version: int) -> Receipt:
@@ -231,18 +231,22 @@ def _unpack(entries: list[Any], data: Tensor) -> list[NamedWeight]:
 
 @torch.no_grad()
 def receive_into(model: torch.nn.Module, link: Link) -> Receipt:
-    """Loads an update into a transformers model. The receipt is read back from the model's own parameters."""
-    parameters = dict(model.named_parameters(remove_duplicate=False))
-    missing = set(parameters)
+    """Loads an update into a transformers model. The receipt is read back from the model's own parameters.
+
+    Buffers arrive in float32, and the model may hold one in its own dtype, so theirs is of what arrived.
+    """
+    targets = model.state_dict(keep_vars=True)
+    missing = set(targets)
     checksum = Checksum()
 
     def load(bucket: list[NamedWeight]) -> None:
         for names, tensor in bucket:
-            if unknown := [name for name in names if name not in parameters or parameters[name].shape != tensor.shape]:
+            if unknown := [name for name in names if name not in targets or targets[name].shape != tensor.shape]:
                 raise KeyError(f"its model has no tensor {unknown[0]} of shape {list(tensor.shape)}")
-            for parameter in {parameters[name] for name in names}:
-                held = parameter.copy_(tensor).to(tensor.dtype)
-                checksum.add([name for name in names if parameters[name] is parameter], held)
+            for target in {targets[name] for name in names}:
+                target.copy_(tensor)
+                held = target.to(tensor.dtype) if isinstance(target, torch.nn.Parameter) else tensor
+                checksum.add([name for name in names if targets[name] is target], held)
             missing.difference_update(names)
 
     version = link.receive(load)

@@ -23,7 +23,6 @@ _KEYS = (
     "lora",
     "data.chat_template_kwargs",
     "rollout.temperature",
-    "train.replicas",
     "checkpoint.dir",
     "env",
 )

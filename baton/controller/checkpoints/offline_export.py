@@ -6,11 +6,11 @@ The base model stays mapped from its files, and the checkpoint is read in window
 from __future__ import annotations
 
 import warnings
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
 
 from baton.actors.train.backends.interface import Backend
 from baton.actors.train.backends.torch_backend import TorchBackend
@@ -23,7 +23,7 @@ from baton.config.schema import Config
 from baton.controller.checkpoints.export import save_tokenizer
 from baton.errors import ConfigError, one_line
 from baton.models.chat import ChatFormat
-from baton.models.pretrained import load_whole
+from baton.models.loading import load_model, restore_float32
 from baton.support.storage import replace_file
 
 WINDOW_BYTES = 1 << 28
@@ -36,7 +36,7 @@ class CheckpointExporter:
         self._config = config
         try:
             self._chat = ChatFormat(config.model, config.data.chat_template_kwargs)
-            self._backend = _open_backend(config)
+            self._backend = _open_backend(replace(config, lora=replace(config.lora, adapter=None)))
         except (OSError, ValueError) as error:
             raise ConfigError(f"Cannot load the run's base model, {config.model.name}. {one_line(error)}") from None
 
@@ -45,21 +45,28 @@ class CheckpointExporter:
         save_tokenizer(self._config, self._chat, folder)
         self._backend.gather = _WindowedReader(checkpoint, self._backend.trained())
         files = adapter_files if adapter_only else model_files
-        for name, data in files(self._backend, True, getattr(torch, dtype)):
-            (folder / name).parent.mkdir(exist_ok=True)
-            replace_file(folder / name, data)
-            del data  # or it would be held while the next file is made
+        _write(files(self._backend, True, getattr(torch, dtype)), folder)
+
+
+def write_merged(config: Config, folder: Path) -> None:
+    """Writes the model that a run starts from, with `lora.adapter` merged in."""
+    save_tokenizer(config, ChatFormat(config.model, config.data.chat_template_kwargs), folder)
+    _write(model_files(_open_backend(config), leader=True), folder)
+
+
+def _write(files: Iterator[tuple[str, bytes]], folder: Path) -> None:
+    for name, data in files:
+        (folder / name).parent.mkdir(exist_ok=True)
+        replace_file(folder / name, data)
+        del data  # or it would be held while the next file is made
 
 
 def _open_backend(config: Config) -> Backend:
-    """Loads the model in the dtype of its files, in which it needs no copy."""
-    name, options = config.model.name, config.model.hub_options
-    model_config = AutoConfig.from_pretrained(name, **options)
-    if config.train.replicas == 1:  # a single trainer keeps the files' precision, even if config.json names a lower one
-        model_config.dtype = None
-    model, _ = load_whole(AutoModelForCausalLM, name, "model.name", config=model_config, dtype="auto", **options)
+    """Loads the model in the dtypes of its files, in which it needs no copy."""
+    model = load_model(config.model, "auto")
+    restore_float32(model)
     if config.lora.rank:
-        add_adapters(model, layers(model), replace(config.lora, adapter=None), config.model, config.seed)
+        add_adapters(model, layers(model), config.lora, config.model, config.seed)
     return TorchBackend(config.train, "float32", torch.device("cpu"), Policy(model, config.rollout.temperature))
 
 

@@ -16,14 +16,15 @@ from transformers.pytorch_utils import Conv1D
 from transformers.utils import cached_file
 
 from baton.actors.train import lora
-from baton.actors.train.parallel.sharding import layers
+from baton.actors.train.adapter_layout import AdapterLayout
 from baton.config.schema import LoraConfig
 from baton.controller.preflight.model_checks import is_adapter
 from baton.errors import ConfigError, one_line
 from baton.models.pretrained import some_of
 
 _WEIGHTS = "adapter_model.safetensors"
-_FACTOR = re.compile(r"base_model\.model\.(?P<layer>.+)\.lora_[AB]\.weight")
+_FACTOR = re.compile(r"base_model\.model\.(?P<layer>.+)\.lora_(?P<factor>[AB])\.weight")
+_Shapes = dict[str, dict[str, tuple[int, ...]]]  # by layer, then by factor
 # Settings that Baton reads, or that do not change what the saved tensors compute. Any other must be off.
 _HARMLESS = {
     *("peft_type", "task_type", "peft_version", "auto_mapping", "inference_mode", "runtime_config"),
@@ -72,13 +73,19 @@ class Adapter:
         with (self.folder / _WEIGHTS).open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()[:16]
 
-    def lora_config(self, given: LoraConfig, model: Any) -> LoraConfig:
-        """The settings that give `model`, which needs no weights, exactly this adapter's layers and scale."""
+    def tower_layers(self, layout: AdapterLayout) -> list[str]:
+        layers = {_FACTOR.sub(r"\g<layer>", tensor) for tensor in self.shapes}
+        return sorted(layer for layer in layers if layout.own_name(layer) is None)
+
+    def lora_config(self, given: LoraConfig, layout: AdapterLayout) -> LoraConfig:
+        """The settings that give the model, which needs no weights, exactly this adapter's layers and scale."""
+        model = layout.host
         rank, alpha = self.settings["r"], float(self.settings["lora_alpha"])
         if self.settings.get("use_rslora"):
             alpha *= math.sqrt(rank)  # it divides by the square root of the rank, and Baton by the rank
-        adapted = {_FACTOR.sub(r"\g<layer>", tensor) for tensor in self.shapes}
-        self._check_shapes(model, adapted, rank)
+        shapes = self._shapes_by_layer(layout)
+        adapted = set(shapes)
+        self._check_shapes(model, shapes, rank)
         conflicts = {
             "rank": given.rank not in (None, rank),
             "alpha": given.alpha not in (LoraConfig().alpha, alpha),
@@ -94,18 +101,31 @@ class Adapter:
             raise ConfigError(*problems)
         return found
 
-    def _check_shapes(self, model: Any, adapted: set[str], rank: int) -> None:
-        if outside := sorted(adapted - _layers_of(model, [])):
+    def _shapes_by_layer(self, layout: AdapterLayout) -> _Shapes:
+        """By the host's names. A tower's layers count only where the host has a tower."""
+        shapes: _Shapes = {}
+        for tensor, shape in self.shapes.items():
+            layer, factor = _FACTOR.sub(r"\g<layer> \g<factor>", tensor).split()
+            if own := layout.own_name(layer):
+                shapes.setdefault(layout.host_name(own), {})[factor] = shape
+            elif layout.is_wrapper:
+                shapes.setdefault(layer, {})[factor] = shape
+        if not any(map(layout.own_name, shapes)):
+            raise ConfigError(f"{self.key}: it adapts no layer of the base model's language model.")
+        return shapes
+
+    def _check_shapes(self, model: Any, shapes: _Shapes, rank: int) -> None:
+        if outside := sorted(shapes.keys() - _layers_of(model, [])):
             if outside[0] in dict(model.named_modules()):
                 raise ConfigError(
                     f"{self.key}: it adapts {outside[0]}, and Baton adapts only the blocks' linear layers. {_MERGE}"
                 )
             raise ConfigError(f"{self.key}: it adapts {outside[0]}, which the base model does not have.")
-        for name in sorted(adapted):
+        for name in sorted(shapes):
             layer = model.get_submodule(name)
             outputs, inputs = reversed(layer.weight.shape) if isinstance(layer, Conv1D) else layer.weight.shape
             for factor, expected in (("A", (rank, inputs)), ("B", (outputs, rank))):
-                found = self.shapes.get(f"base_model.model.{name}.lora_{factor}.weight")
+                found = shapes[name].get(factor)
                 if found != expected:
                     raise ConfigError(
                         f"{self.key}: it does not fit the base model. {name}.lora_{factor} should have the shape "
@@ -128,7 +148,7 @@ def _check_settings(key: str, settings: dict[str, Any]) -> None:
 
 
 def _layers_of(model: torch.nn.Module, targets: Any) -> set[str]:
-    return set(lora.target_names(model, layers(model), targets))
+    return set(lora.target_names(model, targets))
 
 
 def _targets_for(model: torch.nn.Module, adapted: set[str]) -> list[str]:

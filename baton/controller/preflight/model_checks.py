@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import importlib.util
 import os
@@ -16,7 +17,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from transformers.utils import find_adapter_config_file
 
 from baton.actors.train import lora
-from baton.actors.train.parallel.sharding import layers
+from baton.actors.train.adapter_layout import AdapterLayout
 from baton.algorithms.parts import Algorithm
 from baton.config.schema import Config, ModelConfig
 from baton.controller.cluster.placement import Placement
@@ -26,6 +27,7 @@ from baton.models.fingerprint import weight_files
 from baton.models.loading import from_config, load_language_model
 from baton.models.pretrained import some_of
 from baton.models.stored.model import StoredModel
+from baton.models.stored.quantised import EXPANDABLE
 
 # vLLM arguments that the run's own keys decide, or that would change the distribution it samples from.
 _RESERVED_ENGINE_ARGS = {
@@ -94,7 +96,12 @@ def check_files(config: Config, chat: ChatFormat) -> list[str]:
     warnings = [*_check_tokenizer(chat), *_check_template(config, chat)]
     if unused := _check_weights("model.name", config.model):
         warnings.append(
-            f"Warning: model.name: the model has no use for {some_of(unused)}, which will not be in the export."
+            f"Warning: model.name: the model has no use for {some_of(unused)}, which the export will hold unchanged."
+        )
+    if quantisation := StoredModel(config.model).quantisation:
+        warnings.append(
+            f"model.name: its {quantisation['quant_method']} weights are expanded as they load. It is trained, "
+            "sampled and exported unquantised."
         )
     problems: list[str] = []
     for section, model in frozen_models(config).items():
@@ -215,8 +222,11 @@ def _unloadable(key: str, model: ModelConfig, chat: ChatFormat) -> Iterator[str]
         yield f"{key}: a '{kind}' model is not a causal language model."
     if Path(model.name).is_dir() and not weight_files(Path(model.name)):
         yield f"{key}: {model.name} has no weights (.safetensors or .bin files)."
-    if getattr(chat.model_config, "quantization_config", None):
-        yield f"{key}: a quantised model cannot be trained or sharded. Use its float version."
+    if (quantisation := StoredModel(model).quantisation) and quantisation.get("quant_method") not in EXPANDABLE:
+        yield (
+            f"{key}: a quantised model cannot be trained or sharded, and Baton expands only MXFP4 and FP8, "
+            f"not {quantisation.get('quant_method')}. Use its float version."
+        )
 
 
 def misfits(config: Config, chat: ChatFormat) -> Iterator[str]:
@@ -263,24 +273,27 @@ def check_vllm(config: Config) -> None:
         raise ConfigError(*problems)
 
 
-def skeleton(model: ModelConfig, chat: ChatFormat) -> Any:
-    """The model without its weights."""
+def skeleton(model: ModelConfig) -> Any:
+    """The model that `load_model` gives, without its weights."""
+    stored = StoredModel(model)
     with torch.device("meta"):
-        return from_config(chat.model_config, trust_remote_code=model.trust_remote_code)
+        empty = from_config(copy.deepcopy(stored.config), trust_remote_code=model.trust_remote_code)
+    empty.stored = stored
+    return empty
 
 
 def adapter_parameters(config: Config, chat: ChatFormat) -> int:
     """How many parameters LoRA trains. Refuses a target that the model lacks."""
     if not config.lora.rank:
         return 0
-    model = skeleton(config.model, chat)
-    adapted = lora.target_names(model, layers(model), config.lora.targets)
+    model = skeleton(config.model)
+    adapted = lora.trained_layers(AdapterLayout(model), config.lora.targets)
     return config.lora.rank * sum(sum(model.get_submodule(name).weight.shape) for name in adapted)
 
 
 def memory_estimate(config: Config, chat: ChatFormat, placement: Placement) -> list[str]:
     """A line about the train ranks, and one about the rollout devices if there are any."""
-    parameters = skeleton(config.model, chat).num_parameters()
+    parameters = skeleton(config.model).num_parameters()
     frozen = _frozen_parameters(config, parameters)
     state_bytes = _trained_bytes(config, chat, parameters) + 4 * sum(frozen.values())
     on_gpu = bool(placement.slots[0].gpus)
@@ -312,7 +325,7 @@ def _trained_bytes(config: Config, chat: ChatFormat, parameters: int) -> int:
 def _frozen_parameters(config: Config, policy_parameters: int) -> dict[str, int]:
     """With LoRA, the default reference shares the policy's weights."""
     counts = {
-        section: skeleton(model, _open(section, model)).num_parameters()
+        section: skeleton(model).num_parameters()
         for section, model in frozen_models(config).items()
     }
     if config.algorithm.needs_reference and not config.lora.rank:

@@ -18,18 +18,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
-from transformers import AutoModelForCausalLM
-
+from baton.actors.train.adapter_layout import AdapterLayout
 from baton.config.schema import Config, LoraConfig
 from baton.controller.checkpoints.earlier_run import EarlierRun
-from baton.controller.checkpoints.export import save_tokenizer, staged_export
-from baton.controller.checkpoints.offline_export import CheckpointExporter
+from baton.controller.checkpoints.export import staged_export
+from baton.controller.checkpoints.offline_export import CheckpointExporter, write_merged
 from baton.controller.preflight import model_checks
 from baton.controller.preflight.adapter_checks import Adapter
 from baton.errors import BatonError, ConfigError, one_line
 from baton.models.fingerprint import fingerprint
-from baton.models.pretrained import load_whole
 from baton.support.storage import move_file
 
 _SOURCE = ".baton-source.json"  # in start/: the checkpoint that it was exported from
@@ -85,12 +82,8 @@ class StartingPoint:
         """For the commands without trainers, since rollout engines load only whole models."""
         if self.adapter is None:
             return
-        import peft
-
         model, merged = self.config.model, self._new_folder("merged")
-        base, _ = load_whole(AutoModelForCausalLM, model.name, "model.name", dtype=torch.float32, **model.hub_options)
-        peft.PeftModel.from_pretrained(base, self.adapter.folder).merge_and_unload().save_pretrained(merged)
-        save_tokenizer(self.config, model_checks.open_model(self.config), merged)
+        write_merged(self.config, merged)
         self.config = replace(self.config, model=replace(model, name=str(merged), revision=None), lora=LoraConfig())
         self.adapter = None
 
@@ -132,8 +125,14 @@ class StartingPoint:
             return
         chat = model_checks.open_model(self.config)
         self.adapter = adapter
-        self.config.lora = lora = adapter.lora_config(lora, model_checks.skeleton(model, chat))
+        layout = AdapterLayout(model_checks.skeleton(model))
+        self.config.lora = lora = adapter.lora_config(lora, layout)
         self.notes.append(f"The model is {model.name} with the adapter in {lora.adapter}, of rank {lora.rank}.")
+        if in_tower := adapter.tower_layers(layout):
+            self.notes.append(
+                f"Warning: {adapter.key}: it also adapts the model's tower, as in {in_tower[0]}. "
+                "Text never reaches those layers, and their adapters will not be in the export."
+            )
         base = adapter.settings.get("base_model_name_or_path")
         if base and os.path.realpath(base) != os.path.realpath(model.name):
             self.notes.append(f"Warning: {adapter.key}: the adapter was made for {base}, not for {model.name}.")

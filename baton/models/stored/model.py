@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import copy
 import json
+from collections import Counter
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 from transformers.utils import cached_file
 
@@ -46,12 +48,22 @@ class StoredModel:
 
     def tensors(self) -> dict[str, Reader]:
         """Every tensor, by its name in the files. Those that are quantised are expanded as they are read."""
+        return expanded(self.raw_tensors(), self.quantisation)
+
+    def raw_tensors(self) -> dict[str, torch.Tensor]:
         from transformers.modeling_utils import load_state_dict
 
-        tensors: dict[str, Any] = {}
-        for file in self._weight_files():
-            tensors |= load_state_dict(file, map_location=self._device)
-        return expanded(tensors, self.quantisation)
+        files = (load_state_dict(file, map_location=self._device) for file in self._weight_files())
+        return {name: tensor for tensors in files for name, tensor in tensors.items()}
+
+    def dtype(self) -> torch.dtype:
+        """That of most of the values in the files, once they are expanded. The config may name another."""
+        if self.quantisation:
+            return torch.bfloat16
+        values = Counter[torch.dtype]()
+        for tensor in self.raw_tensors().values():
+            values[tensor.dtype] += tensor.numel() if tensor.is_floating_point() else 0
+        return values.most_common(1)[0][0]
 
     def language_tensors(self) -> dict[str, Reader]:
         """The tensors that the language model would have if it had been saved alone and unquantised."""
@@ -72,10 +84,8 @@ class StoredModel:
         config = copy.deepcopy(self.config.text_config if self.has_tower else self.config)
         if hasattr(config, "quantization_config"):
             del config.quantization_config
-        if self.has_tower:
-            config.dtype = self.config.dtype or config.dtype
-            if getattr(self.config, "tie_word_embeddings", False) and "lm_head.weight" not in self.stored_names:
-                config.tie_word_embeddings = True
+        if self.has_tower and getattr(self.config, "tie_word_embeddings", False):
+            config.tie_word_embeddings = config.tie_word_embeddings or "lm_head.weight" not in self.stored_names
         return config
 
     def _weight_files(self) -> list[Path]:

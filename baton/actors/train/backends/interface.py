@@ -19,7 +19,7 @@ from baton.actors.train.parallel.sharding import full_tensor, local_shard, resha
 from baton.actors.train.policy import Policy, TokenOutputs
 from baton.actors.weights.link import NamedWeight
 from baton.config.schema import TrainConfig
-from baton.models.loading import compute_dtype
+from baton.models.loading import compute_dtype, stays_in_float32
 from baton.types import Metrics
 
 # A pack, and its term of the loss as a function of its log-probs. The batch's loss is the sum over packs and ranks.
@@ -64,34 +64,42 @@ class Backend(ABC):
         return nullcontext()
 
     def weights(self, dtype: torch.dtype, file_layout: bool = False) -> Iterator[NamedWeight]:
-        """Whole tensors, a few at a time, with any adapters merged in.
+        """Whole parameters and persistent buffers, a few at a time, with any adapters merged in.
 
-        `file_layout` gives them the names and shapes that they have in a saved model.
+        Buffers, and the parameters that transformers keeps in float32, are never rounded to `dtype`.
+        `file_layout` gives the names and shapes that the tensors have when the language model is saved alone.
         """
         from transformers.core_model_loading import revert_weight_conversion
 
         reshard(self.policy)
+        model = self.policy.model
         adapted = {layer.weight: layer for layer in lora.adapted_layers(self.policy)}
-
-        def gathered(parameter: Tensor) -> Tensor:
-            if (layer := adapted.get(parameter)) is None:
-                return self.gather(parameter, dtype)
-            parts = (self.gather(part, torch.float32) for part in (parameter, *lora.factors(layer)))
-            return lora.merged(layer, *parts).to(dtype)
-
         aliases: dict[Tensor, list[str]] = {}
-        for name, parameter in self.policy.model.named_parameters(remove_duplicate=False):
+        for name, tensor in model.state_dict(keep_vars=True).items():
             if plain := lora.base_name(name):
-                aliases.setdefault(parameter, []).append(plain)
+                aliases.setdefault(tensor, []).append(plain)
+
+        def gathered(tensor: Tensor) -> Tensor:
+            if not isinstance(tensor, torch.nn.Parameter):
+                return tensor.float() if tensor.is_floating_point() else tensor
+            wanted = torch.float32 if stays_in_float32(model, aliases[tensor][0]) else dtype
+            if (layer := adapted.get(tensor)) is None:
+                return self.gather(tensor, wanted)
+            parts = (self.gather(part, torch.float32) for part in (tensor, *lora.factors(layer)))
+            return lora.merged(layer, *parts).to(wanted)
+
+        def in_files(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+            return revert_weight_conversion(model, tensors) if file_layout else tensors
+
         for _, block in groupby(aliases.items(), key=lambda item: item[1][0].rsplit(".", 2)[0]):
             untied = {}
-            for parameter, names in block:
+            for tensor, names in block:
+                whole = gathered(tensor)
                 if file_layout and len(names) == 1:
-                    untied[names[0]] = gathered(parameter)
+                    untied[names[0]] = whole
                 else:
-                    yield names, gathered(parameter)
-            if untied:
-                yield from (([name], t) for name, t in revert_weight_conversion(self.policy.model, untied).items())
+                    yield [renamed for name in names for renamed in in_files({name: whole})], whole
+            yield from (([name], tensor) for name, tensor in in_files(untied).items())
 
     def trained(self) -> dict[str, torch.nn.Parameter]:
         """The parameters that are not frozen, sharded as they are held."""

@@ -117,7 +117,9 @@ class _Reader(_Folder, dcp.StorageReader):
     def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
         data = with_retries(self._fs.cat_file, f"{self._path}/{INDEX}")
         try:
-            self._index = json.loads(data)
+            index = json.loads(data)
+            # The first release trained Gemma inside its wrapper, where the language model's names are longer.
+            self._index = {name.replace("/model.language_model.", "/model."): index[name] for name in index} | index
             return self._metadata()
         except (ValueError, LookupError, AttributeError, TypeError):
             raise DamagedCheckpoint(f"{INDEX} is damaged") from None
