@@ -71,7 +71,7 @@ def trained_layers(layout: AdapterLayout, wanted: Sequence[str]) -> list[str]:
     """The language model's names for the layers that get adapters. A tower's layers get none."""
     layers = [own for name in target_names(layout.host, wanted) if (own := layout.own_name(name))]
     if not layers:
-        raise ConfigError("lora.targets: those layers are all in the model's tower, and only its language model trains.")
+        raise ConfigError("lora.targets: those layers are all in a tower, and only the language model is trained.")
     return layers
 
 

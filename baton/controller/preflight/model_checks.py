@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 import importlib.util
 import os
@@ -273,12 +272,11 @@ def check_vllm(config: Config) -> None:
         raise ConfigError(*problems)
 
 
-def skeleton(model: ModelConfig) -> Any:
+def skeleton(model: ModelConfig, chat: ChatFormat) -> Any:
     """The model that `load_model` gives, without its weights."""
-    stored = StoredModel(model)
     with torch.device("meta"):
-        empty = from_config(copy.deepcopy(stored.config), trust_remote_code=model.trust_remote_code)
-    empty.stored = stored
+        empty = from_config(chat.model_config, trust_remote_code=model.trust_remote_code)
+    empty.stored = StoredModel(model)
     return empty
 
 
@@ -286,14 +284,14 @@ def adapter_parameters(config: Config, chat: ChatFormat) -> int:
     """How many parameters LoRA trains. Refuses a target that the model lacks."""
     if not config.lora.rank:
         return 0
-    model = skeleton(config.model)
+    model = skeleton(config.model, chat)
     adapted = lora.trained_layers(AdapterLayout(model), config.lora.targets)
     return config.lora.rank * sum(sum(model.get_submodule(name).weight.shape) for name in adapted)
 
 
 def memory_estimate(config: Config, chat: ChatFormat, placement: Placement) -> list[str]:
     """A line about the train ranks, and one about the rollout devices if there are any."""
-    parameters = skeleton(config.model).num_parameters()
+    parameters = skeleton(config.model, chat).num_parameters()
     frozen = _frozen_parameters(config, parameters)
     state_bytes = _trained_bytes(config, chat, parameters) + 4 * sum(frozen.values())
     on_gpu = bool(placement.slots[0].gpus)
@@ -325,7 +323,7 @@ def _trained_bytes(config: Config, chat: ChatFormat, parameters: int) -> int:
 def _frozen_parameters(config: Config, policy_parameters: int) -> dict[str, int]:
     """With LoRA, the default reference shares the policy's weights."""
     counts = {
-        section: skeleton(model).num_parameters()
+        section: skeleton(model, _open(section, model)).num_parameters()
         for section, model in frozen_models(config).items()
     }
     if config.algorithm.needs_reference and not config.lora.rank:

@@ -8,19 +8,24 @@ from __future__ import annotations
 
 import asyncio
 import os
+import tempfile
 import time
 import uuid
 from collections.abc import AsyncGenerator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
 from baton.actors.rollout.engines.interface import EngineError, Request, Token
+from baton.actors.rollout.engines.vllm_experts import ExpertStream, VllmRecordLayout
+from baton.actors.rollout.engines.vllm_model import model_arguments
 from baton.actors.weights.link import Address
 from baton.config.schema import ModelConfig, RolloutConfig
 from baton.errors import WeightUpdateError
 from baton.models.loading import compute_dtype
+from baton.models.stored.model import StoredModel
 from baton.types import Metrics, Receipt
 
 _CPU_VARIABLES = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind", "TORCHDYNAMO_DISABLE": "1"}
@@ -31,7 +36,13 @@ class VllmEngine:
     """An `Engine` on vLLM, whose own processes hold the weights, in tensor or pipeline parallel if configured."""
 
     def __init__(
-        self, model: ModelConfig, rollout: RolloutConfig, device: torch.device, max_context: int, colocated: bool
+        self,
+        model: ModelConfig,
+        rollout: RolloutConfig,
+        device: torch.device,
+        max_context: int,
+        colocated: bool,
+        record_experts: bool = False,
     ) -> None:
         on_gpu = device.type == "cuda"
         variables = {"VLLM_WORKER_MULTIPROC_METHOD": "spawn", **({} if on_gpu else _CPU_VARIABLES)}
@@ -41,7 +52,11 @@ class VllmEngine:
         from vllm.v1.engine.async_llm import AsyncLLM
 
         self.ranks = rollout.tensor_parallel * rollout.pipeline_parallel
-        defaults: dict[str, Any] = {"enable_prefix_caching": True, "revision": model.revision}
+        self._scratch = tempfile.TemporaryDirectory(prefix="baton-vllm-")
+        defaults = {"enable_prefix_caching": True} | model_arguments(StoredModel(model), Path(self._scratch.name))
+        self._record_layout = VllmRecordLayout(model) if record_experts else None
+        if record_experts:
+            defaults["enable_return_routed_experts"] = True
         if not on_gpu:  # there, a seeded request whose prompt is prefilled in chunks crashes vLLM
             defaults |= {
                 "enforce_eager": True,
@@ -76,6 +91,9 @@ class VllmEngine:
         self._prefilled = 0
         self._busy = 0.0
         self._counted_to = time.perf_counter()
+
+    def describe(self) -> str:
+        return f"vLLM's {self.llm.model_config.architecture}"
 
     async def generate(self, request: Request) -> AsyncGenerator[Token, None]:
         self._prepared = self._prepared or asyncio.ensure_future(self.llm.collective_rpc("baton_prepare"))
@@ -141,6 +159,7 @@ class VllmEngine:
 
     async def close(self) -> None:
         await asyncio.to_thread(self.llm.shutdown)
+        self._scratch.cleanup()
 
     async def _pause_requests(self) -> None:
         self._accepting.clear()
@@ -159,6 +178,8 @@ class VllmEngine:
     async def _stream_tokens(self, request: Request, sampled: list[int], queue: asyncio.Queue[Token | None]) -> None:
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
+        prompt = request.prompt + sampled
+        experts_from = len(prompt) - 1 if sampled else request.experts_from
         settings = SamplingParams(
             temperature=request.temperature,
             max_tokens=request.max_tokens - len(sampled),
@@ -168,17 +189,22 @@ class VllmEngine:
             logprobs=request.top_logprobs,
             detokenize=False,
             output_kind=RequestOutputKind.DELTA,
+            routed_experts_prompt_start=experts_from,
         )
-        prompt = request.prompt + sampled
+        request_id = uuid.uuid4().hex
+        layout = self._record_layout
+        experts = ExpertStream(layout, self.llm, request_id, len(prompt) - experts_from) if layout else None
         version = self._version
         first = True
-        async for output in self.llm.generate({"prompt_token_ids": prompt}, settings, uuid.uuid4().hex):
+        async for output in self.llm.generate({"prompt_token_ids": prompt}, settings, request_id):
             if first:
                 self._prefilled += len(prompt) - (output.num_cached_tokens or 0)
             first = False
             for token, entries in zip(output.outputs[0].token_ids, output.outputs[0].logprobs or []):
                 ranked = sorted(((other, entry.logprob) for other, entry in entries.items()), key=lambda pair: -pair[1])
-                queue.put_nowait(Token(token, entries[token].logprob, version, tuple(ranked[: request.top_logprobs])))
+                top = tuple(ranked[: request.top_logprobs])
+                routed = experts.take(output) if experts else None
+                queue.put_nowait(Token(token, entries[token].logprob, version, top, routed))
                 self._sampled += 1
 
     def _stream_ended(self, stream: asyncio.Task[None], queue: asyncio.Queue[Token | None]) -> None:

@@ -1,0 +1,33 @@
+"""The model that Baton asks vLLM for: the language model alone and unquantised, just as the trainer holds it."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from baton.models.stored.model import StoredModel
+
+
+def architecture(stored: StoredModel) -> str:
+    """The name by which vLLM chooses its class."""
+    if stored.has_tower or not stored.config.architectures:
+        return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(stored.config.get_text_config())].__name__
+    return stored.config.architectures[0]
+
+
+def model_arguments(stored: StoredModel, scratch: Path) -> dict[str, Any]:
+    """vLLM's engine arguments for this model. `scratch` is an empty folder that lasts as long as the engine."""
+    config = stored.language_config()
+    # For Mistral's repositories vLLM would prefer a second set of files, whose tensors have other names and layouts.
+    arguments: dict[str, Any] = {"revision": stored.source.revision, "config_format": "hf", "load_format": "hf"}
+    if not stored.is_plain:
+        config.architectures = [architecture(stored)]
+        config.save_pretrained(scratch)
+        arguments |= {"hf_config_path": str(scratch), "load_format": "baton"}
+    rope = getattr(config, "rope_parameters", None) or {}
+    if beta := rope.get("llama_4_scaling_beta"):  # Ministral 3 scales far queries, and vLLM looks for that elsewhere
+        scaling = {"beta": beta, "original_max_position_embeddings": rope["original_max_position_embeddings"]}
+        arguments["hf_overrides"] = {"llama_4_scaling": scaling}
+    return arguments
