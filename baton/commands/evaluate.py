@@ -82,7 +82,9 @@ def eval_config(config: Config, trained: bool) -> Config:
     model = replace(config.model, name=str(folder.model), revision=None) if trained else config.model
     lora = LoraConfig(adapter=None if trained else config.lora.adapter)
     train = replace(config.train, step=config.train.step and INTERACTIVE)  # the step is not called, so it is not loaded
-    return replace(config, model=model, train=train, lora=lora, rollout=replace(config.rollout, http=False))
+    rollout = replace(config.rollout, http=False)
+    algorithm = replace(config.algorithm, replay_routing=False)
+    return replace(config, model=model, train=train, lora=lora, rollout=rollout, algorithm=algorithm)
 
 
 def announce(config: Config, rows: int, console: Console) -> None:

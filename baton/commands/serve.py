@@ -27,7 +27,8 @@ def run(config: Config, connect: Connect) -> None:
     rollout = replace(
         config.rollout, replicas=config.rollout.replicas or 1, http=True, tools=[], environment=None, agent=None
     )
-    config, console = replace(config, rollout=rollout, rewards=[]), Console()
+    algorithm = replace(config.algorithm, replay_routing=False)
+    config, console = replace(config, rollout=rollout, rewards=[], algorithm=algorithm), Console()
     folder, health = RunFolder(config), Health(config, lambda _, message: console.say(message))
 
     def publish(urls: list[str]) -> None:

@@ -113,6 +113,8 @@ class Health:
             why = "its gradient was not finite" if metrics["tokens/in_loss"] else "it had no token to train on"
             self._report("skipped_update", f"Step {metrics['step']} left the weights as they were: {why}.")
         needs_spread = self._config.rollout.generations_per_prompt > 1 and "teacher_kl" not in metrics
+        could_replay = "experts/idle" in metrics and not self._config.algorithm.replay_routing
+        remedy = " In a mixture of experts, algorithm.replay_routing removes much of it." if could_replay else ""
         symptoms = {
             "Nearly every answer is cut off. Raise rollout.max_new_tokens or model.max_context.": (
                 metrics["endings/length"] + metrics["endings/context_full"] > 0.9
@@ -126,7 +128,7 @@ class Health:
                 metrics["groups/flat"] == 1 and needs_spread
             ),
             "The sampler's and the trainer's log-probs differ widely on the same weights. Try model.dtype: float32 "
-            "to see whether rounding is the cause.": metrics["logprob_error/mean"] > 0.1,
+            f"to see whether rounding is the cause.{remedy}": metrics["logprob_error/mean"] > 0.1,
         }
         for message, present in symptoms.items():
             streak = self._streaks.get(message, 0)

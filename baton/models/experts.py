@@ -7,8 +7,6 @@ returns, so the router's own code still computes the weights, and the gradient s
 
 from __future__ import annotations
 
-import copy
-import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -18,10 +16,6 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-
-from baton.errors import one_line
-
-_TRIAL_TOKENS = 64
 
 
 @dataclass
@@ -51,7 +45,7 @@ class ExpertLayers:
         self.dtype = record_dtype(self.experts)
         for layer, block in enumerate(self._blocks):
             block.experts.register_forward_pre_hook(partial(self._record, layer))
-            if (router := _router_of(block)) is not None:
+            if (router := getattr(block, "router", None) or getattr(block, "gate", None)) is not None:
                 router.forward = partial(self._route, layer, router.forward)
 
     def __len__(self) -> int:
@@ -75,7 +69,7 @@ class ExpertLayers:
         with _GivenTopk(routing.replayed[:, layer].long(), self.experts) as topk:
             output = router(*args, **kwargs)
         if topk.preferred is None:
-            raise RuntimeError(f"The router of expert layer {layer} did not choose for the tokens that are replayed.")
+            raise RuntimeError("a router does not choose with one topk over all its experts")
         routing.preferred_by_layer[layer] = topk.preferred
         return output
 
@@ -83,55 +77,6 @@ class ExpertLayers:
 def expert_blocks(model: Any) -> list[Any]:
     """The modules that have `experts` in transformers' common form, which marks them with `has_gate`."""
     return [module for module in model.modules() if hasattr(getattr(module, "experts", None), "has_gate")]
-
-
-def why_not_replayable(skeleton: Any) -> str | None:
-    """Tries replay on one router of each kind, with random weights. The model may be on the meta device."""
-    blocks = expert_blocks(skeleton)
-    if not blocks:
-        return "it has no layers of experts in transformers' common form"
-    if len({block.experts.num_experts for block in blocks}) > 1:
-        return "its layers have different numbers of experts"
-    width = skeleton.config.get_text_config().hidden_size
-    for block in {type(_router_of(block)): block for block in blocks}.values():
-        if (router := _router_of(block)) is None:
-            return "its layers of experts have no module called router or gate"
-        try:
-            problem = _try_replay(block, width)
-        except Exception as error:  # the model's own code raises whatever it likes
-            problem = f"cannot be tried by itself ({one_line(error)})"
-        if problem:
-            return f"its router, {type(router).__name__}, {problem}"
-    return None
-
-
-@torch.no_grad()
-def _try_replay(block: Any, width: int) -> str | None:
-    generator = torch.Generator().manual_seed(0)
-    experts = block.experts.num_experts
-    router = copy.deepcopy(_router_of(block)).to_empty(device="cpu").float()
-    for tensor in [*router.parameters(), *router.buffers()]:
-        tensor.copy_(torch.randn(tensor.shape, generator=generator) / width**0.5)
-    states = torch.randn(_TRIAL_TOKENS, width, generator=generator)
-    # Some blocks keep their router's bias themselves, and hand it over.
-    held = {name: getattr(block, name, None) for name in inspect.signature(router.forward).parameters}
-    biases = {name: torch.zeros(bias.shape) for name, bias in held.items() if isinstance(bias, Tensor)}
-    route = partial(router, states, **biases)
-    own = [output for output in route() if isinstance(output, Tensor) and not output.is_floating_point()]
-    if len(own) != 1:
-        return "does not return the experts that it chose"
-    chosen = torch.rand(_TRIAL_TOKENS, experts, generator=generator).argsort()[:, : own[0].shape[-1]]
-    with _GivenTopk(chosen, experts):
-        outputs = [output for output in route() if isinstance(output, Tensor) and output.shape == chosen.shape]
-    if not any(torch.equal(output, chosen) for output in outputs if not output.is_floating_point()):
-        return "does not choose with one topk over all the experts"
-    if not all(output.isfinite().all() and output.all() for output in outputs if output.is_floating_point()):
-        return "gives no weight to an expert outside the groups that it prefers"
-    return None
-
-
-def _router_of(block: Any) -> Any:
-    return getattr(block, "router", None) or getattr(block, "gate", None)
 
 
 def record_dtype(experts: int) -> np.dtype:

@@ -54,6 +54,10 @@ class RolloutActor(Worker):
         self._engine = engine
         return engine.ranks, self._rewards.takes_groups
 
+    def describe(self) -> str:
+        """How the engine computes the model."""
+        return self.engine.describe()
+
     def use_reward_models(self, actors: dict[int, ActorHandle]) -> None:
         """Takes the RewardActor of each reward model, by the reward's index. A replacement comes the same way."""
         self._reward_models.update(actors)
@@ -128,11 +132,16 @@ class RolloutActor(Worker):
 
         config = self.setup.config
         chat = ChatFormat(config.model, config.data.chat_template_kwargs)
+        record = config.algorithm.replay_routing
         if self.setup.engine == "vllm":
             from baton.actors.rollout.engines.vllm_engine import VllmEngine
 
-            engine = VllmEngine(config.model, config.rollout, self.device, chat.max_context, self.setup.colocated)
+            engine = VllmEngine(
+                config.model, config.rollout, self.device, chat.max_context, self.setup.colocated, record
+            )
             return engine, Prompter(chat)
         from baton.actors.rollout.engines.torch_engine import TorchEngine
 
-        return TorchEngine(config.model, self.device, **config.rollout.engine_args), Prompter(chat)
+        return TorchEngine(config.model, self.device, record_experts=record, **config.rollout.engine_args), Prompter(
+            chat
+        )

@@ -53,10 +53,11 @@ class TrainActor(Worker):
         self._stores[replica], address = host_store(self.setup.host, self.link_timeout)
         return address
 
-    async def start(self, rank: int, address: Address) -> None:
-        """Joins the train group and loads the model."""
+    async def start(self, rank: int, address: Address) -> dict[str, str]:
+        """Joins the train group and loads the models. Returns how each is computed, by its role."""
         self._rank = rank
         await self._work(lambda: self._start(address))
+        return self._learner.paths()
 
     async def connect(self, replica: int, ranks: int) -> bool:
         """Opens the link to a rollout replica. It waits on its own thread, so a missing replica blocks no training."""

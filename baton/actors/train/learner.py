@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
@@ -48,6 +48,10 @@ class Learner:
             start = load_policy(config)
             self._critic = Critic(config.algorithm, config.train, config.model.dtype, backend.device, start)
             self._critic.before_pass = lambda: backend.before_pass()
+
+    def paths(self) -> dict[str, str]:
+        """How each model that is loaded is computed, by its role."""
+        return self._models.paths()
 
     def tensors(self) -> dict[str, Tensor]:
         """Everything that a checkpoint holds. Loading one fills these in."""
@@ -119,11 +123,15 @@ class Learner:
         return models
 
     def _distribute(
-        self, episodes: Sequence[Episode], minibatches: list[list[int]], fetch: Fetch, models: Iterable[LogprobModel]
+        self, episodes: Sequence[Episode], minibatches: list[list[int]], fetch: Fetch, models: Sequence[LogprobModel]
     ) -> RankBatch:
         """This rank's part of the batch, which is packed if all the `models` that will read it support that."""
         budget = self._microbatch_tokens if all(model.policy.supports_packing for model in models) else 0
-        return RankBatch(episodes, minibatches, fetch, budget, self._backend.device)
+
+        def regime(length: int) -> tuple[int, ...]:
+            return tuple(model.policy.rope.regime(length) for model in models)
+
+        return RankBatch(episodes, minibatches, fetch, budget, self._backend.device, regime)
 
     def _estimate(self, plan: StepPlan, batch: RankBatch, frozen: dict[str, LogprobModel]) -> Estimates:
         temperature = self._temperature(plan)

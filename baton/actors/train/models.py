@@ -143,6 +143,11 @@ class Models:
             raise StepRefused(f"There is no model '{name}'. Choose 'policy', 'reference' or 'teacher'.")
         return getattr(self, name)
 
+    def paths(self) -> dict[str, str]:
+        """For the policy, and for a reference or a teacher that has been loaded as a model of its own."""
+        frozen = {name: model for name, model in vars(self).items() if isinstance(model, FrozenModel)}
+        return {name: str(model.policy.path) for name, model in {"policy": self.policy, **frozen}.items()}
+
     @cached_property
     def reference(self) -> LogprobModel:
         config = self._config

@@ -66,6 +66,9 @@ class Engine(Protocol):
     async def sleep(self) -> None:
         """Gives device memory to a trainer that shares the device, until the next update."""
 
+    def describe(self) -> str:
+        """How it computes this model, in a few words for the user."""
+
     def counters(self) -> Metrics:
         """`requests` in flight; and since the start, `busy` seconds, `sampled_tokens` and `prefilled_tokens`.
 

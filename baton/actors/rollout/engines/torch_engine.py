@@ -46,7 +46,10 @@ class TorchEngine:
 
     ranks = 1
 
-    def __init__(self, config: ModelConfig, device: torch.device, cache_gb: float | None = None) -> None:
+    def __init__(
+        self, config: ModelConfig, device: torch.device, cache_gb: float | None = None, record_experts: bool = False
+    ) -> None:
+        self._records_experts = record_experts
         self._device = device
         self._thread = ThreadPoolExecutor(1, "engine")
         self.model, self.decoder = self._thread.submit(self._load, config, cache_gb).result()
@@ -88,6 +91,9 @@ class TorchEngine:
         async with self._lock:
             self._restart_running()
             await self._call(torch.cuda.empty_cache)
+
+    def describe(self) -> str:
+        return str(self.decoder)
 
     def counters(self) -> Metrics:
         tokens = {"sampled_tokens": self._sampled, "prefilled_tokens": self.decoder.prefilled}
@@ -133,13 +139,21 @@ class TorchEngine:
             raise FloatingPointError("the model's logits are not finite")
         tokens = []
         for row, (job, token, logprob) in enumerate(zip(jobs, ids.tolist(), chosen.tolist())):
-            tokens.append((job, Token(token, logprob, self._version, _top(logprobs, row, job.request.top_logprobs))))
+            top = _top(logprobs, row, job.request.top_logprobs)
+            tokens.append((job, Token(token, logprob, self._version, top, self._new_experts(job))))
             job.sampled.append(token)
             self.decoder.append(job, token)
             if job.ends_with(token, len(job.sampled)):
                 self._finish(job)
         self._sampled += len(jobs)
         return tokens
+
+    def _new_experts(self, job: _Job) -> np.ndarray | None:
+        """`Token.experts` for the token that the job is about to get."""
+        if not self._records_experts:
+            return None
+        last_read = len(job.request.prompt) + len(job.sampled) - 1
+        return self.decoder.experts(job, last_read if job.sampled else job.request.experts_from)
 
     def _admit(self) -> None:
         while self._waiting:
@@ -161,7 +175,7 @@ class TorchEngine:
         model = load_model(config, compute_dtype(config.dtype, self._device)).to(self._device).requires_grad_(False)
         default = torch.cuda.mem_get_info(self._device)[0] // 5 if self._device.type == "cuda" else 2 << 30
         cache_bytes = int(cache_gb * 2**30) if cache_gb else default
-        return model, choose_decoder(model, cache_bytes)
+        return model, choose_decoder(model, cache_bytes, self._records_experts)
 
 
 def _top(logprobs: torch.Tensor, row: int, count: int) -> tuple[tuple[int, float], ...]:
