@@ -30,6 +30,17 @@ class ScriptedEngine:
             yield Token(token, -1.0, 0)
 
 
+class WholeReplies(ScriptedEngine):
+    """Tokenizes each reply whole, so that it can hold special tokens, and adds no stop token."""
+
+    async def generate(self, request):
+        ids = self.chat.encode(self.replies[request.seed[-1] - 1])
+        ids = ids[: request.max_tokens]
+        self.turns.append((request.prompt, ids))
+        for token in ids:
+            yield Token(token, -1.0, 0)
+
+
 def parts(folder, replies, context=None, **rollout):
     config = tiny.config(folder, rollout={"max_new_tokens": 400} | rollout)
     config.model.max_context = context

@@ -12,6 +12,24 @@ from baton.config.keys import key
 from baton.types import Code
 
 INTERACTIVE = "interactive"  # train.step in a `baton.Session`, whose user calls the verbs directly
+ToolParser = Literal[
+    "builtin",
+    "tokenizer",
+    "hermes",
+    "xml",
+    "llama3",
+    "harmony",
+    "glm",
+    "gemma4",
+    "deepseek_v3",
+    "deepseek_v31",
+    "mistral",
+    "mistral_list",
+    "lfm2",
+    "olmo3",
+    "phi4",
+    "granite",
+]
 
 
 @dataclass(kw_only=True)
@@ -29,7 +47,9 @@ class ModelConfig:
         min_length=2,
         max_length=2,
     )
-    tool_parser: Literal["builtin", "tokenizer"] = key("builtin", "What [reads tool calls](tasks.md#tools) in a reply.")
+    tool_parser: ToolParser = key(
+        "builtin", "The [form of tool calls](tasks.md#forms-of-call); `builtin` finds the model's own."
+    )
     trust_remote_code: bool = key(False, "Run code from the model's repository.")
 
     @property

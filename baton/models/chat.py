@@ -14,9 +14,9 @@ from typing import Any
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from baton.config.schema import ModelConfig
-from baton.models.response_template import TokenizerToolFormat
 from baton.models.thinking import ThinkingMarks
-from baton.models.tool_calls import BuiltinToolFormat, ToolFormat
+from baton.models.tool_calls import ToolFormat, tool_format
+from baton.models.tool_calls.forms import FORMS
 from baton.support.text_files import open_text
 from baton.types import Message
 
@@ -50,9 +50,7 @@ class ChatFormat:
 
     @cached_property
     def tools(self) -> ToolFormat:
-        if self._tool_parser == "tokenizer":
-            return TokenizerToolFormat(self.tokenizer, self.render)
-        return BuiltinToolFormat(self.render, self.thinking.pairs)
+        return tool_format(self._tool_parser, self.tokenizer, self.render, self.thinking)
 
     def render(
         self, messages: list[Message], tools: list[dict[str, Any]] | None = None, *, reply: bool = True, **kwargs: Any
@@ -106,6 +104,9 @@ class ChatFormat:
         if self.has_template:
             with suppress(Exception):  # a template may refuse this conversation; the declared ids then stand alone
                 declared.append(self._end_of_turn())
+            added = self.tokenizer.get_added_vocab()
+            after_calls = [form.stop for form in FORMS.values() if form.stop in added]  # these too may be undeclared
+            declared += [added[stop] for stop in after_calls if str(stop) in str(self.tokenizer.chat_template)]
         found = [token for entry in declared for token in (entry if isinstance(entry, list) else [entry])]
         return frozenset(token for token in found if token is not None)
 

@@ -7,6 +7,8 @@ from typing import Any
 
 from baton.types import Message
 
+Schemas = list[dict[str, Any]]  # tools, as OpenAI describes them
+
 TEXT_PARTS = ("text", "input_text", "output_text")
 _OTHER_PARTS = ("image", "image_url", "input_image", "audio", "input_audio", "video")
 _ROLES = {

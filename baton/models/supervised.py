@@ -14,10 +14,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from baton.errors import one_line
-from baton.models.messages import BadRow, as_message, as_schemas
-from baton.models.thinking import REASONING_KEYS, final_text, split_thinking
+from baton.models.messages import BadRow, Schemas, as_message, as_schemas
+from baton.models.thinking import REASONING_KEYS, final_text, reasoning_of, split_thinking
 from baton.models.tokens import MAX_CHARACTERS_PER_TOKEN
-from baton.models.tool_calls import Schemas
 from baton.types import NOT_SAMPLED, Message, TokenSequence
 
 if TYPE_CHECKING:
@@ -40,15 +39,19 @@ def supervised_sequences(
     There is one sequence if each turn's prompt extends the turn before, and several if the template rewrites history.
     An assistant's message that opens the conversation answers nothing, so it is only context.
     """
-    messages = [_with_reasoning_keys(as_message(message)) for message in messages]
+    messages = [_with_thinking_in_place(chat, as_message(message)) for message in messages]
     schemas = as_schemas(tools)
     if schemas is None:
         raise BadRow("each tool must be a schema with a name.")
     trained = [i for i, message in enumerate(messages) if message["role"] == "assistant" and i >= max(first_trained, 1)]
     if not trained:
         raise BadRow("there is nothing to train on: no message of the assistant follows the prompt.")
+    context = messages[: trained[0]]
+    messages = [*context, *chat.tools.turns(messages[len(context) :])]
     builders: list[_SequenceBuilder] = []
-    for i in trained:
+    for i in range(len(context), len(messages)):
+        if messages[i]["role"] != "assistant":
+            continue
         prompt = _render(chat, messages[:i], schemas)
         reply, end = _reply_and_end(chat, prompt, messages[: i + 1], schemas)
         if not builders or not prompt.startswith(builders[-1].text):
@@ -107,14 +110,10 @@ class _SequenceBuilder:
         return self.chat.encode(reply, start=False)
 
 
-def _with_reasoning_keys(message: Message) -> Message:
-    """Templates differ in the key that they read reasoning from, so it is offered under each."""
-    reasoning = next((message[key] for key in REASONING_KEYS if message.get(key)), None)
-    if reasoning is None:
-        return message
-    if not isinstance(reasoning, str):
+def _with_thinking_in_place(chat: ChatFormat, message: Message) -> Message:
+    if not isinstance(reasoning_of(message), str | None):
         raise BadRow("a message's reasoning must be text.")
-    return message | dict.fromkeys(REASONING_KEYS, reasoning)
+    return chat.tools.with_thinking(message)
 
 
 def _render(chat: ChatFormat, messages: list[Message], schemas: Schemas, **options: Any) -> str:

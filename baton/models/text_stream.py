@@ -8,12 +8,13 @@ from baton.models.chat import ChatFormat
 
 
 class TextStream:
-    """`text` is the reply so far, without special tokens or a character whose bytes have not all arrived."""
+    """`text` is the reply so far, without a character whose bytes have not all arrived."""
 
-    def __init__(self, chat: ChatFormat) -> None:
+    def __init__(self, chat: ChatFormat, special: bool = False) -> None:
         self._chat = chat
+        self._special = special
         self._backend = getattr(chat.tokenizer, "backend_tokenizer", None)  # a tokenizer in plain Python has none
-        self._stream = DecodeStream(skip_special_tokens=True)
+        self._stream = DecodeStream(skip_special_tokens=not special)
         self._ids: list[int] = []
         self.text = ""
 
@@ -24,6 +25,6 @@ class TextStream:
                 self.text += self._stream.step(self._backend, token) or ""
                 return
             self._backend = None
-        text = self._chat.decode(self._ids, special=False)
+        text = self._chat.decode(self._ids, special=self._special)
         if not text.endswith("\N{REPLACEMENT CHARACTER}"):
             self.text = text

@@ -6,9 +6,11 @@ Rewards see marks that the tokenizer would hide, or that only this model uses, a
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
+from baton.models import harmony
+from baton.support.markers import ends_inside
 from baton.types import Message
 
 OPEN, CLOSE = "<think>", "</think>"
@@ -25,6 +27,7 @@ COMMON_MARKS = {
 }
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # where templates look for a message's thinking
 _MARK = re.compile("|".join(map(re.escape, [*COMMON_MARKS, *COMMON_MARKS.values()])))
+_BLOCK = re.compile(rf"{OPEN}.*?(?:{CLOSE}\s*|\Z)", re.S)
 _PROMPT_TAIL = 32  # tokens
 
 
@@ -61,9 +64,13 @@ def final_text(text: str) -> str:
     return split_thinking(text)[1]
 
 
-def skip_thinking(text: str, until: str, marks: Mapping[str, str] = COMMON_MARKS) -> int:
-    """The index after the last thinking block that precedes `until`. An unclosed block runs to the end of the text."""
-    opening = re.compile("|".join(map(re.escape, [until, *marks])))
+def reasoning_of(message: Message) -> Any:
+    return next((message[key] for key in REASONING_KEYS if message.get(key)), None)
+
+
+def skip_thinking(text: str, until: Sequence[str], marks: Mapping[str, str] = COMMON_MARKS) -> int:
+    """The index after the last thinking block before any of `until`. An unclosed block runs to the end of the text."""
+    opening = _any_of([*until, *marks])
     at = 0
     while (found := opening.search(text, at)) and found[0] in marks:
         closed = text.find(marks[found[0]], found.end())
@@ -76,6 +83,10 @@ def skip_thinking(text: str, until: str, marks: Mapping[str, str] = COMMON_MARKS
 def mentions_mark(pattern: str) -> bool:
     """Whether a regular expression looks for a mark itself, and so must be given the whole reply."""
     return _MARK.search(pattern.replace("\\", "")) is not None
+
+
+def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
 
 
 class _Template(Protocol):
@@ -104,8 +115,13 @@ class ThinkingMarks:
         for opening, closing in self.pairs.items():
             if opening not in COMMON_MARKS or self._first_special(opening + closing):
                 self._replacements |= {opening: OPEN, closing: CLOSE}
-        longest_first = sorted(self._replacements, key=len, reverse=True)
-        self._replaced_pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        self._replaced_pattern = _any_of(self._replacements)
+        self._marks = [*self.pairs, *self.pairs.values(), *headers]
+        # Decoding drops special tokens, so nothing in the text would show where thinking with such marks ends.
+        hidden = [mark for pair in self.pairs.items() if self._first_special("".join(pair)) for mark in pair]
+        self._hidden_pattern = _any_of([*hidden, *headers])
+        self._special_pattern = _any_of(self._special - {OPEN, CLOSE})
+        self._is_harmony = harmony.THINKING in own
 
     def opened_by(self, prompt_ids: Sequence[int]) -> str:
         """The opening mark that the prompt ends with, and the space after it; or nothing."""
@@ -118,11 +134,45 @@ class ThinkingMarks:
 
         `opened` is from `opened_by`. `plain` is the reply decoded without special tokens, and `whole` with them.
         """
-        if self._replacements and self._replaced_pattern.search(opened + whole):
+        return self._marked(opened, plain, whole, remarks_are_thinking=True)
+
+    def split(self, opened: str, plain: str, whole: str) -> tuple[str, str]:
+        """A reply's `content` and `reasoning_content`. The first holds the thinking too, if its marks are text."""
+        marked = self._marked(opened, plain, whole, remarks_are_thinking=False)
+        is_hidden = self._is_harmony or self._hidden_pattern.search(opened + whole)
+        return _BLOCK.sub("", marked) if is_hidden else plain, split_thinking(marked)[0]
+
+    def is_unsettled(self, whole: str) -> bool:
+        """Whether the next token could change what an unfinished reply's end is read as."""
+        return not harmony.has_messages(whole) if self._is_harmony else ends_inside(whole, self._marks)
+
+    def for_template(self, message: Message, reads_reasoning: bool) -> Message:
+        """Leaves a message's thinking in one place: in its content, or under every key that a template may read."""
+        reasoning = reasoning_of(message)
+        content = message.get("content") or ""
+        if not isinstance(reasoning, str):
+            return message
+        bare = {key: value for key, value in message.items() if key not in REASONING_KEYS}
+        opening, closing = self.own_pair
+        is_hidden = self._is_harmony or self._first_special(opening + closing)
+        is_marked = any(mark in content for mark in self._marks) or content.strip() == reasoning
+        if is_marked and all(line in content for line in reasoning.splitlines()):
+            if not is_hidden:
+                return bare
+            content = final_text(content)
+        if is_hidden and not reads_reasoning:
+            return bare | {"content": opening + reasoning + closing + content}
+        return bare | dict.fromkeys(REASONING_KEYS, reasoning) | {"content": content}
+
+    def without_special(self, text: str) -> str:
+        return self._special_pattern.sub("", text)
+
+    def _marked(self, opened: str, plain: str, whole: str, remarks_are_thinking: bool) -> str:
+        if self._is_harmony and harmony.has_messages(whole):
+            return self.without_special(harmony.with_marks(whole, OPEN, CLOSE, remarks_are_thinking))
+        if self._replaced_pattern.search(opened + whole):
             text = self._replaced_pattern.sub(lambda mark: self._replacements[mark[0]], opened + whole)
-            for token in self._special - {OPEN, CLOSE}:
-                text = text.replace(token, "")
-            return text
+            return self.without_special(text)
         return opened + plain
 
     def _first_special(self, text: str) -> str | None:
@@ -148,6 +198,6 @@ class ThinkingMarks:
         closing = self._first_special(between) or between
         if not opening or not closing:
             return {}, []
-        # Harmony, for one, starts a new message for the answer, with a header that is partly plain text.
+        # Some formats start a new message for the answer, with a header that is partly plain text.
         headers = [between.partition(closing)[2], plain.removeprefix(prompt).partition("ANSWER")[0]]
         return {opening: closing}, [header for header in headers if self._first_special(header)]

@@ -8,10 +8,9 @@ import pytest
 import tiny
 import transformers
 from harness import ROOT
-from scripted import ScriptedEngine, assert_token_exact, play
+from scripted import WholeReplies, assert_token_exact, play
 from tokenizers import Tokenizer, decoders, models
 
-from baton.actors.rollout.engines.interface import Token
 from baton.actors.rollout.episodes.prompting import Prompter
 from baton.config.schema import ModelConfig
 from baton.models.chat import ChatFormat
@@ -23,16 +22,6 @@ GLM_ARGUMENTS = "".join(
     f"<arg_key>{name}</arg_key>\n<arg_value>{value}</arg_value>\n"
     for name, value in {"a": 6, "operation": "*", "b": 7}.items()
 )
-
-
-class WholeReplies(ScriptedEngine):
-    """Tokenizes each reply whole, so that it can hold special tokens, and adds no stop token."""
-
-    async def generate(self, request):
-        ids = self.chat.encode(self.replies[request.seed[-1] - 1])
-        self.turns.append((request.prompt, ids))
-        for token in ids:
-            yield Token(token, -1.0, 0)
 
 
 @pytest.fixture

@@ -45,6 +45,8 @@ def check_data(
         needed.append(config.data.completion_column)
     given = {"data.train": bool(config.data.train), "data.eval": config.data.eval is not None}
     sets: dict[str, CheckedRows] = {}
+    rollout = config.rollout
+    has_tools = bool(rollout.tools or rollout.agent or rollout.http)  # a client may send tools of its own
     for key in [key for key, is_given in given.items() if is_given]:
         with problems.collect():
             rows = _open_rows(config.data, key, needed)
@@ -53,6 +55,9 @@ def check_data(
             uses = _uses_of_train(config, rows[0]) if key == "data.train" else _uses_of_eval(config, rows[0], consumers)
             checker = _checker(config, consumers, rows, uses, problems)
             sets[key] = checker.check(rows, key, config.eval.max_rows if key == "data.eval" else None, notes)
+            has_tools |= checker.has_tools
+    if has_tools and consumers.prompter:
+        notes.append(consumers.prompter.tools.description)
     return config, sets
 
 

@@ -85,6 +85,7 @@ class RowChecker:
         self._writes_own_prompt = bool(config.rollout.agent or config.rollout.environment)
         self._remarks: list[str] = []  # about the row in hand
         self._first_prompt = ""
+        self.has_tools = False  # whether any row that has been checked shows the model a tool
         self._unembedded = prompter.chat.tokens_without_embeddings() if prompter else []
 
     def check(self, rows: Rows, key: str, limit: int | None, notes: list[str]) -> CheckedRows:
@@ -148,6 +149,7 @@ class RowChecker:
         if self._prompter is None:
             return True
         chat = self._prompter.chat
+        self.has_tools |= bool(tools)
         try:
             sequences = supervised_sequences(chat, messages, tools or None, first_trained)
         except TooLong:
@@ -204,6 +206,7 @@ class RowChecker:
             return True
         messages, chat = as_messages(prompt, data.system_prompt), self._prompter.chat
         schemas = self._task.schemas_for(example.columns, example.tools) if self._task else example.tools
+        self.has_tools |= bool(schemas)
         try:
             size = len((text := self._prompter.tools.render(messages, schemas)).encode())
             # A token is at least a byte, so most prompts need no tokenising.

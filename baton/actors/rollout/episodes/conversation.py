@@ -5,15 +5,17 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Callable, Sequence
 from contextlib import aclosing
+from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from baton.actors.rollout.engines.interface import Engine, EngineError, Request, Token
+from baton.actors.rollout.episodes.expert_records import already_recorded, record_of
 from baton.actors.rollout.episodes.prompting import Context, ContextFull, Prompter, Turn
-from baton.models.text_stream import TextStream
-from baton.models.tool_calls import Parsed, before_any
-from baton.types import Message, TokenSequence
+from baton.models.replies import ReplyReader
+from baton.types import TokenSequence
 
 if TYPE_CHECKING:
     from baton.models.chat import ChatFormat
@@ -43,50 +45,43 @@ class Conversation:
         stop: Sequence[str] = (),
         top_logprobs: int = 0,
         may_call: bool = True,
-        on_token: Callable[[Token, str], None] | None = None,
+        on_token: Callable[[Token, dict[str, str]], None] | None = None,
     ) -> Turn:
-        """Samples and records one turn. `on_token` also gets as much of the reply's content as is certain by then."""
+        """Samples and records one turn. `on_token` also gets what is settled of the reply's message by then."""
         chat = self._prompter.chat
         self._turns_started += 1
         seed = (*self._seed, self._turns_started)
-        may_call = may_call and bool(context.schemas)
         limit = min(max_tokens, room_after(context, chat))
-        request = Request(context.ids, limit, self.temperature, seed, chat.stop_ids, top_logprobs, self._keep_cache)
+        request = Request(
+            context.ids,
+            limit,
+            self.temperature,
+            seed,
+            chat.stop_ids,
+            top_logprobs,
+            self._keep_cache,
+            experts_from=already_recorded(self.turns, context.ids),
+        )
         tokens = []
-        decoded = TextStream(chat)
+        reader = ReplyReader(chat, context.text, context.ids, context.schemas if may_call else [], stop)
         try:
             async with aclosing(self._engine.generate(request)) as stream:
                 async for token in stream:
                     tokens.append(token)
                     if (stop or on_token) and token.id not in chat.stop_ids:
-                        decoded.add(token.id)
+                        reader.add(token.id)
                     if on_token:
-                        certain = before_any(decoded.text, list(stop))
-                        on_token(token, chat.tools.certain_content(certain) if may_call else certain)
-                    if any(marker in decoded.text for marker in stop):
+                        on_token(token, reader.settled())
+                    if reader.has_stop_string:
                         break
         except EngineError as error:
             self.engine_error = error
             raise
         stopped = tokens[-1].id in chat.stop_ids
         ids = [token.id for token in (tokens[:-1] if stopped else tokens)]
-        plain = chat.decode(ids, special=False)
-        whole = chat.decode(ids)
-        text = _before_stop(plain, stop)
-        opened = chat.thinking.opened_by(context.ids)
-        parsed = Parsed(text)
-        if may_call:  # some models write a call's tags as special tokens
-            parsed = chat.tools.parse(_before_stop(whole, stop), context.schemas, context.text, opened)
-        message: Message = {"role": "assistant", "content": parsed.content if parsed.calls else text}
-        if parsed.calls:
-            message |= parsed.reasoning
-            message["tool_calls"] = [
-                {"id": _call_id(seed, i), "type": "function", "function": {"name": name, "arguments": arguments}}
-                for i, (name, arguments) in enumerate(parsed.calls)
-            ]
-        cut_off = not stopped and not any(marker in decoded.text for marker in stop)
-        shown = _before_stop(chat.thinking.for_rewards(opened, plain, whole), stop)
-        self.turns.append(Turn(context, tokens, message, cut_off, shown, parsed.problem))
+        reply = reader.finish(ids, partial(_call_id, seed))
+        cut_off = not stopped and not reader.has_stop_string
+        self.turns.append(Turn(context, tokens, reply.message, cut_off, reply.text, reply.problem))
         return self.turns[-1]
 
     def sequences(self) -> list[TokenSequence]:
@@ -98,7 +93,7 @@ class Conversation:
                 chain.append(turn)
             else:
                 chains.append([turn])
-        return [_sequence(chain) for chain in chains]
+        return [replace(_sequence(chain), experts=record_of(chain, self.turns)) for chain in chains]
 
 
 def room_after(context: Context, chat: ChatFormat) -> int:
@@ -120,10 +115,6 @@ def _sequence(chain: list[Turn]) -> TokenSequence:
         sequence.logprobs[span] = [token.logprob for token in turn.tokens]
         sequence.versions[span] = [token.version for token in turn.tokens]
     return sequence
-
-
-def _before_stop(text: str, stop: Sequence[str]) -> str:
-    return text[: min((at for marker in stop if (at := text.find(marker)) >= 0), default=len(text))]
 
 
 def _call_id(seed: tuple[int, ...], index: int) -> str:

@@ -13,9 +13,8 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from baton.actors.rollout.engines.interface import Token
-from baton.models.thinking import REASONING_KEYS
+from baton.models.messages import Schemas
 from baton.models.tokens import MAX_CHARACTERS_PER_TOKEN
-from baton.models.tool_calls import Schemas
 from baton.types import Message
 
 if TYPE_CHECKING:
@@ -139,11 +138,21 @@ class Prompter:
             return None
         if not self.chat.has_template:
             return len(before.text + said) if context.text.startswith(before.text + said) else None
+        if len(self.tools.turns([turn.message])) > 1 or not self._writes_end_of_reply(context, count, start):
+            return None
         # The template may have changed the reply's spelling. That is harmless unless it has also dropped something.
         ends = self._ends_of_turns(context.text, start)[len(self._ends_of_turns(said)) :]
         pieces = re.split(r"</?think>", turn.message["content"])
-        pieces += [turn.message[key] for key in REASONING_KEYS if key in turn.message]
+        pieces += turn.message.get("reasoning_content", "").splitlines()
         return ends[0] if ends and all(piece.strip() in context.text[start : ends[0]] for piece in pieces) else None
+
+    def _writes_end_of_reply(self, context: Context, place: int, start: int) -> bool:
+        """Whether the next stop token after the reply at `place` is its own. Harmony writes none after an answer."""
+        messages = context.messages
+        later = next((i for i in range(place + 1, len(messages)) if messages[i]["role"] == "assistant"), None)
+        if later is None:
+            return True
+        return bool(self._ends_of_turns(self.tools.render(messages[:later], context.schemas, **context.options), start))
 
     def _ends_of_turns(self, text: str, start: int = 0) -> list[int]:
         return [match.start() for match in self.chat.turn_end_pattern.finditer(text, start)]

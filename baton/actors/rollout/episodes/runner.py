@@ -19,8 +19,7 @@ from baton.actors.rollout.episodes.tool_environments import ToolEnvironment
 from baton.actors.rollout.episodes.tools import LiveEnvironment, Toolbox
 from baton.actors.rollout.episodes.user_calls import UserThread
 from baton.config.schema import RolloutConfig
-from baton.models.messages import is_content_parts, text_of_parts
-from baton.models.tool_calls import Schemas
+from baton.models.messages import Schemas, is_content_parts, text_of_parts
 from baton.rewards.conventions import Played
 from baton.rewards.pool import RewardPool
 from baton.rewards.results import as_score

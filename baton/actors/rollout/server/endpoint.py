@@ -211,18 +211,24 @@ class Endpoint:
         choices: asyncio.Queue[dict[str, Any] | None] = asyncio.Queue()
 
         async def play(index: int) -> Turn:
-            sent = 0
+            sent = {"content": 0, "reasoning_content": 0}  # characters
 
-            def on_token(token: Token, content: str) -> None:
-                nonlocal sent
+            def unsent(message: dict[str, Any]) -> dict[str, str]:
+                new = {key: text for key, count in sent.items() if (text := message.get(key, "")[count:])}
+                for key, text in new.items():
+                    sent[key] += len(text)
+                return {"content": ""} | new
+
+            def on_token(token: Token, settled: dict[str, str]) -> None:
                 logprobs = api.logprobs(request, [token], self._prompter.chat)
-                if logprobs or content[sent:]:
-                    choices.put_nowait({"index": index, "delta": {"content": content[sent:]}, "logprobs": logprobs})
-                sent = max(sent, len(content))
+                delta = unsent(settled)
+                if logprobs or any(delta.values()):
+                    choices.put_nowait({"index": index, "delta": delta, "logprobs": logprobs})
 
             choices.put_nowait({"index": index, "delta": {"role": "assistant", "content": ""}})
             turn = await reply(on_token=on_token)
-            delta = api.reply_message(turn) | {"content": turn.message["content"][sent:]}
+            rest = {key: value for key, value in api.reply_message(turn).items() if key not in sent}
+            delta = rest | unsent(turn.message)
             del delta["role"]
             choices.put_nowait({"index": index, "delta": delta, "finish_reason": api.finish_reason(turn)})
             return turn
