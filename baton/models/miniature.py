@@ -47,7 +47,8 @@ def _with_few_heads(config: Any) -> Any:
     heads = {key: count for key, count in _sizes(text).items() if _HEADS.search(key)}
     shared = {key: heads.pop(key) for key in list(heads) if "key_value" in key}
     common = math.gcd(text.hidden_size, *heads.values())
-    divisor = max((n for n in range(1, common) if common % n == 0), default=1)  # it leaves at least two heads
+    # It leaves at least two heads, and rows as aligned as the experts' grouped products need them.
+    divisor = max((n for n in range(1, common) if common % n == 0 and text.hidden_size // n % 4 == 0), default=1)
     text.hidden_size //= divisor
     for key, count in heads.items():
         setattr(text, key, count // divisor)

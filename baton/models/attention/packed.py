@@ -121,28 +121,29 @@ def _with_sinks(query: Tensor, key: Tensor, value: Tensor, visible: Tensor, laye
 
 
 @dataclass(frozen=True)
-class _Window:
-    size: int
+class _Mask:
+    window: int | None
+    is_supported: bool  # some models describe a mask that none of their layers uses
 
 
-def _describe_mask(mask_function: Callable[..., Tensor], local_size: int | None = None, **_: Any) -> _Window | None:
+def _describe_mask(mask_function: Callable[..., Tensor], local_size: int | None = None, **_: Any) -> _Mask | None:
     """Stands in for building a mask. Asks the model's own rule whether it is causal or a sliding window."""
     reach = local_size or 1 << 20
     query = torch.tensor(2 * reach + 1)
     zero = torch.tensor(0)
     seen = [bool(mask_function(zero, zero, query, query - back)) for back in (-1, 0, reach - 1, reach)]
-    if seen != [False, True, True, local_size is None]:
-        raise NotImplementedError("the attention mask is neither causal nor a sliding window")
-    return _Window(local_size) if local_size else None
+    is_supported = seen == [False, True, True, local_size is None]
+    return None if is_supported and not local_size else _Mask(local_size, is_supported)
 
 
 def _attention(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, *, baton_attend: Attend, **kwargs: Any
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, *, baton_attend: Attend, **kwargs: Any
 ) -> tuple[Tensor, None]:
-    if not isinstance(mask, _Window | None):
-        raise NotImplementedError("a layer brings its own attention mask")
+    mask = _Mask(None, True) if attention_mask is None else attention_mask
+    if not (isinstance(mask, _Mask) and mask.is_supported):
+        raise NotImplementedError("its attention mask is neither causal nor a sliding window")
     scale = kwargs.get("scaling") or query.shape[-1] ** -0.5
-    layer = Layer(scale, mask.size if mask else None, kwargs.get("softcap"), kwargs.get("s_aux"))
+    layer = Layer(scale, mask.window, kwargs.get("softcap"), kwargs.get("s_aux"))
     return baton_attend(query[0], key[0], value[0], layer)[None], None
 
 

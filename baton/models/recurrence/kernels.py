@@ -105,5 +105,6 @@ def _state_space(recur: Recur, chunked: Kernel, *tensors: Tensor, step: Kernel, 
 _KERNELS: dict[str, tuple[str, Kernel]] = {
     "causal_conv1d_fn": ("causal_conv1d_update", _convolution),
     "torch_chunk_gated_delta_rule": ("torch_recurrent_gated_delta_rule", _delta_rule),
+    "chunk_kimi_delta_attention": ("recurrent_kimi_delta_attention", _delta_rule),
     "mamba2_chunk_scan": ("mamba2_selective_state_update", _state_space),
 }
