@@ -37,6 +37,9 @@ class SleepingRollout(RolloutActor):
             text = f"{index}" + "word" * (TOKENS - PROMPT)
             yield [(episode, Transcript(text, [{"role": "assistant", "content": text}], [sequence]))]
 
+    def describe(self) -> str:
+        return "sleeps"
+
     async def connect(self, address: Any) -> None:
         pass
 
@@ -55,8 +58,9 @@ class SleepingTrainer(Worker):
     async def listen(self, replica: int | None) -> None:
         pass
 
-    async def start(self, rank: int, address: None) -> None:
+    async def start(self, rank: int, address: None) -> dict[str, str]:
         self._rank = rank
+        return {}
 
     async def connect(self, replica: int, ranks: int) -> bool:
         return True

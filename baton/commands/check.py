@@ -4,17 +4,22 @@ from __future__ import annotations
 
 import textwrap
 
+from baton.actors.rollout.engines import vllm_model
+from baton.actors.rollout.engines.choosing import proved_decoder
 from baton.commands.smoke import smoke_test
 from baton.config.schema import Config
 from baton.config.secrets import without_passwords
 from baton.controller.cluster.launch import Connect
+from baton.controller.cluster.placement import Placement
 from baton.controller.data import conversations
 from baton.controller.outputs import tracking
 from baton.controller.outputs.console import Console
-from baton.controller.preflight import model_checks
+from baton.controller.preflight import model_checks, paths
 from baton.controller.preflight.inputs import Checked
 from baton.controller.preflight.readiness import place, ready
 from baton.controller.signals import run_stoppable
+from baton.models.chat import ChatFormat
+from baton.models.probe import find_path
 
 
 def run(config: Config, connect: Connect, smoke: bool = False) -> None:
@@ -26,10 +31,23 @@ def run(config: Config, connect: Connect, smoke: bool = False) -> None:
         if placement.rollout:
             console.say(f"Engine: {placement.engine}.")
         console.say("\n".join([*placement.describe(), *model_checks.memory_estimate(config, checked.chat, placement)]))
+        console.say(paths.describe(_probe_paths(checked, placement)))
         console.say(f"MLflow: {without_passwords(tracking.tracking_uri(config))}")
         if smoke:
             run_stoppable(lambda stop: smoke_test(config, checked, placement, console, stop))
     console.say("No problems found.")
+
+
+def _probe_paths(checked: Checked, placement: Placement) -> dict[str, str]:
+    """The probes that the actors will make, which need no weights."""
+    policy = model_checks.skeleton(checked.config.model, checked.chat)
+    frozen = model_checks.frozen_models(checked.config)
+    models = {"policy": policy} | {name: model_checks.skeleton(m, ChatFormat(m)) for name, m in frozen.items()}
+    found = {name: str(find_path(model)) for name, model in models.items()}
+    if placement.rollout:
+        on_vllm = placement.engine == "vllm"
+        found["engine"] = f"vLLM's {vllm_model.architecture(policy.stored)}" if on_vllm else str(proved_decoder(policy))
+    return found
 
 
 def _show_first_row(checked: Checked, console: Console) -> None:

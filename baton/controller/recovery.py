@@ -15,6 +15,7 @@ from baton.controller.cluster import ray_runtime
 from baton.controller.cluster.placement import Placement
 from baton.controller.fleet.supervision import Fleet
 from baton.controller.outputs.recorder import Recorder
+from baton.controller.preflight import paths
 from baton.controller.schedule.dispatch import WorkerLost
 from baton.controller.signals import first_of
 from baton.errors import BatonError, ConfigError
@@ -34,6 +35,7 @@ class Recovery:
         self._saver = saver
         self._supervisor: asyncio.Task[None] | None = None  # None while there is no fleet
         self._has_failed = False
+        self._has_said_paths = False
 
     async def start(self) -> Checkpoint:
         """Ends any fleet that there is, and returns the checkpoint that the new one holds."""
@@ -100,5 +102,8 @@ class Recovery:
             await asyncio.to_thread(tracker.check)
         start = await self._saver.restore(fleet.trainers)
         await fleet.open(start.step)
+        if not self._has_said_paths:
+            self._recorder.console.say(paths.describe(await fleet.paths()))
+            self._has_said_paths = True
         tracker.raise_if_refused()
         return start

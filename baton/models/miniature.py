@@ -13,6 +13,7 @@ from baton.models.recurrence.kernels import wrap_kernels
 
 VOCABULARY = 128
 _WINDOW = 5  # so that a short sequence outgrows it
+_INNER_WIDTH = 16
 _FEED_FORWARD = re.compile(r"intermediate_size|ffn_dim|ffn_hidden_size|n_inner|block_ff_dim")
 _HEADS = re.compile(r"(^|_)heads$|^n_head$")
 
@@ -35,9 +36,11 @@ def _with_small_tables(config: Any) -> Any:
         elif key.endswith("_token_id"):
             setattr(text, key, 0)
         elif _FEED_FORWARD.search(key):
-            setattr(text, key, min(size, 16))
+            setattr(text, key, min(size, _INNER_WIDTH))
         elif key == "sliding_window":
             setattr(text, key, _WINDOW)
+    if isinstance(getattr(text, "intermediate_size", None), list):  # one for each layer
+        text.intermediate_size = [_INNER_WIDTH] * len(text.intermediate_size)
     return config
 
 
@@ -46,6 +49,7 @@ def _with_few_heads(config: Any) -> Any:
     text = config.get_text_config()
     heads = {key: count for key, count in _sizes(text).items() if _HEADS.search(key)}
     shared = {key: heads.pop(key) for key in list(heads) if "key_value" in key}
+    unshared = text.num_attention_heads
     common = math.gcd(text.hidden_size, *heads.values())
     # It leaves at least two heads, and rows as aligned as the experts' grouped products need them.
     divisor = max((n for n in range(1, common) if common % n == 0 and text.hidden_size // n % 4 == 0), default=1)
@@ -53,7 +57,7 @@ def _with_few_heads(config: Any) -> Any:
     for key, count in heads.items():
         setattr(text, key, count // divisor)
     for key, count in shared.items():
-        setattr(text, key, math.gcd(count, text.num_attention_heads))
+        setattr(text, key, text.num_attention_heads if count == unshared else 1)
     return config
 
 
@@ -73,6 +77,9 @@ def _build(kind: Any, config: Any) -> Any:
         model.initialize_weights()
         for parameter in model.parameters():  # so that no part starts too faint for a fault in it to show
             parameter.add_(torch.randn_like(parameter), alpha=max(parameter.shape[1:], default=100) ** -0.5)
+    for name, parameter in model.named_parameters():
+        if name.endswith("q_norm.weight"):  # Gemma 4 does not scale its scores, so each layer would magnify rounding
+            parameter.div_(8)
     wrap_kernels(model)
     model.eval().requires_grad_(False)(torch.zeros(1, 2, dtype=torch.int64), use_cache=False)  # it raises if unsound
     return model

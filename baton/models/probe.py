@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from baton.errors import one_line
 from baton.models.attention.packed import attend_to_itself, describe_pass, run_packed, use_packed_attention
 from baton.models.attention.tree import TreeAttention
 from baton.models.miniature import VOCABULARY, miniature
@@ -111,11 +112,7 @@ def find_path(model: Any) -> Path:
     """Needs only the model's class and config, so the model may be on the meta device."""
     try:
         return Probe(model).pack()
+    except NotImplementedError as error:
+        return Path(obstacle=str(error))
     except Exception as error:  # an unsuited model can fail anywhere in its own code
-        return Path(obstacle=reason_for(error))
-
-
-def reason_for(error: Exception) -> str:
-    if isinstance(error, NotImplementedError):
-        return str(error)
-    return f"its probe failed ({type(error).__name__}: {next(iter(str(error).splitlines()), '')})"
+        return Path(obstacle=f"its probe failed ({one_line(error)})")

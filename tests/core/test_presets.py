@@ -8,7 +8,6 @@ from preset_suite import CASES, REWARDS, check_case, check_lora
 
 from baton.actors.train.export import model_files
 from baton.actors.train.lora import add_adapters
-from baton.actors.train.parallel.sharding import layers
 from baton.algorithms.parts import Algorithm
 from baton.config.algorithm import PRESETS
 from baton.config.schema import AlgorithmConfig, RolloutConfig
@@ -80,7 +79,7 @@ def test_lora_trains_as_peft_does_and_exports_the_adapter_and_the_merged_model(m
 def test_adapters_start_the_same_whatever_dtype_the_model_is_loaded_in(model_folder):
     config, drawn = tiny.config(model_folder(), lora={"rank": 4}), []
     for dtype in ("float32", "bfloat16"):
-        add_adapters(model := load_model(config.model, dtype), layers(model), config.lora, config.model, config.seed)
+        add_adapters(model := load_model(config.model, dtype), config.lora, config.model, config.seed)
         drawn.append({name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad})
     assert reference.largest_difference(*drawn) == 0
 

@@ -20,7 +20,7 @@ _NAME = "default"
 _PREFIX = "base_model.model."
 
 
-def add_adapters(model: Any, blocks: Sequence[torch.nn.Module], lora: LoraConfig, base: ModelConfig, seed: int) -> None:
+def add_adapters(model: Any, lora: LoraConfig, base: ModelConfig, seed: int) -> None:
     """Freezes everything else. The adapters start the same on every rank."""
     import peft
 

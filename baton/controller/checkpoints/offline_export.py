@@ -17,7 +17,6 @@ from baton.actors.train.backends.torch_backend import TorchBackend
 from baton.actors.train.export import adapter_files, model_files
 from baton.actors.train.lora import add_adapters
 from baton.actors.train.parallel.shard_files import load_tensors
-from baton.actors.train.parallel.sharding import layers
 from baton.actors.train.policy import Policy
 from baton.config.schema import Config
 from baton.controller.checkpoints.export import save_tokenizer
@@ -66,7 +65,7 @@ def _open_backend(config: Config) -> Backend:
     model = load_model(config.model, "auto")
     restore_float32(model)
     if config.lora.rank:
-        add_adapters(model, layers(model), config.lora, config.model, config.seed)
+        add_adapters(model, config.lora, config.model, config.seed)
     return TorchBackend(config.train, "float32", torch.device("cpu"), Policy(model, config.rollout.temperature))
 
 

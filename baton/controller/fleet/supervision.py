@@ -82,6 +82,12 @@ class Fleet:
         while len(self._ready_replicas()) < len(self._placement.rollout):
             await asyncio.sleep(0.02)
 
+    async def paths(self) -> dict[str, str]:
+        """How the trainers' models and the engine are computed."""
+        limit = self._limits.stuck_timeout
+        answers = await despite_failures(r.within(limit, r.call(RolloutActor.describe)) for r in self._replicas[:1])
+        return self.trainers.paths | ({"engine": answers[0]} if answers and answers[0] else {})
+
     async def publish(self) -> None:
         """Sends the trainers' weights to each replica that is asleep or holds older ones."""
         await self._send_weights(lambda replica: replica.state is not State.STARTING)

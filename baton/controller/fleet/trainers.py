@@ -34,6 +34,7 @@ class Trainers:
         self._limits = limits
         self._lock_with_devices = lock_with_devices
         self.ranks: list[Trainer] = []
+        self.paths: dict[str, str] = {}  # how each of their models is computed
         self.version = 0  # of their weights: the number of steps trained
         self.lock = asyncio.Lock()  # held for each collective call
         self.started = asyncio.Event()
@@ -45,7 +46,7 @@ class Trainers:
         leader = self.ranks[0]
         address = await leader.within(limit, leader.call(TrainActor.listen, None))
         starts = (rank.within(limit, rank.call(TrainActor.start, i, address)) for i, rank in enumerate(self.ranks))
-        await asyncio.gather(*starts)
+        self.paths, *_ = await asyncio.gather(*starts)
         self.started.set()
         await first_of(*(rank.watch(self._limits.stuck_timeout) for rank in self.ranks))
 

@@ -20,7 +20,7 @@ from baton.config.rules import needs_rewards
 from baton.config.schema import INTERACTIVE, Config
 from baton.controller.checkpoints.store import Checkpoints
 from baton.controller.data.draws import CheckedRows, PromptSource
-from baton.controller.preflight import model_checks
+from baton.controller.preflight import model_checks, replay_checks
 from baton.controller.preflight.data_checks import Consumers, check_data
 from baton.controller.preflight.problems import Problems
 from baton.controller.preflight.starting_point import StartingPoint
@@ -70,6 +70,7 @@ def check_inputs(config: Config, problems: Problems) -> Checked | None:
         if not problems:
             warnings += model_checks.check_files(config, prompter.chat)
             model_checks.adapter_parameters(config, prompter.chat)
+            replay_checks.check_model(config, prompter.chat)
     with problems.collect():
         task = Task(config.rollout)
         warnings += task.notes

@@ -15,7 +15,7 @@ from baton.controller.fleet.http_access import check_http_host
 from baton.controller.outputs import tracking
 from baton.controller.outputs.console import Console
 from baton.controller.outputs.run_lock import exclusive
-from baton.controller.preflight import folder_checks, inputs, model_checks
+from baton.controller.preflight import folder_checks, inputs, model_checks, paths, replay_checks
 from baton.controller.signals import run_stoppable
 from baton.support.storage import finish_interrupted_writes
 
@@ -45,10 +45,11 @@ def ready(config: Config, connect: Connect, console: Console, only_checking: boo
         if only_checking or not problems:
             stack.enter_context(connect())
             with problems.collect():
-                folder_checks.check_nodes(config, place(config))
+                placement = place(config)
+                folder_checks.check_nodes(config, placement)
         problems.raise_any()
         assert checked is not None
-        for note in checked.notes:
+        for note in checked.notes + paths.rope_warnings(config, checked.chat, placement):
             console.say(note)
         yield checked
 
@@ -67,4 +68,5 @@ def place(config: Config, with_trainers: bool = True) -> Placement:
     placement = autoscaling.plan_when_ready(config, with_trainers)
     if placement.engine == "vllm":
         model_checks.check_vllm(config)
+    replay_checks.check_engine(config, placement)
     return placement

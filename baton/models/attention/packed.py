@@ -125,6 +125,10 @@ class _Mask:
     window: int | None
     is_supported: bool  # some models describe a mask that none of their layers uses
 
+    def __getitem__(self, queries: Any) -> _Mask:
+        """Gemma 4 slices its masks by `logits_to_keep`. The rule is the same for any queries."""
+        return self
+
 
 def _describe_mask(mask_function: Callable[..., Tensor], local_size: int | None = None, **_: Any) -> _Mask | None:
     """Stands in for building a mask. Asks the model's own rule whether it is causal or a sliding window."""

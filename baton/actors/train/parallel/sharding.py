@@ -13,19 +13,21 @@ from baton.actors.train.lora import add_adapters
 from baton.actors.train.parallel.collectives import world_size
 from baton.actors.train.policy import Policy
 from baton.config.schema import Config, ModelConfig
-from baton.models.loading import load_model
+from baton.models.loading import load_model, restore_float32
 
 
 def load_model_as_policy(config: ModelConfig, temperature: float, key: str = "model.name") -> Policy:
     """On the CPU. With several ranks the weights stay mapped from their files, until each rank copies out its shard."""
-    return Policy(load_model(config, torch.float32 if world_size() == 1 else "auto", key), temperature).probe()
+    policy = Policy(load_model(config, torch.float32 if world_size() == 1 else "auto", key), temperature).probe()
+    restore_float32(policy.model)
+    return policy
 
 
 def load_policy(config: Config) -> Policy:
     """The model to train, on the CPU, with its adapters and activation checkpointing."""
     policy = load_model_as_policy(config.model, config.rollout.temperature)
     if config.lora.rank:
-        add_adapters(policy.model, layers(policy), config.lora, config.model, config.seed)
+        add_adapters(policy.model, config.lora, config.model, config.seed)
     if config.train.activation_checkpointing:
         for layer in layers(policy):
             layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
