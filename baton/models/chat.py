@@ -29,7 +29,8 @@ class ChatFormat:
 
     def __init__(self, model: ModelConfig, template_kwargs: dict[str, Any] | None = None) -> None:
         self.model_config = AutoConfig.from_pretrained(model.name, **model.hub_options).get_text_config()
-        self.tokenizer = AutoTokenizer.from_pretrained(model.name, **model.hub_options)
+        # Where mistral-common is installed, as it is with vLLM, the default for Mistral's models has no chat template.
+        self.tokenizer = AutoTokenizer.from_pretrained(model.name, mistral_format=False, **model.hub_options)
         if model.chat_template:
             with open_text(Path(model.chat_template)) as file:
                 self.tokenizer.chat_template = file.read()

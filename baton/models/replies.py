@@ -72,11 +72,11 @@ class ReplyReader:
         if parsed.calls:
             whole = parsed.content
             plain = chat.thinking.without_special(whole)
-        if parsed.reasoning:
+        if parsed.reasoning is not None:
             content, reasoning = plain, reasoning_of(parsed.reasoning)
         else:
             content, reasoning = chat.thinking.split(self._opened, plain, whole)
-        message: Message = {"role": "assistant", "content": content, **parsed.reasoning}
+        message: Message = {"role": "assistant", "content": content, **(parsed.reasoning or {})}
         if reasoning:
             message["reasoning_content"] = reasoning
         if parsed.calls:

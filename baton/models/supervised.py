@@ -182,6 +182,8 @@ def _with_thinking(chat: ChatFormat, prompt: str, reply: str, message: Message) 
         is_left_out = reply.count(thinking) <= message["content"].count(thinking)
     else:
         is_left_out = not any(closing in reply for closing in pairs.values())
+    if thinking and is_left_out and opened:  # the template has closed the thinking at once, as DeepSeek-V3.1's does
+        return thinking + reply
     if thinking and is_left_out:
         opening, closing = chat.thinking.own_pair
         return f"{opening}\n{thinking}\n{closing}\n\n{reply}"

@@ -28,6 +28,7 @@ COMMON_MARKS = {
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # where templates look for a message's thinking
 _MARK = re.compile("|".join(map(re.escape, [*COMMON_MARKS, *COMMON_MARKS.values()])))
 _BLOCK = re.compile(rf"{OPEN}.*?(?:{CLOSE}\s*|\Z)", re.S)
+_QUESTION: Message = {"role": "user", "content": "QUESTION"}
 _PROMPT_TAIL = 32  # tokens
 
 
@@ -122,12 +123,11 @@ class ThinkingMarks:
         self._hidden_pattern = _any_of([*hidden, *headers])
         self._special_pattern = _any_of(self._special - {OPEN, CLOSE})
         self._is_harmony = harmony.THINKING in own
+        self._prompt_opening, self._history_reopens = self._from_prompt()
 
     def opened_by(self, prompt_ids: Sequence[int]) -> str:
         """The opening mark that the prompt ends with, and the space after it; or nothing."""
-        tail = self._chat.decode(prompt_ids[-_PROMPT_TAIL:])
-        opening = next((mark for mark in self.pairs if tail.rstrip().endswith(mark.rstrip())), None)
-        return "" if opening is None else tail[tail.rindex(opening.rstrip()) :]
+        return self._opening_at_end(self._chat.decode(prompt_ids[-_PROMPT_TAIL:]))
 
     def for_rewards(self, opened: str, plain: str, whole: str) -> str:
         """A reply without special tokens, but with its thinking marked.
@@ -147,7 +147,10 @@ class ThinkingMarks:
         return not harmony.has_messages(whole) if self._is_harmony else ends_inside(whole, self._marks)
 
     def for_template(self, message: Message, reads_reasoning: bool) -> Message:
-        """Leaves a message's thinking in one place: in its content, or under every key that a template may read."""
+        """Leaves a message's thinking in one place: in its content, or under every key that a template may read.
+
+        A sampled message may have it in both places, and its content lacks an opening mark that was in the prompt.
+        """
         reasoning = reasoning_of(message)
         content = message.get("content") or ""
         if not isinstance(reasoning, str):
@@ -157,9 +160,15 @@ class ThinkingMarks:
         is_hidden = self._is_harmony or self._first_special(opening + closing)
         is_marked = any(mark in content for mark in self._marks) or content.strip() == reasoning
         if is_marked and all(line in content for line in reasoning.splitlines()):
-            if not is_hidden:
+            before, closed, after = content.partition(closing)
+            if is_hidden:
+                content = final_text(content)
+            elif not self._prompt_opening or not closed or opening in before:
                 return bare
-            content = final_text(content)
+            elif self._history_reopens and not reads_reasoning:
+                return bare | {"content": self._prompt_opening + content}
+            else:
+                content = after.lstrip("\n")
         if is_hidden and not reads_reasoning:
             return bare | {"content": opening + reasoning + closing + content}
         return bare | dict.fromkeys(REASONING_KEYS, reasoning) | {"content": content}
@@ -175,18 +184,31 @@ class ThinkingMarks:
             return self.without_special(text)
         return opened + plain
 
+    def _opening_at_end(self, text: str) -> str:
+        opening = next((mark for mark in self.pairs if text.rstrip().endswith(mark.rstrip())), None)
+        return "" if opening is None else text[text.rindex(opening.rstrip()) :]
+
+    def _from_prompt(self) -> tuple[str, bool]:
+        """The mark that prompts end with, if any; and whether a reply that starts with it is rendered as sampled."""
+        try:
+            prompt = self._chat.render([_QUESTION])
+            opened = self._opening_at_end(prompt)
+            reply = {"role": "assistant", "content": f"{opened}THOUGHT{self.own_pair[1]}ANSWER"}
+            return opened, self._chat.render([_QUESTION, reply], reply=False).startswith(prompt + "THOUGHT")
+        except Exception:  # a template may raise anything for a conversation that it does not support
+            return "", False
+
     def _first_special(self, text: str) -> str | None:
         return min((token for token in self._special if token in text), key=text.index, default=None)
 
     def _from_template(self) -> tuple[dict[str, str], list[str]]:
         """Renders a reply with reasoning. Returns the marks around it, and any headers before the answer."""
-        question: list[Message] = [{"role": "user", "content": "QUESTION"}]
         reply = {"role": "assistant", "content": "ANSWER"}
         reasoning = dict.fromkeys(REASONING_KEYS, "THOUGHT")
         try:
-            prompt = self._chat.render(question).partition("QUESTION")[2]
-            plain = self._chat.render([*question, reply], reply=False).partition("QUESTION")[2]
-            with_reasoning = self._chat.render([*question, reply | reasoning], reply=False).partition("QUESTION")[2]
+            prompt = self._chat.render([_QUESTION]).partition("QUESTION")[2]
+            plain = self._chat.render([_QUESTION, reply], reply=False).partition("QUESTION")[2]
+            with_reasoning = self._chat.render([_QUESTION, reply | reasoning], reply=False).partition("QUESTION")[2]
         except Exception:  # a template may raise anything for a conversation that it does not support
             return {}, []
         found = re.match(rf"{re.escape(prompt)}(.*?)THOUGHT(.+?)ANSWER", with_reasoning, re.S)

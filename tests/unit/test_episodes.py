@@ -79,8 +79,17 @@ class Chatty:
         ("qwen3", "Yes.", 1),
         ("qwen2_5", "<think>Hmm.</think>Yes.", 1),
         ("llama3_1", "  Yes. \n", 1),
+        ("olmo3_think", "Hmm.</think>Yes.", 1),
+        ("qwen3_5_think", "<think>Hmm.", 1),
     ],
-    ids=["reasoning stripped", "no reasoning", "reasoning kept", "reply trimmed"],
+    ids=[
+        "reasoning stripped",
+        "no reasoning",
+        "reasoning kept",
+        "reply trimmed",
+        "opened by the prompt",
+        "opened twice",
+    ],
 )
 def test_a_new_sequence_starts_only_where_the_template_drops_something(with_template, template, reply, sequences):
     config, engine, prompter = parts(with_template(template), [reply], environment=Chatty, max_turns=3)

@@ -17,7 +17,12 @@ from baton.models.chat import ChatFormat
 from baton.models.text_stream import TextStream
 
 CALCULATOR = f"{ROOT}/examples/calculator/tools.py:calculate"
-ENDS = {"gemma4": ["<turn|>", "<|tool_response>"], "glm4moe": ["<|user|>", "<|observation|>"], "qwen3": ["<|im_end|>"]}
+ENDS = {
+    "gemma4": ["<turn|>", "<|tool_response>"],
+    "glm4moe": ["<|user|>", "<|observation|>"],
+    "qwen3": ["<|im_end|>"],
+    "qwen3_5_think": ["<|im_end|>"],
+}
 GLM_ARGUMENTS = "".join(
     f"<arg_key>{name}</arg_key>\n<arg_value>{value}</arg_value>\n"
     for name, value in {"a": 6, "operation": "*", "b": 7}.items()
@@ -65,6 +70,18 @@ def test_a_call_that_the_tokenizer_cannot_read_goes_back_to_the_model(played, ca
     episode, transcript, _ = played("qwen3", [f"<tool_call>{call}</tool_call><|im_end|>", "Sorry.<|im_end|>"])
     assert (episode.ending, episode.tool_errors) == ("stop", 1)
     assert transcript.messages[2]["content"].startswith("Error: The tool call is malformed")
+
+
+@pytest.mark.parametrize("thinking", ["Hm.", ""])
+def test_the_tokenizers_parser_gives_reasoning_content_and_follows_references(played, thinking):
+    call = "<tool_call><function=f><parameter=p>\nTrue\n</parameter></function></tool_call>"
+    replies = [f"{thinking}\n</think>\n\nLet me.{call}<|im_end|>", "</think>Sorry.<|im_end|>"]
+    _, transcript, chat = played("qwen3_5_think", replies)
+    reply = transcript.messages[1]
+    assert (reply["content"], reply.get("reasoning_content", "")) == ("Let me.", thinking)
+    parameters = {"properties": {"p": {"$ref": "#/$defs/P"}}, "$defs": {"P": {"type": "boolean"}}}
+    ((_, arguments),) = chat.tools.parse(call, [{"function": {"name": "f", "parameters": parameters}}], "", "").calls
+    assert arguments["p"] is True
 
 
 def test_a_tokenizer_without_a_response_template_is_refused(check):

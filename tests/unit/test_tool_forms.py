@@ -115,6 +115,7 @@ FAMILIES = {
     "qwen3": Family("hermes", HERMES + "<|im_end|>", thinking="<think>\nHm.\n</think>\n\n"),
     "qwen3_5_think": Family("xml", XML, thinking="Hm.\n</think>\n\n"),
     "qwen3_coder": Family("xml", XML),
+    "nemotron_3_nano": Family("xml", XML, thinking="Hm.\n</think>\n"),
     "glm4moe": Family("glm", GLM, "<|user|>", "\n<think>Hm.</think>\n"),
     "glm5": Family("glm", GLM.replace("\n", ""), "<|user|>", "Hm.</think>"),
     "gemma4": Family("gemma4", GEMMA, "<turn|>", "<|channel>thought\nHm.\n<channel|>"),
@@ -130,7 +131,7 @@ FAMILIES = {
     "lfm2": Family("lfm2", LFM),
     "lfm2_2_5": Family("lfm2", LFM, thinking="<think>Hm.</think>"),
     "olmo3_instruct": Family("olmo3", OLMO),
-    "olmo3_think": Family("olmo3", OLMO, thinking="Hm.</think>", sequences=3),  # its history has no <think>
+    "olmo3_think": Family("olmo3", OLMO, thinking="Hm.</think>"),
     "phi3": Family("hermes", HERMES + "<|end|>", "<|end|>"),
     "phi4_mini": Family("phi4", f"<|tool_call|>{LIST}<|/tool_call|><|end|>", "<|end|>"),
     "smollm3": Family("hermes", HERMES + "<|im_end|>"),
@@ -360,6 +361,14 @@ def test_text_before_a_call_does_not_end_gemma_4s_turn():
     _, transcript, prompts = played(chat_of("gemma4"), ["Let me." + GEMMA, "Done.<turn|>"], tools=[add, shout])
     assert prompts[1].count("Let me.") == 1 and prompts[1].endswith("<tool_response|>")
     assert (transcript.messages[1]["content"], len(transcript.sequences)) == ("Let me.", 1)
+
+
+def test_deepseek_v31_is_trained_on_its_thinking_once_and_is_not_shown_it_again():
+    chat = chat_format("deepseekv3_v5", thinking=True)
+    first = "Hm.</think>" + DEEPSEEK_31 + DEEPSEEK_END
+    _, transcript, prompts = played(chat, [first, "Done." + DEEPSEEK_END], tools=[add, shout])
+    assert f"</think>{DEEPSEEK_31}" in prompts[1] and "Hm." not in prompts[1]
+    assert chat.decode(trained_replies(chat, transcript.messages, SCHEMAS)[0][1]) == first
 
 
 def test_harmony_extends_one_sequence_through_calls_and_stops_at_each():

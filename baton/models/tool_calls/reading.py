@@ -24,7 +24,7 @@ class Parsed:
     content: str
     calls: list[Call] = field(default_factory=list)
     problem: str | None = None  # why what looks like a call is not one; `content` is then the whole reply
-    reasoning: dict[str, str] = field(default_factory=dict)  # thinking that was taken out of `content`, by message key
+    reasoning: dict[str, str] | None = None  # by message key, if the parser takes the thinking out of `content`
     ids: dict[int, str] = field(default_factory=dict)  # by a call's index: the id that the model itself gave it
 
 

@@ -143,7 +143,7 @@ class Prompter:
         # The template may have changed the reply's spelling. That is harmless unless it has also dropped something.
         ends = self._ends_of_turns(context.text, start)[len(self._ends_of_turns(said)) :]
         pieces = re.split(r"</?think>", turn.message["content"])
-        pieces += turn.message.get("reasoning_content", "").splitlines()
+        pieces += re.split(r"</?think>|\n", turn.message.get("reasoning_content", ""))
         return ends[0] if ends and all(piece.strip() in context.text[start : ends[0]] for piece in pieces) else None
 
     def _writes_end_of_reply(self, context: Context, place: int, start: int) -> bool:
