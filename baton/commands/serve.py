@@ -47,8 +47,8 @@ def run(config: Config, connect: Connect) -> None:
     chat = model_checks.open_model(config)
     if problems := list(model_checks.misfits(config, chat)):
         raise ConfigError(*problems)
-    for warning in [*start.notes, *model_checks.check_files(config, chat)]:
-        console.say(warning)
+    for note in [*start.notes, *model_checks.check_files(config, chat), chat.tools.description]:
+        console.say(note)
     folder_checks.check_writable(config)
     check_http_host(config)
     with exclusive(folder.path):

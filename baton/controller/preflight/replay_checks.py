@@ -14,7 +14,6 @@ from baton.controller.preflight.model_checks import skeleton
 from baton.errors import ConfigError, one_line
 from baton.models.chat import ChatFormat
 from baton.models.experts import ExpertLayers, expert_blocks
-from baton.models.miniature import VOCABULARY, miniature
 
 _KEY = "algorithm.replay_routing"
 _TRIAL_TOKENS = 32
@@ -31,13 +30,16 @@ def why_not_replayable(model: Any) -> str | None:
     if not expert_blocks(model):
         return "it has no experts, or none in transformers' common form"
     try:
-        return _try_replay(miniature(model))
+        return _try_replay(model)
     except Exception as error:  # an unsuited model can fail anywhere in its own code
         return f"a trial on a few of its layers failed ({one_line(error)})"
 
 
-def _try_replay(model: Any) -> str | None:
-    """Replays random experts, most of which the routers would not choose."""
+def _try_replay(full_size: Any) -> str | None:
+    """Replays random experts in a miniature, most of which its routers would not choose."""
+    from baton.models.miniature import VOCABULARY, miniature  # slow to import, and most runs do not replay
+
+    model = miniature(full_size)
     generator = torch.Generator().manual_seed(0)
     ids = torch.randint(VOCABULARY, (1, _TRIAL_TOKENS), generator=generator)
     layers = ExpertLayers(model)

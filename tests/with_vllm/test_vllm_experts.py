@@ -1,0 +1,58 @@
+"""Real vLLM's record of its experts."""
+
+import os
+
+import pytest
+import tiny
+import torch
+from engine_suite import Rig
+from replay_suite import MIXTURES, RecordingSuite
+
+from baton.actors.rollout.engines.vllm_engine import VllmEngine
+from baton.config.schema import ModelConfig, RolloutConfig
+from baton.controller.cluster.placement import ActorSlot, Bundle, Node, Placement
+from baton.controller.preflight.replay_checks import check_engine
+from baton.errors import ConfigError
+
+# vLLM records only in its V2 model runner, whose bookkeeping kernels are Triton's. Triton's interpreter runs them on a
+# CPU, once vLLM has been told that there is a backend for it.
+INTERPRETED_TRITON = """
+import os, types
+os.environ["TRITON_INTERPRET"] = "1"
+import triton.backends
+triton.backends.backends["cpu"] = types.SimpleNamespace(driver=types.SimpleNamespace(is_active=lambda: False))
+"""
+
+
+@pytest.fixture(scope="class")
+def rig(model_folder, tmp_path_factory):
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    folder = model_folder("glm4_moe", **MIXTURES["glm4_moe"])
+    variables = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    if device.type == "cpu":
+        hooks = tmp_path_factory.mktemp("hooks")
+        (hooks / "sitecustomize.py").write_text(INTERPRETED_TRITON)
+        path = os.pathsep.join([str(hooks), os.environ.get("PYTHONPATH", "")])
+        variables |= {"VLLM_USE_V2_MODEL_RUNNER": "1", "PYTHONPATH": path}
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in variables.items():
+            patch.setenv(name, value)
+        patch.setattr("vllm.config.vllm.HAS_TRITON", True)  # this process only checks the config
+        model, rollout = ModelConfig(name=folder, dtype="float32"), RolloutConfig(engine_args={"max_num_seqs": 8})
+        rig = Rig(
+            lambda: VllmEngine(model, rollout, device, 512, False, record_experts=True), folder, 1e-3, device, True
+        )
+        rig.run(rig.connect())
+        yield rig
+        rig.close()
+
+
+class TestRecording(RecordingSuite):
+    pass
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs vLLM's CPU build")
+def test_replay_is_refused_on_cpus_that_have_no_triton_backend():
+    placement = Placement("vllm", [ActorSlot("rollout-0", Bundle(Node("a", "127.0.0.1", 1, 0)))], [], colocated=False)
+    with pytest.raises(ConfigError, match="on CPUs without Triton's CPU backend"):
+        check_engine(tiny.config("unused", algorithm={"replay_routing": True}), placement)
