@@ -18,7 +18,8 @@ STRAY = ""  # the key under which text that is no parameter is reported
 PASS_OVER = "(*SKIP)(*FAIL)|"  # after a pattern: nothing is looked for inside what it matches
 
 _json = partial(json.dumps, ensure_ascii=False)
-_OUTSIDE_STRINGS = r'"(?:[^"\\]|\\.)*+"' + PASS_OVER
+# A string that is cut off must match too, or each escaped quote in it would start a new search to the reply's end.
+_OUTSIDE_STRINGS = r'"(?:[^"\\]|\\.)*+"?' + PASS_OVER
 _OUTSIDE_PYTHON_STRINGS = _OUTSIDE_STRINGS + _OUTSIDE_STRINGS.replace('"', "'")
 _NAME = r"(?P<name>[^\s<>\[\]{}]++)"
 
@@ -91,7 +92,7 @@ _CALLS, _CALL, _SEP, _END_CALL, _END_CALLS = (
     f"<\N{FULLWIDTH VERTICAL LINE}tool▁{name}\N{FULLWIDTH VERTICAL LINE}>"
     for name in ("calls▁begin", "call▁begin", "sep", "call▁end", "calls▁end")
 )
-_DEEPSEEK_CALL = rf"(?:{_CALLS})?\s*{_CALL}"
+_DEEPSEEK_CALL = rf"(?:{_CALLS}\s*)?{_CALL}"
 _DEEPSEEK_END = rf"{_END_CALL}\s*(?:{_END_CALLS})?"
 
 # Where two would fit a template, the first is chosen.

@@ -8,7 +8,7 @@ from typing import Any
 
 GEMMA_QUOTE = '<|"|>'
 _PYTHON_TOKEN = re.compile(
-    r"""(?P<string>(?P<quote>"{3}|'{3}|"|')(?:\\.|[^\\])*?(?P=quote))"""
+    r"""(?P<string>(?P<quote>"{3}|'{3}|"|')(?:\\.|[^\\])*?(?:(?P=quote)|\\?\Z))"""
     r"|(?<![\w.-])(?P<name>[\w.-]+)(?=\s*[(=])"
     r"|\b(?P<constant>true|false|null)\b"
     r"|(?<=\))[\s;]+(?=[\w.-]+\()",  # between two calls with no comma
