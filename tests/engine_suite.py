@@ -13,19 +13,16 @@ from baton.actors.weights.link import Link, host_store, send_weights
 from baton.errors import WeightUpdateError
 
 PROMPT = list(range(20, 60))
+VLLM_VARIABLES = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 
 
 class Rig:
     """An engine on its own event loop, with the trainer's end of its link and a float64 copy of its model."""
 
-    def __init__(self, make_engine, folder, tolerance, device="cpu", file_layout=False):
-        self.folder, self.tolerance, self.device, self.file_layout = (
-            folder,
-            tolerance,
-            torch.device(device),
-            file_layout,
-        )
-        self.runner, self.model, self.version, self.link = asyncio.Runner(), reference.load(folder), 0, None
+    def __init__(self, make_engine, folder, tolerance, device="cpu", file_layout=False, load=reference.load):
+        self.folder, self.tolerance, self.device = folder, tolerance, torch.device(device)
+        self.file_layout, self.load = file_layout, load
+        self.runner, self.model, self.version, self.link = asyncio.Runner(), load(folder), 0, None
         self.run = self.runner.run
 
         async def start():
@@ -50,7 +47,7 @@ class Rig:
         return (expected[-len(tokens) :] - torch.tensor([t.logprob for t in tokens])).abs()
 
     def change_weights(self):
-        self.model, self.version = reference.load(self.folder), self.version + 1
+        self.model, self.version = self.load(self.folder), self.version + 1
         torch.manual_seed(self.version)
         with torch.no_grad():
             for parameter in self.model.parameters():

@@ -21,6 +21,7 @@ _DELTA_NET = _HEADS | {
     "linear_value_head_dim": 32,
 }
 _LATENT = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 16}
+_SIGMOID = {"scoring_func": "sigmoid", "topk_method": "noaux_tc"}  # transformers assumes these, and vLLM reads them
 _MROPE = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5, "mrope_section": [4, 2, 2]}
 _YARN = {"rope_type": "yarn", "rope_theta": 1e6, "factor": 16.0, "original_max_position_embeddings": 256}
 _MAMBA = {"mamba_n_heads": 8, "mamba_d_state": 8, "mamba_chunk_size": 16}
@@ -31,7 +32,7 @@ LANGUAGE_MODELS = {
     "smollm3": _DENSE | {"no_rope_layer_interval": 2},
     "phi3": _DENSE,
     "qwen3_moe": _HEADS | _EXPERTS | {"num_experts": 4},
-    "deepseek_v3": _DENSE | _BIASED_ROUTERS | _LATENT | {"num_key_value_heads": 4},
+    "deepseek_v3": _DENSE | _BIASED_ROUTERS | _LATENT | {"num_key_value_heads": 4} | _SIGMOID,
     "glm4_moe": _HEADS | _BIASED_ROUTERS,
     "gemma3": _WINDOWS,
     "gemma4": _WINDOWS

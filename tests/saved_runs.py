@@ -27,6 +27,13 @@ def copy_of_release_run(folder):
     return shutil.copytree(ROOT / "tests/fixtures/format-1", folder) / "run"
 
 
+def export(backend, folder, dtype=torch.float32):
+    (folder / "adapter").mkdir(parents=True)
+    for name, data in model_files(backend, True, dtype):
+        (folder / name).write_bytes(data)
+    return folder
+
+
 def save_run(folder, model, /, steps=(1, 2), **changes):
     """Returns the run folder. The trainer's own export of each step is beside it, in `expected-STEP`."""
     folder.mkdir(exist_ok=True)
@@ -42,11 +49,8 @@ def save_run(folder, model, /, steps=(1, 2), **changes):
             parameter.data = parameter.data + 0.05 * torch.randn_like(parameter)
         assert save_tensors(backend.tensors(), checkpoints.folder(step), lambda: None) is None
         checkpoints.commit(Checkpoint(step, 0, identity, config.output_dir))
-        expected = folder / f"expected-{step}"
-        (expected / "adapter").mkdir(parents=True)
+        expected = export(backend, folder / f"expected-{step}")
         ChatFormat(config.model, config.data.chat_template_kwargs).save_for_inference(
             expected, config.rollout.temperature
         )
-        for name, data in model_files(backend, leader=True):
-            (expected / name).write_bytes(data)
     return run

@@ -37,19 +37,20 @@ def load_model(config: ModelConfig, dtype: torch.dtype | str, key: str = "model.
     return model.eval()
 
 
-def load_language_model(stored: StoredModel, key: str, **options: Any) -> tuple[Any, list[str]]:
-    """Like `load_whole`. The model's `stored` attribute leads an export to the rest of its files."""
+def load_language_model(stored: StoredModel, key: str, device: str = "cpu", **options: Any) -> tuple[Any, list[str]]:
+    """Like `load_whole`, on "cpu" or "meta". The model's `stored` attribute leads an export to its other files."""
     transformers.logging.disable_progress_bar()
     source = stored.source
     config = stored.language_config()
-    options |= source.hub_options
+    options |= source.hub_options | ({"device_map": device} if device == "meta" else {})
     if stored.is_plain:
         model, unused = load_whole(transformers.AutoModelForCausalLM, source.name, key, config=config, **options)
     else:
-        tensors = {name: read() for name, read in stored.language_tensors().items()}
+        tensors = {name: read() for name, read in stored.language_tensors(device).items()}
         with torch.device("meta"):
             kind = type(from_config(copy.deepcopy(config), trust_remote_code=source.trust_remote_code))
         model, unused = load_whole(kind, source.name, key, config=config, state_dict=tensors, **options)
+    _ = stored.stored_names  # read now, so that a plain model can be exported even if its folder has gone
     model.stored = stored
     return model, unused
 
@@ -64,6 +65,9 @@ def restore_float32(model: Any) -> None:
         exact = stored.get(model.stored.stored_names.get(name), tensor)
         if exact.dtype == torch.float32 != tensor.dtype and exact.shape == tensor.shape:
             tensor.data = exact
+    for module in model.modules():
+        if hasattr(module, "scalar_embed_scale"):  # Gemma's, which is computed in the dtype that the model loads in
+            module.embed_scale = torch.tensor(module.scalar_embed_scale, dtype=torch.float32)
 
 
 def stays_in_float32(model: Any, name: str) -> bool:

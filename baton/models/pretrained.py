@@ -12,6 +12,7 @@ def load_whole(kind: Any, name: str, key: str, **options: Any) -> tuple[Any, lis
     Returns the model, and the names of the tensors in the files that it has no use for.
     """
     files = None if "state_dict" in options else name
+    options["use_kernels"] = False  # newer releases would swap in kernels from the Hub, which no probe has proved
     model, found = kind.from_pretrained(files, output_loading_info=True, ignore_mismatched_sizes=True, **options)
     missing = found["missing_keys"]
     unused = sorted(found["unexpected_keys"])

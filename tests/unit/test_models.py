@@ -10,9 +10,9 @@ import tiny
 import torch
 import transformers
 from backend_suite import start
+from saved_runs import export
 
 from baton.actors.train.backends.factory import open_backend
-from baton.actors.train.export import model_files
 from baton.config.schema import ModelConfig
 from baton.errors import ConfigError
 from baton.models.chat import ChatFormat
@@ -38,13 +38,6 @@ def change_tensors(folder, change):
 
 def change_config(folder, **changes):
     (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))
-
-
-def export(backend, folder):
-    folder.mkdir()
-    for name, data in model_files(backend, leader=True):
-        (folder / name).write_bytes(data)
-    return folder
 
 
 @pytest.mark.parametrize(

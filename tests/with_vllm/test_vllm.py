@@ -7,7 +7,7 @@ import pytest
 import reference
 import torch
 from endpoint_suite import EndpointSuite
-from engine_suite import EngineSuite, Rig
+from engine_suite import VLLM_VARIABLES, EngineSuite, Rig
 from harness import LR, TASKS, Command, baton, is_running, settings, wait_for
 
 from baton.actors.rollout.engines.vllm_engine import VllmEngine
@@ -42,7 +42,7 @@ with open(sys.argv[1] + "/../replies.json", "w") as file:
 @pytest.fixture(scope="class")
 def rig(model_folder):
     with pytest.MonkeyPatch.context() as patch:
-        for name, value in {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}.items():
+        for name, value in VLLM_VARIABLES.items():
             patch.setenv(name, value)
         folder, device = model_folder(), "cuda" if torch.cuda.is_available() else "cpu"
         rig = Rig(

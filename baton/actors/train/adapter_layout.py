@@ -21,10 +21,9 @@ class AdapterLayout:
         config = model.stored.config
         self._has_tower = model.stored.has_tower
         causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
-        self.is_wrapper = self._has_tower and causal is not type(model)
         self.host = model
         self._host_names = {}
-        if self.is_wrapper:
+        if self._has_tower and causal is not type(model):
             with torch.device("meta"):
                 self.host = transformers.AutoModelForImageTextToText.from_config(copy.deepcopy(config))
             names = language_names(name for name, _ in self.host.named_modules())

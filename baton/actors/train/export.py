@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 import json
-from collections import deque
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -35,10 +35,9 @@ def model_files(backend: Backend, leader: bool, dtype: torch.dtype = torch.float
         index.update(dict.fromkeys(shard, file))
         return file, safetensors.torch.save(shard, metadata={"format": "pt"})
 
-    weights = backend.weights(dtype, file_layout=True)
-    if not leader:
-        deque(weights, maxlen=0)
-    for name, tensor in _as_published(model, weights) if leader else ():
+    for name, tensor in _as_published(model, backend.weights(dtype, file_layout=True)):
+        if not leader:
+            continue
         if shard and sum(held.nbytes for held in shard.values()) + tensor.nbytes > SHARD_BYTES:
             yield flush(last=False)
             shard = {}
@@ -54,28 +53,30 @@ def model_files(backend: Backend, leader: bool, dtype: torch.dtype = torch.float
             json.dumps({"metadata": {"total_size": total}, "weight_map": index}).encode(),
         )
     yield from _own_code(model)
+    yield from model.stored.processor_files.items()
     yield "config.json", json.dumps(_settings(model, dtype), indent=2, sort_keys=True).encode()
 
 
 def _as_published(model: Any, weights: Iterable[NamedWeight]) -> Iterator[tuple[str, torch.Tensor]]:
     """The weights under the names that they came with, then the files' other tensors, such as a tower's, unchanged."""
     stored_names = model.stored.stored_names
-    others = model.stored.tensors()
+    others = set(model.stored.names)
     prefix = f"{model.base_model_prefix}."
     for names, tensor in weights:
-        found = [stored_names[name] for name in names if name in stored_names]
-        yield from ((name, tensor) for name in found or names[:1])
+        first, *tied = names
+        yield stored_names.get(first, first), tensor
+        yield from ((stored_names[name], tensor) for name in tied if name in stored_names)
         # transformers adds or removes this prefix as it loads. GPT-2's files, for one, leave it out.
         for name in names:
-            for spelling in (stored_names.get(name), name.removeprefix(prefix), prefix + name):
-                others.pop(spelling, None)
-    yield from ((name, read()) for name, read in others.items())
+            others -= {stored_names.get(name), name.removeprefix(prefix), prefix + name}
+    if others:
+        yield from ((name, read()) for name, read in model.stored.tensors().items() if name in others)
 
 
 def _settings(model: Any, dtype: torch.dtype) -> dict[str, Any]:
     """The config.json that the model came with, corrected for what is different about the export."""
     stored = model.stored
-    settings = json.loads(stored.file("config.json").read_bytes())
+    settings = copy.deepcopy(stored.settings)
     settings["dtype"] = None
     if not stored.has_tower:
         settings["architectures"] = [type(model).__name__]

@@ -16,12 +16,10 @@ import fsspec
 from baton.config.schema import Config
 from baton.errors import BatonError, ConfigError, one_line
 from baton.models.chat import ChatFormat
-from baton.models.stored.model import StoredModel
 from baton.support.storage import absolute_url, make_folder, move_file, with_retries
 
 _ORIGIN = ".baton-export.json"  # names the run that an export outside its folder came from
 _CONFIGS = ("config.json", "adapter_config.json")  # nothing loads without one, so they are removed first and added last
-_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 _WEIGHTS = re.compile(
     r"model(-\d{5})?\.safetensors(\.index\.json)?|(adapter/)?adapter_(model\.safetensors|config\.json)"
 )
@@ -74,13 +72,7 @@ def staged_export(config: Config, target: Path, step: int) -> Iterator[Path]:
 
 
 def save_tokenizer(config: Config, chat: ChatFormat, folder: Path) -> None:
-    """Writes the tokenizer, chat template and generation settings, and a tower's processor. Raises OSError if not."""
-    stored = StoredModel(config.model)
-    # A processor prefers a template of its own to the tokenizer's, which is the one that the run used.
-    names = _PROCESSOR_FILES if chat.has_template else (*_PROCESSOR_FILES, "chat_template.json")
-    for name in names if stored.has_tower else ():
-        if file := stored.file(name):
-            shutil.copyfile(file, folder / name)
+    """Writes the tokenizer, the chat template and the generation settings. Raises OSError if it cannot."""
     try:
         chat.save_for_inference(folder, config.rollout.temperature)
     except OSError:

@@ -102,13 +102,14 @@ class Adapter:
         return found
 
     def _shapes_by_layer(self, layout: AdapterLayout) -> _Shapes:
-        """By the host's names. A tower's layers count only where the host has a tower."""
+        """By the host's names. Of a tower's layers, it has those that `lora.targets` can name."""
+        targetable = _layers_of(layout.host, [])
         shapes: _Shapes = {}
         for tensor, shape in self.shapes.items():
             layer, factor = _FACTOR.sub(r"\g<layer> \g<factor>", tensor).split()
             if own := layout.own_name(layer):
                 shapes.setdefault(layout.host_name(own), {})[factor] = shape
-            elif layout.is_wrapper:
+            elif layer in targetable:
                 shapes.setdefault(layer, {})[factor] = shape
         if not any(map(layout.own_name, shapes)):
             raise ConfigError(f"{self.key}: it adapts no layer of the base model's language model.")

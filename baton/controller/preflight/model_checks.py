@@ -187,7 +187,7 @@ def _check_weights(key: str, model: ModelConfig) -> list[str]:
     if not Path(model.name).is_dir():
         return []
     try:
-        _, unused = load_language_model(StoredModel(model, "meta"), key, device_map="meta")
+        _, unused = load_language_model(StoredModel(model), key, "meta")
     except ConfigError:
         raise
     except Exception as error:  # safetensors, torch and transformers each raise their own types

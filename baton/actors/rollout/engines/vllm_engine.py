@@ -20,7 +20,7 @@ import torch
 
 from baton.actors.rollout.engines.interface import EngineError, Request, Token
 from baton.actors.rollout.engines.vllm_experts import ExpertStream, VllmRecordLayout
-from baton.actors.rollout.engines.vllm_model import model_arguments
+from baton.actors.rollout.engines.vllm_model import has_recurrent_layers, model_arguments
 from baton.actors.weights.link import Address
 from baton.config.schema import ModelConfig, RolloutConfig
 from baton.errors import WeightUpdateError
@@ -53,7 +53,8 @@ class VllmEngine:
 
         self.ranks = rollout.tensor_parallel * rollout.pipeline_parallel
         self._scratch = tempfile.TemporaryDirectory(prefix="baton-vllm-")
-        defaults = {"enable_prefix_caching": True} | model_arguments(StoredModel(model), Path(self._scratch.name))
+        stored = StoredModel(model)
+        defaults = {"enable_prefix_caching": True} | model_arguments(stored, Path(self._scratch.name))
         self._record_layout = VllmRecordLayout(model) if record_experts else None
         if record_experts:
             defaults["enable_return_routed_experts"] = True
@@ -61,6 +62,7 @@ class VllmEngine:
             defaults |= {
                 "enforce_eager": True,
                 "enable_chunked_prefill": False,
+                "enable_prefix_caching": not has_recurrent_layers(stored),  # caching their state needs the chunks
                 "max_num_batched_tokens": max(max_context, 2048),
             }
         if colocated and on_gpu:

@@ -17,6 +17,12 @@ def architecture(stored: StoredModel) -> str:
     return stored.config.architectures[0]
 
 
+def has_recurrent_layers(stored: StoredModel) -> bool:
+    config = stored.config.get_text_config()
+    kinds = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None) or ()
+    return any(kind == "linear_attention" or not kind.endswith("attention") for kind in kinds)
+
+
 def model_arguments(stored: StoredModel, scratch: Path) -> dict[str, Any]:
     """vLLM's engine arguments for this model. `scratch` is an empty folder that lasts as long as the engine."""
     config = stored.language_config()
