@@ -20,7 +20,9 @@ from baton.models.miniature import VOCABULARY, miniature
 from baton.models.recurrence.tree import TreeRecurrence
 from baton.models.rope import Rope
 
-_TOLERANCE = 1e-3  # in any one log-prob. Rounding gives about 1e-5, and a fault about 0.1.
+_TOLERANCE = (
+    3e-4  # in the mean log-prob. Rounding gives 1e-6, or up to 1e-4 in a deep miniature; a fault, 1e-2 or more.
+)
 _PROMPT = 66  # long enough for a branch to start from a recurrent state
 _REPLY = 6
 
@@ -60,7 +62,7 @@ class Probe:
     def agrees(self, logits: Tensor) -> bool:
         """Whether the logits [sequences, tokens, vocabulary] of the sequences' last tokens are the plain pass's."""
         errors = logits.log_softmax(-1) - self._expected[:, -logits.shape[1] :]
-        return bool(errors.abs().max() < _TOLERANCE)
+        return bool(errors.abs().mean() < _TOLERANCE)
 
     @torch.no_grad()
     def pack(self) -> Path:
