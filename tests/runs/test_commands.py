@@ -45,6 +45,7 @@ def test_a_signal_to_the_group_saves_and_leaves_nothing_behind_and_the_same_comm
     with baton("train", config, f"train.steps={steps}", "mlflow.run_name=" + "x" * 10_000) as run:
         assert run.status() == 0
         assert f"Resuming after step {steps - 2}" in run.output
+        assert run.output.count("Paths:\n  policy: prefix trees\n  engine: batches, with a fused pass\n") == 1
         assert "mlflow ui --backend-store-uri" in run.output
     reference.check_run(tmp_path / "run", model_folder(), 0.01)
     client, second = mlflow_run(config)
@@ -76,6 +77,7 @@ def test_check_smoke_trains_transfers_and_saves_and_leaves_no_run(model_folder, 
         assert "as the model will see it:\n  | <|im_start|>user\n  | What is number 1?<|im_end|>" in check.output
         for text in ("7 rows", "Each train rank", "Trained on sequences of", "Saved a checkpoint", "No problems found"):
             assert text in check.output
+        assert "Paths:\n  policy: prefix trees\n  engine: batches, with a fused pass\n" in check.output
     assert not [path for path in (tmp_path / "run").rglob("*") if path.is_file()]
 
 
