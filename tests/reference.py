@@ -11,11 +11,15 @@ import torch
 import transformers
 
 
-def load(folder):
-    model = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float64, attn_implementation="eager", experts_implementation="eager"
-    )
-    return model.eval()
+def load(folder, kind=transformers.AutoModelForCausalLM, dtype=torch.float64):
+    plain = {"attn_implementation": "eager", "experts_implementation": "eager", "use_kernels": False}
+    return kind.from_pretrained(folder, dtype=dtype, **plain).eval()
+
+
+def load_published(folder, dtype=torch.float64):
+    """As the class that the folder's config names, so with any vision tower."""
+    (name,) = json.loads(Path(folder, "config.json").read_text())["architectures"]
+    return load(folder, getattr(transformers, name), dtype)
 
 
 def records(path):
@@ -72,13 +76,12 @@ def largest_difference(a, b):
     return max((a[name].double().cpu() - b[name].double().cpu()).abs().max().item() for name in a)
 
 
-def check_run(folder, start, lr, temperature=1.0, tolerance=1e-4, on_policy=True):
-    """Recomputes every step of an SGD run with no clipping, from its episode files alone."""
-    model, folder = load(start), Path(folder)
-    metrics = records(folder / "metrics.jsonl")
+def check_steps(folder, model, lr, temperature=1.0, tolerance=1e-4, on_policy=True):
+    """Recomputes every step of an SGD run with no clipping, from its episode files alone. Updates `model`."""
+    metrics = records(Path(folder, "metrics.jsonl"))
     assert [line["step"] for line in metrics] == list(range(1, len(metrics) + 1))
     for line in metrics:
-        episodes = records(folder / f"episodes/{line['step']:06d}.jsonl")
+        episodes = records(Path(folder, f"episodes/{line['step']:06d}.jsonl"))
         places = [(episode["group"], episode["index"]) for episode in episodes]
         assert places == sorted(set(places))
         for episode, advantage in zip(episodes, advantages(episodes)):
@@ -87,6 +90,12 @@ def check_run(folder, start, lr, temperature=1.0, tolerance=1e-4, on_policy=True
         assert gap < tolerance or not on_policy
         assert line["logprob_error/max"] < tolerance
         assert abs(line["grad_norm"] - norm) < 1e-3 * norm
-    trained = load(folder / "model").state_dict()
-    assert largest_difference(trained, load(start).state_dict()) > 1e-3
+
+
+def check_run(folder, start, lr, temperature=1.0, tolerance=1e-4, on_policy=True):
+    """`check_steps` from the model in the folder `start`, and the export must be where they end."""
+    model = load_published(start)
+    check_steps(folder, model, lr, temperature, tolerance, on_policy)
+    trained = load_published(Path(folder, "model")).state_dict()
+    assert largest_difference(trained, load_published(start).state_dict()) > 1e-3
     assert largest_difference(trained, model.state_dict()) < tolerance / 10
