@@ -41,7 +41,9 @@ LANGUAGE_MODELS = {
     | {"pad_token_id": 4},  # its wrapper cannot run without one
     "qwen3_5": _DELTA_NET | {"rope_parameters": _MROPE | {"mrope_interleaved": True}},
     "qwen3_next": _DELTA_NET | _EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 64},
-    "lfm2": _HEADS | {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False},
+    "lfm2": _HEADS
+    | {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False}
+    | {"block_dim": 64, "conv_dim": 64},
     "granitemoehybrid": _DENSE
     | _MAMBA
     | {"layer_types": ["mamba", "attention"], "num_local_experts": 0, "shared_intermediate_size": 64},

@@ -125,9 +125,7 @@ def _own_name(saved: str, layout: AdapterLayout) -> str | None:
 
 
 def saved_targets(model: Any, layout: AdapterLayout) -> list[str]:
-    """`target_modules` in peft's files. peft shortens a long list to suffixes, which a tower's layers may share."""
-    if not model.stored.has_tower:
-        return sorted(model.peft_config[_NAME].target_modules)
+    """`target_modules` in peft's files, in full. peft would keep only suffixes, which a tower or experts may share."""
     return [layout.host_name(name) for name, module in model.named_modules() if hasattr(module, "lora_A")]
 
 

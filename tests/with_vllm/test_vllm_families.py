@@ -1,0 +1,58 @@
+"""Each family on real vLLM, from its files and after an update, against plain transformers.
+
+vLLM is slow to start, so a sample is run unless ALL_FAMILIES=1 is set.
+"""
+
+import os
+import shutil
+
+import families
+import family_vllm
+import published
+import pytest
+import reference
+import torch
+from backend_suite import start
+from engine_suite import PROMPT, VLLM_VARIABLES, Rig
+from saved_runs import export
+
+from baton.actors.rollout.engines.interface import Request
+from baton.actors.rollout.engines.vllm_engine import VllmEngine
+from baton.config.schema import ModelConfig, RolloutConfig
+
+SAMPLE = {"gemma3": {"lora": {"rank": 4}}, "glm4_moe": {}, "gpt_oss": {}}
+RUN = [name for name in families.NAMES if name not in family_vllm.NOT_RUN] if os.environ.get("ALL_FAMILIES") else SAMPLE
+# vLLM's CPU attention takes no head of fewer than 32 values.
+WIDE_HEADS = {"num_attention_heads": 2, "num_key_value_heads": 1}
+CHANGES = dict.fromkeys(("olmo3", "smollm3", "phi3", "granitemoehybrid"), WIDE_HEADS)
+REQUEST = Request(PROMPT * 7, 8, 1.0, (0,))  # long enough for Ministral 3 to scale its queries
+
+
+@pytest.mark.parametrize("family", RUN)
+def test_vllm_samples_from_the_files_and_then_from_the_trainers_weights(model_folder, tmp_path, monkeypatch, family):
+    for name, value in VLLM_VARIABLES.items():
+        monkeypatch.setenv(name, value)
+    base = shutil.copytree(model_folder(family, **CHANGES.get(family, {})), tmp_path / "base")
+    if family == "gpt_oss":
+        published.to_mxfp4(base)
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    backend, _ = start(str(base), device, **SAMPLE.get(family, {}))
+    model = ModelConfig(name=str(base), dtype="float32")
+    rig = Rig(
+        lambda: VllmEngine(model, RolloutConfig(), torch.device(device), 512, False),
+        export(backend, tmp_path / "before"),
+        1e-3,
+        device,
+        load=reference.load_published,
+    )
+    try:
+        assert rig.gap(REQUEST, rig.sample(REQUEST)[0]).max() < rig.tolerance
+        torch.manual_seed(0)
+        for tensor in backend.policy.model.state_dict().values():
+            tensor.add_(0.05 * torch.randn_like(tensor))
+        rig.run(rig.send(backend.weights(torch.float32, file_layout=True)))
+        (tokens,) = rig.sample(REQUEST)
+    finally:
+        rig.close()
+    assert rig.gap(REQUEST, tokens, reference.load_published(export(backend, tmp_path / "after"))).max() < rig.tolerance
+    assert rig.gap(REQUEST, tokens).max() > 0.1
