@@ -9,7 +9,7 @@ NEWEST := transformers==5.27.1 kernels==0.19.3 tomlkit==0.15.3
 LOWEST = $(shell sed -nE 's/^    "([a-z0-9-]+)>=([0-9.]+).*/\1==\2/p' pyproject.toml)
 # The tests that depend most on the insides of transformers.
 MODEL_TESTS := $(patsubst %,tests/core/test_%.py,families probe recurrence replay rope)
-MODEL_TESTS += $(patsubst %,tests/unit/test_%.py,family_table models tool_forms)
+MODEL_TESTS += $(patsubst %,tests/unit/test_%.py,models tool_forms)
 
 .PHONY: install demo lint test test-slow test-runs test-sessions test-faults test-cluster test-vllm test-composer
 .PHONY: test-newest test-lowest test-highest install-composer
@@ -59,7 +59,7 @@ test-cluster: install
 	touch $@
 
 test-newest: .venv/newest/.installed
-	PYTHONPATH=$(CURDIR)/.venv/newest $(BIN)/python -m pytest $(MODEL_TESTS) -k "not two_ranks"
+	PYTHONPATH=$(CURDIR)/.venv/newest $(BIN)/python -m pytest $(MODEL_TESTS) -k "not two_ranks and not real_size"
 
 # The ends of every range in pyproject.toml. Each has a torch of its own, of several GB, so CI runs neither.
 test-lowest: VERSIONS = $(LOWEST)

@@ -13,7 +13,8 @@ import transformers
 
 def load(folder, kind=transformers.AutoModelForCausalLM, dtype=torch.float64):
     plain = {"attn_implementation": "eager", "experts_implementation": "eager", "use_kernels": False}
-    return kind.from_pretrained(folder, dtype=dtype, **plain).eval()
+    model = kind.from_pretrained(folder, dtype=dtype, **plain).eval()
+    return model.double() if dtype == torch.float64 else model  # transformers holds some routers in float32
 
 
 def load_published(folder, dtype=torch.float64):

@@ -170,9 +170,7 @@ def test_a_step_on_two_ranks_is_the_plain_one(plain_step, on_two_ranks, family, 
 
 @pytest.mark.parametrize(("stored", "dtype"), [("bfloat16", "bfloat16")])
 @every_family
-def test_a_step_in_bfloat16_is_about_as_close_as_plain_transformers_gets(
-    plain_step, on_two_ranks, family, stored, dtype
-):
+def test_a_bfloat16_step_on_two_ranks_is_about_as_close_as_a_plain_one(plain_step, on_two_ranks, family, stored, dtype):
     step, (metrics, exported) = plain_step(family, stored), on_two_ranks(family, stored, dtype)
     assert metrics["supports_packing"]
     assert 1e-4 < metrics["logprob_error/mean"] < 0.05
