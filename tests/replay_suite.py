@@ -42,7 +42,7 @@ def gate_weights(router, states, chosen):
         normed = states * (states.square().mean(-1, keepdim=True) + router.eps).rsqrt()
         logits = router.proj(normed * router.scale / states.shape[1] ** 0.5)
         return logits.gather(1, chosen).softmax(-1) * router.per_expert_scale[chosen]
-    logits = states @ router.weight.T
+    logits = states @ router.weight.to(states.dtype).T
     if kind.startswith("GptOss"):
         return (logits + router.bias).gather(1, chosen).softmax(-1)
     assert router.norm_topk_prob

@@ -1,5 +1,6 @@
 """Routing replay and the experts' load, on the built-in engine and the torch backend."""
 
+import re
 import shutil
 
 import numpy as np
@@ -269,7 +270,7 @@ def test_a_model_that_cannot_be_replayed_is_refused_before_any_worker_starts(
     check, model_folder, family, changes, reason
 ):
     _, _, problems = check(model={"name": model_folder(family, **changes)}, algorithm=REPLAY)
-    assert (problems.startswith("algorithm.replay_routing") and reason in problems) if reason else not problems
+    assert re.fullmatch(f"algorithm.replay_routing: .*{reason}.*" if reason else "", problems), problems
 
 
 def test_supervised_training_has_nothing_to_replay(load):

@@ -142,6 +142,5 @@ class RolloutActor(Worker):
             return engine, Prompter(chat)
         from baton.actors.rollout.engines.torch_engine import TorchEngine
 
-        return TorchEngine(config.model, self.device, record_experts=record, **config.rollout.engine_args), Prompter(
-            chat
-        )
+        built_in = TorchEngine(config.model, self.device, record_experts=record, **config.rollout.engine_args)
+        return built_in, Prompter(chat)
