@@ -11,14 +11,15 @@ def placed(engine):
 
 
 def test_check_gives_the_path_of_each_model_and_of_the_engine(check, model_folder):
-    models = {"model": {"name": model_folder("qwen3_5")}, "reference": {"name": model_folder("bloom")}}
-    _, checked, _ = check(algorithm={"kl_coef": 0.1}, **models)
+    models = {"model": {"name": model_folder("lfm2")}, "reference": {"name": model_folder("bloom")}}
+    _, checked, problems = check(algorithm={"kl_coef": 0.1}, **models)
+    assert not problems
     assert _probe_paths(checked, placed("torch")) == {
         "policy": "prefix trees with recurrent state",
         "reference": "one sequence at a time, which is slow, because its attention cannot be replaced",
         "engine": "batches",
     }
-    assert _probe_paths(checked, placed("vllm"))["engine"] == "vLLM's Qwen3_5ForCausalLM"
+    assert _probe_paths(checked, placed("vllm"))["engine"] == "vLLM's Lfm2ForCausalLM"
 
 
 @pytest.mark.parametrize(
