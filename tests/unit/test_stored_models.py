@@ -224,6 +224,12 @@ def test_mxfp4_is_expanded_as_transformers_does_it(copy_of):
     assert_same(load_model(ModelConfig(name=str(base)), "auto").state_dict(), expected.state_dict())
 
 
+def test_fp8_weights_whose_scales_are_not_found_are_refused(check, copy_of):
+    published.to_fp8(base := copy_of("qwen3"))
+    rewrite(base, {name.replace("weight_scale_inv", "scale"): tensor for name, tensor in tensors_in(base).items()})
+    assert "in a form that Baton cannot expand" in check(model={"name": str(base)})[2]
+
+
 @pytest.mark.parametrize("family", ["qwen3", "gemma3"])
 def test_any_other_quantisation_is_refused(check, copy_of, family):
     base = copy_of(family)

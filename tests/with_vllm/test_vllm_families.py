@@ -22,9 +22,14 @@ from baton.config.schema import ModelConfig, RolloutConfig
 
 SAMPLE = {"gemma3": {"lora": {"rank": 4}}, "glm4_moe": {}, "gpt_oss": {}}
 RUN = [name for name in families.NAMES if name not in family_vllm.NOT_RUN] if os.environ.get("ALL_FAMILIES") else SAMPLE
-# vLLM's CPU attention takes no head of fewer than 32 values.
+# vLLM's CPU kernels take only some sizes of head, and its gated delta nets only bfloat16.
 WIDE_HEADS = {"num_attention_heads": 2, "num_key_value_heads": 1}
-CHANGES = dict.fromkeys(("olmo3", "smollm3", "phi3", "granitemoehybrid"), WIDE_HEADS)
+DELTA_NETS = ("qwen3_5", "qwen3_next")
+CHANGES = {
+    **dict.fromkeys(("olmo3", "smollm3", "phi3", "lfm2", "granitemoehybrid"), WIDE_HEADS),
+    "deepseek_v3": {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128},
+    **{name: {"linear_key_head_dim": 128, "linear_value_head_dim": 128} for name in DELTA_NETS},
+}
 REQUEST = Request(PROMPT * 7, 8, 1.0, (0,))  # long enough for Ministral 3 to scale its queries
 
 
@@ -32,16 +37,19 @@ REQUEST = Request(PROMPT * 7, 8, 1.0, (0,))  # long enough for Ministral 3 to sc
 def test_vllm_samples_from_the_files_and_then_from_the_trainers_weights(model_folder, tmp_path, monkeypatch, family):
     for name, value in VLLM_VARIABLES.items():
         monkeypatch.setenv(name, value)
+    if family == "qwen3_5":
+        pytest.importorskip("torchvision", reason="vLLM's module for this family imports it")
     base = shutil.copytree(model_folder(family, **CHANGES.get(family, {})), tmp_path / "base")
     if family == "gpt_oss":
         published.to_mxfp4(base)
     device = "cuda" if torch.cuda.is_available() else "cpu"
     backend, _ = start(str(base), device, **SAMPLE.get(family, {}))
-    model = ModelConfig(name=str(base), dtype="float32")
+    dtype, tolerance = ("bfloat16", 0.15) if family in DELTA_NETS else ("float32", 1e-3)
+    model = ModelConfig(name=str(base), dtype=dtype)
     rig = Rig(
         lambda: VllmEngine(model, RolloutConfig(), torch.device(device), 512, False),
         export(backend, tmp_path / "before"),
-        1e-3,
+        tolerance,
         device,
         load=reference.load_published,
     )
@@ -50,9 +58,9 @@ def test_vllm_samples_from_the_files_and_then_from_the_trainers_weights(model_fo
         torch.manual_seed(0)
         for tensor in backend.policy.model.state_dict().values():
             tensor.add_(0.05 * torch.randn_like(tensor))
-        rig.run(rig.send(backend.weights(torch.float32, file_layout=True)))
+        rig.run(rig.send(backend.weights(getattr(torch, dtype), file_layout=True)))
         (tokens,) = rig.sample(REQUEST)
     finally:
         rig.close()
     assert rig.gap(REQUEST, tokens, reference.load_published(export(backend, tmp_path / "after"))).max() < rig.tolerance
-    assert rig.gap(REQUEST, tokens).max() > 0.1
+    assert rig.gap(REQUEST, tokens).max() > 0.3

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 EXPANDABLE = ("mxfp4", "fp8")  # values of `quant_method`
+_FP8_SCALES = ("_scale_inv", "_scale")  # after the name of the weight
 
 Reader = Callable[[], Tensor]
 
@@ -30,6 +31,11 @@ def expanded(tensors: Mapping[str, Tensor], settings: dict[str, Any] | None) -> 
             del readers[name]
         elif name.endswith(("activation_scale", ".input_scale")):
             del readers[name]
+    for name in readers.keys() & tensors.keys():
+        scales = (tensors.get(name + suffix) for suffix in _FP8_SCALES)
+        is_scaled = any(scale is not None and scale.is_floating_point() for scale in scales)
+        if tensors[name].element_size() == 1 and not (is_scaled and tensors[name].is_floating_point()):
+            raise ValueError(f"{name} is quantised in a form that Baton cannot expand. Use the model's float version.")
     return readers
 
 

@@ -63,6 +63,7 @@ class VllmEngine:
                 "enforce_eager": True,
                 "enable_chunked_prefill": False,
                 "enable_prefix_caching": not has_recurrent_layers(stored),  # caching their state needs the chunks
+                "compilation_config": {"custom_ops": ["all", "-rotary_embedding"]},  # its kernel gets some models wrong
                 "max_num_batched_tokens": max(max_context, 2048),
             }
         if colocated and on_gpu:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -118,12 +120,15 @@ class Extension:
         return self.weight_transfer_engine.report
 
 
-def _plain_linear(layer: Any, remove_weight: bool) -> None:
-    layer.cpu_linear = torch.nn.functional.linear
+def _plain_linear(prepare: Callable[..., None], layer: Any, remove_weight: bool) -> None:
+    if layer.weight.ndim == 2:
+        layer.cpu_linear = torch.nn.functional.linear
+    else:  # a convolution, which its kernel needs packed, and which is packed again after each update
+        prepare(layer, remove_weight)
 
 
 vllm_loading.register()
 WeightTransferEngineFactory.register_engine("baton", LinkTransfer)
 if current_platform.is_cpu():
     # The CPU kernels keep a repacked copy of each weight where no update reaches it.
-    layer_utils.dispatch_cpu_unquantized_gemm = _plain_linear
+    layer_utils.dispatch_cpu_unquantized_gemm = partial(_plain_linear, layer_utils.dispatch_cpu_unquantized_gemm)
