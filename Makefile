@@ -9,7 +9,7 @@ NEWEST := transformers==5.27.1 kernels==0.19.3 tomlkit==0.15.3
 LOWEST = $(shell sed -nE 's/^    "([a-z0-9-]+)>=([0-9.]+).*/\1==\2/p' pyproject.toml)
 # The tests that depend most on the insides of transformers.
 MODEL_TESTS := $(patsubst %,tests/core/test_%.py,families probe recurrence replay rope)
-MODEL_TESTS += $(patsubst %,tests/unit/test_%.py,models tool_forms)
+MODEL_TESTS += $(patsubst %,tests/unit/test_%.py,models stored_models tool_forms)
 
 .PHONY: install demo lint test test-slow test-runs test-sessions test-faults test-cluster test-vllm test-composer
 .PHONY: test-newest test-lowest test-highest install-composer

@@ -58,7 +58,7 @@ def every_case(folder, scratch):
 
 @pytest.mark.slow
 def test_two_sharded_ranks_with_small_microbatches_make_the_same(model_folder):
-    on_ranks(2, every_case, model_folder("qwen3"))
+    on_ranks(2, every_case, model_folder("qwen3", intermediate_size=96))  # its ratios pass each clip, as they must
 
 
 @needs_peft
