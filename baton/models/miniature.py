@@ -1,4 +1,4 @@
-"""A few narrow layers of a model, built from its config with seeded random weights. Fast paths are proved on them."""
+"""Narrow layers of a model, a few of each kind, with seeded random weights. Fast paths are proved on them."""
 
 from __future__ import annotations
 
@@ -12,9 +12,11 @@ import torch
 from baton.models.recurrence.kernels import wrap_kernels
 
 VOCABULARY = 128
+_MOST_PARAMETERS = 10**9  # each rank builds one
 _WINDOW = 5  # so that a short sequence outgrows it
 _INNER_WIDTH = 16
 _FEED_FORWARD = re.compile(r"intermediate_size|ffn_dim|ffn_hidden_size|n_inner|block_ff_dim")
+_SHARED = re.compile(r"key_value_heads$")
 _HEADS = re.compile(r"(^|_)heads$|^n_head$")
 
 
@@ -47,17 +49,22 @@ def _with_small_tables(config: Any) -> Any:
 def _with_few_heads(config: Any) -> Any:
     """Divides the width and every count of heads by one number, so the size of a head stays as it is."""
     text = config.get_text_config()
-    heads = {key: count for key, count in _sizes(text).items() if _HEADS.search(key)}
-    shared = {key: heads.pop(key) for key in list(heads) if "key_value" in key}
-    unshared = text.num_attention_heads
+    heads = {key: count for key, count in _sizes(text).items() if _HEADS.search(key) and not _SHARED.search(key)}
+    full = text.num_attention_heads
     common = math.gcd(text.hidden_size, *heads.values())
     # It leaves at least two heads, and rows as aligned as the experts' grouped products need them.
     divisor = max((n for n in range(1, common) if common % n == 0 and text.hidden_size // n % 4 == 0), default=1)
     text.hidden_size //= divisor
-    for key, count in heads.items():
-        setattr(text, key, count // divisor)
-    for key, count in shared.items():
-        setattr(text, key, text.num_attention_heads if count == unshared else 1)
+    text.update({key: count // divisor for key, count in heads.items()})
+
+    def for_keys(counts: dict[str, Any]) -> dict[str, int]:
+        """Keys and values keep a head for each query head if they had that, and otherwise share one."""
+        return {key: full // divisor if count == full else 1 for key, count in counts.items() if _SHARED.search(key)}
+
+    by_layer = text.to_dict().get("per_layer_config")  # as Gemma 4's layers with no window have
+    text.update(for_keys(_sizes(text)))
+    if by_layer:
+        text.per_layer_config = {layer: own | for_keys(own) for layer, own in by_layer.items()}
     return config
 
 
@@ -69,11 +76,15 @@ def _build(kind: Any, config: Any) -> Any:
     with torch.device("meta"):
         model = kind._from_config(config, dtype=torch.float32, attn_implementation="eager")
     _drop_repeated_layers(model)
+    if model.num_parameters() > _MOST_PARAMETERS:
+        raise NotImplementedError("no small model can be built from its config, to prove a faster path on")
     model.to_empty(device="cpu")
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         for parameter in model.parameters():
             parameter.zero_()
+        for buffer in model.buffers():  # transformers sets again only those that it knows
+            buffer.copy_(torch.rand(buffer.shape))
         model.initialize_weights()
         for parameter in model.parameters():  # so that no part starts too faint for a fault in it to show
             parameter.add_(torch.randn_like(parameter), alpha=max(parameter.shape[1:], default=100) ** -0.5)

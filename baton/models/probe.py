@@ -20,9 +20,7 @@ from baton.models.miniature import VOCABULARY, miniature
 from baton.models.recurrence.tree import TreeRecurrence
 from baton.models.rope import Rope
 
-_TOLERANCE = (
-    3e-4  # in the mean log-prob. Rounding gives 1e-6, or up to 1e-4 in a deep miniature; a fault, 1e-2 or more.
-)
+_TOLERANCE = 1e-4, 3e-3  # its bounds, in the mean log-prob. Rounding mostly gives 1e-6, and a fault 1e-2 or more.
 _PROMPT = 66  # long enough for a branch to start from a recurrent state
 _REPLY = 6
 
@@ -53,7 +51,13 @@ class Probe:
         tokens = np.random.default_rng(0).integers(1, VOCABULARY, (3, _PROMPT + _REPLY)).tolist()
         self.prompt_length = _PROMPT
         self.sequences = [tokens[0], tokens[0][:_PROMPT] + tokens[1][_PROMPT:], tokens[2]]  # two share their prompt
-        self._expected = self.model(torch.tensor(self.sequences), use_cache=False).logits.log_softmax(-1)
+        self._expected = self._plain_logprobs()
+        # A deep miniature magnifies rounding, so the tolerance follows what a nudge of that size does to it.
+        with self.model.get_input_embeddings().register_forward_hook(
+            lambda _, __, rows: rows + 2e-7 * rows.roll(1, -1)
+        ):
+            rounding = (self._plain_logprobs() - self._expected).abs().mean().item()
+        self._tolerance = np.clip(10 * rounding, *_TOLERANCE)
 
     def at_full_length(self) -> AbstractContextManager[None]:
         """For passes over parts of the sequences, where the rotary frequencies depend on the length."""
@@ -62,7 +66,7 @@ class Probe:
     def agrees(self, logits: Tensor) -> bool:
         """Whether the logits [sequences, tokens, vocabulary] of the sequences' last tokens are the plain pass's."""
         errors = logits.log_softmax(-1) - self._expected[:, -logits.shape[1] :]
-        return bool(errors.abs().mean() < _TOLERANCE)
+        return bool(errors.abs().mean() < self._tolerance)
 
     @torch.no_grad()
     def pack(self) -> Path:
@@ -80,6 +84,9 @@ class Probe:
             "RoPE by length": Rope(self.model).depends_on_length,
         }
         return Path(features=tuple(name for name, is_there in features.items() if is_there))
+
+    def _plain_logprobs(self) -> Tensor:
+        return self.model(torch.tensor(self.sequences), use_cache=False).logits.log_softmax(-1)
 
     def _is_isolated(self) -> bool:
         """Whether tokens reach each other only through the attention and the recurrence that Baton supplies.
@@ -117,4 +124,4 @@ def find_path(model: Any) -> Path:
     except NotImplementedError as error:
         return Path(obstacle=str(error))
     except Exception as error:  # an unsuited model can fail anywhere in its own code
-        return Path(obstacle=f"its probe failed ({one_line(error)})")
+        return Path(obstacle=f"its own code failed in the probe ({one_line(error)})")

@@ -9,8 +9,11 @@ from baton.actors.rollout.engines.choosing import proved_decoder
 from baton.models.loading import from_config
 from baton.models.miniature import miniature
 from baton.models.probe import find_path
+from baton.models.recurrence.kernels import wrap_kernels
 
 LEAK = "a layer carries state between tokens by a way that Baton does not know"
+GEMMA_4_31B = {"hidden_size": 5376, "num_hidden_layers": 60, "num_attention_heads": 32, "num_key_value_heads": 16}
+GEMMA_4_31B |= {"num_global_key_value_heads": 4, "attention_k_eq_v": True, "hidden_size_per_layer_input": 0}
 
 
 def skeleton(family, **changes):
@@ -27,11 +30,11 @@ def skeleton(family, **changes):
         ("qwen3_5_moe", "prefix trees with recurrent state"),
         ("nemotron_h", "prefix trees with recurrent state"),
         pytest.param("kimi_linear", "prefix trees with recurrent state", marks=pytest.mark.slow),
-        pytest.param("gemma4", "prefix trees with sliding windows", marks=pytest.mark.slow),
+        pytest.param("gemma4_text", "prefix trees with sliding windows", marks=pytest.mark.slow),
     ],
 )
 def test_a_model_of_real_size_is_proved_on_a_small_one(family, path):
-    model = skeleton(family)
+    model = skeleton(family, **GEMMA_4_31B if family == "gemma4_text" else {})
     assert (str(find_path(model)), str(proved_decoder(model))) == (path, "batches")
     assert miniature(model).num_parameters() < 60e6 < 1e9 < model.num_parameters()
 
@@ -78,6 +81,29 @@ def test_a_layer_that_counts_places_in_the_pack_is_found():
     model = llama_with(lambda states: 1e-3 * torch.arange(states.shape[1])[:, None], 5)
     assert find_path(model).obstacle == "a packed pass does not give the model's own log-probs"
     assert find_path(llama_with(torch.zeros_like, 5)).is_packed
+
+
+def test_a_config_that_cannot_be_narrowed_is_not_built_at_full_size():
+    assert "no small model can be built" in find_path(skeleton("blt")).obstacle
+
+
+def test_a_buffer_that_transformers_does_not_know_is_not_left_as_raw_memory():
+    class Own(modeling_llama.LlamaForCausalLM):
+        def __init__(self, config):
+            super().__init__(config)
+            self.register_buffer("frequencies", torch.ones(4096), persistent=False)
+
+    with torch.device("meta"):
+        model = Own(transformers.LlamaConfig())
+    first, second = (miniature(model).frequencies for _ in range(2))
+    assert torch.equal(first, second)
+    assert 0 < first.min() < first.max() < 1
+
+
+def test_the_kernels_in_a_models_own_code_are_left_alone(monkeypatch):
+    monkeypatch.setitem(globals(), "causal_conv1d_fn", None)  # as where its package is not installed
+    wrap_kernels(type("Own", (torch.nn.Module,), {})())
+    assert globals()["causal_conv1d_fn"] is None
 
 
 def test_the_miniature_is_the_same_for_any_dtype_and_random_state():

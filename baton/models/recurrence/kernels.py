@@ -22,20 +22,18 @@ from baton.models.recurrence.scans import Convolution, DeltaRule, Kernel, Scan, 
 # A layer's scan and its inputs [tokens, ...] -> its outputs [tokens, ...]
 Recur = Callable[[Scan, Sequence[Tensor]], Tensor]
 
-_FUSED_MAMBA = "mamba2_split_conv1d_scan_combined"
 _recur: ContextVar[Recur | None] = ContextVar("recur", default=None)
 
 
 def wrap_kernels(model: torch.nn.Module) -> None:
-    """A kernel that is not known here is left alone, and the probe then finds that it leaks."""
-    for module in {sys.modules[type(part).__module__] for part in model.modules()}:
+    """Other kernels, and any in a repository's own code, are left alone. The probe then finds that they leak."""
+    files = {type(part).__module__ for part in model.modules()}
+    for module in (sys.modules[file] for file in files if file.startswith("transformers.models.")):
         for name, (step_name, hand_over) in _KERNELS.items():
             if hasattr(module, name) and not isinstance(getattr(module, name), _Wrapper):
                 step = _Wrapper(getattr(module, step_name))
                 setattr(module, step_name, step)
                 setattr(module, name, _Wrapper(getattr(module, name), partial(hand_over, step=step)))
-        if hasattr(module, _FUSED_MAMBA):  # None tells the layer to call its convolution and its scan one by one
-            setattr(module, _FUSED_MAMBA, lambda *args, **kwargs: None)
     for layer in model.modules():
         if isinstance(layer, GradientCheckpointingLayer):
             layer.forward = partial(_forward_with_recur, layer.forward)
