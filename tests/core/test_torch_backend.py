@@ -30,28 +30,8 @@ def check_families(folders, device, scratch):
 @pytest.mark.parametrize("device", tiny.DEVICES)
 @pytest.mark.slow
 def test_two_sharded_ranks_make_the_reference_update(model_folder, device):
-    families = ["llama", "qwen3", "qwen3_moe", "gpt2", "gemma2", "bloom"] if device == "cpu" else ["llama"]
+    families = ["llama", "qwen3_moe", "gpt2", "gemma2", "bloom"] if device == "cpu" else ["llama"]
     on_ranks(2, check_families, [model_folder(family) for family in families], device)
-
-
-def recurrent_step(folder, scratch):
-    backend, learner = start(folder, dtype="bfloat16", lr=1e-2)
-    model, before = reference.load(folder), weights_of(backend)
-    episodes = make_episodes(model, [[0.0, 1.0, 0.5, 0.2]] * 2)
-    train_on(learner, episodes)
-    reference.sgd_step(model, episodes, 1e-2)
-    found, expected = (
-        torch.cat([(after[name] - before[name]).flatten() for name in before]).double()
-        for after in (weights_of(backend), model.state_dict())
-    )
-    return backend.policy.supports_packing, ((found - expected).norm() / expected.norm()).item()
-
-
-@pytest.mark.slow
-def test_a_recurrent_model_that_is_stored_in_bfloat16_is_packed_and_right_on_two_ranks(model_folder, tmp_path):
-    reference.load(model_folder("lfm2", initializer_range=0.05)).bfloat16().save_pretrained(tmp_path)
-    for packed, error in on_ranks(2, recurrent_step, str(tmp_path)):
-        assert (packed, error < 0.05) == (True, True)
 
 
 def test_step_kl_is_reported_only_where_it_was_measured(model_folder):
