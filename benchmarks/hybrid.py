@@ -14,8 +14,9 @@ import numpy as np
 import torch
 import transformers
 
-from baton.actors.rollout.engines.choosing import Decoder, choose_decoder
-from baton.actors.rollout.engines.plain_decoder import PlainDecoder
+from baton.actors.rollout.engines.decoding.choosing import choose_decoder
+from baton.actors.rollout.engines.decoding.interface import Decoder
+from baton.actors.rollout.engines.decoding.plain import PlainDecoder
 from baton.actors.train.backends.factory import open_backend
 from baton.actors.train.learner import Learner
 from baton.config.schema import Config, DataConfig, ModelConfig

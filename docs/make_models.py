@@ -14,15 +14,15 @@ def cells(family: str, folder: str) -> list[str]:
     """`folder` holds a model of the family."""
     import torch
     from family_templates import tool_form
-    from family_vllm import NOT_RUN, vllm_class
 
-    from baton.actors.rollout.engines.choosing import proved_decoder
+    from baton.actors.rollout.engines.decoding.choosing import proved_decoder
+    from baton.actors.rollout.engines.vllm.model import architecture
     from baton.config.schema import ModelConfig
     from baton.models.loading import load_model
     from baton.models.probe import find_path
 
     model = load_model(ModelConfig(name=folder), torch.float32)
-    in_vllm = f"`{vllm_class(folder)}`" + (f" (not run: {NOT_RUN[family]})" if family in NOT_RUN else "")
+    in_vllm = f"`{architecture(model.stored)}`"
     return [f"`{family}`", str(find_path(model)), str(proved_decoder(model)), in_vllm, tool_form(family)]
 
 

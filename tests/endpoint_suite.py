@@ -11,7 +11,7 @@ import torch
 
 from baton.actors.rollout.episodes.prompting import Prompter
 from baton.actors.rollout.server.endpoint import Endpoint
-from baton.models.chat import ChatFormat
+from baton.models.text.chat import ChatFormat
 
 HELLO = [{"role": "user", "content": "Hello there"}]
 

@@ -10,7 +10,7 @@ import tiny
 import transformers
 
 from baton.config.schema import ModelConfig
-from baton.models.chat import ChatFormat
+from baton.models.text.chat import ChatFormat
 
 # For each family: trl's templates, by the models that have them. trl has none for a family that is left out.
 TEMPLATES = {

@@ -12,7 +12,7 @@ from baton.actors.rollout.engines.interface import Request
 from baton.actors.rollout.episodes.conversation import Conversation
 from baton.actors.rollout.episodes.prompting import Context, Prompter
 from baton.config.schema import ModelConfig
-from baton.models.chat import ChatFormat
+from baton.models.text.chat import ChatFormat
 
 _GROUPED = {"num_hidden_layers": 3, "n_routed_experts": 8, "n_group": 4, "topk_group": 2}  # the first layer is dense
 MIXTURES = {

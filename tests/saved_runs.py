@@ -14,8 +14,8 @@ from baton.config.load import load_config
 from baton.config.save import public_tree
 from baton.config.tree import dump_yaml
 from baton.controller.checkpoints.store import Checkpoint, Checkpoints
-from baton.models.chat import ChatFormat
 from baton.models.fingerprint import fingerprint
+from baton.models.text.chat import ChatFormat
 
 
 def contents(folder):

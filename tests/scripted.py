@@ -8,7 +8,7 @@ from baton.actors.rollout.engines.interface import Token
 from baton.actors.rollout.episodes.prompting import Prompter
 from baton.actors.rollout.episodes.runner import EpisodeRunner
 from baton.config.secrets import SecretFilter
-from baton.models.chat import ChatFormat
+from baton.models.text.chat import ChatFormat
 from baton.rewards.pool import RewardPool
 from baton.types import GroupRequest
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import textwrap
 
-from baton.actors.rollout.engines import vllm_model
-from baton.actors.rollout.engines.choosing import proved_decoder
+from baton.actors.rollout.engines.decoding.choosing import proved_decoder
+from baton.actors.rollout.engines.vllm.model import architecture
 from baton.commands.smoke import smoke_test
 from baton.config.schema import Config
 from baton.config.secrets import without_passwords
@@ -18,8 +18,8 @@ from baton.controller.preflight import model_checks, paths
 from baton.controller.preflight.inputs import Checked
 from baton.controller.preflight.readiness import place, ready
 from baton.controller.signals import run_stoppable
-from baton.models.chat import ChatFormat
 from baton.models.probe import find_path
+from baton.models.text.chat import ChatFormat
 
 
 def run(config: Config, connect: Connect, smoke: bool = False) -> None:
@@ -46,7 +46,7 @@ def _probe_paths(checked: Checked, placement: Placement) -> dict[str, str]:
     found = {name: str(find_path(model)) for name, model in models.items()}
     if placement.rollout:
         on_vllm = placement.engine == "vllm"
-        found["engine"] = f"vLLM's {vllm_model.architecture(policy.stored)}" if on_vllm else str(proved_decoder(policy))
+        found["engine"] = f"vLLM's {architecture(policy.stored)}" if on_vllm else str(proved_decoder(policy))
     return found
 
 

@@ -6,7 +6,7 @@ from decimal import Decimal
 from fractions import Fraction
 from typing import Any
 
-from baton.models.thinking import final_text, mentions_mark
+from baton.models.text.thinking import final_text, mentions_mark
 from baton.rewards.shape import compiled
 
 # A minus counts only where it cannot be a subtraction or a range. A comma counts only between groups of three digits.

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
-from baton.models.thinking import split_thinking
+from baton.models.text.thinking import split_thinking
 from baton.types import Episode, GroupRequest, Transcript
 
 Played = Sequence[tuple[Episode, Transcript]]  # finished episodes

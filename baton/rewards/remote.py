@@ -17,7 +17,7 @@ from typing import Any
 from urllib.parse import urlsplit, urlunsplit
 
 from baton.errors import BatonError
-from baton.models.messages import TEXT_PARTS
+from baton.models.text.messages import TEXT_PARTS
 from baton.types import Message
 
 MAX_REPLY_BYTES = 1 << 20

@@ -5,7 +5,7 @@ import torch
 import transformers
 from transformers.models.llama import modeling_llama
 
-from baton.actors.rollout.engines.choosing import proved_decoder
+from baton.actors.rollout.engines.decoding.choosing import proved_decoder
 from baton.models.loading import from_config
 from baton.models.miniature import miniature
 from baton.models.probe import find_path

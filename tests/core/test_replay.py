@@ -14,7 +14,7 @@ from engine_suite import Rig
 from replay_suite import MIXTURES, RecordingSuite, experts_modules, own_experts, replaying, routers, sample_groups
 from safetensors.torch import load_file, save_file
 
-from baton.actors.rollout.engines.plain_decoder import PlainDecoder
+from baton.actors.rollout.engines.decoding.plain import PlainDecoder
 from baton.actors.rollout.engines.torch_engine import TorchEngine
 from baton.actors.train.batching.packing import pack_sequences
 from baton.controller.cluster.placement import ActorSlot, Bundle, Node, Placement

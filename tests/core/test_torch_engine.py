@@ -6,8 +6,8 @@ import tiny
 import torch
 from engine_suite import PROMPT, EngineSuite, Rig
 
-from baton.actors.rollout.engines.decoder import BatchDecoder
-from baton.actors.rollout.engines.fused_llama import FusedLlama
+from baton.actors.rollout.engines.decoding.batched import BatchDecoder
+from baton.actors.rollout.engines.decoding.fused_llama import FusedLlama
 from baton.actors.rollout.engines.interface import EngineError, Request
 from baton.actors.rollout.engines.sampler import sample
 from baton.actors.rollout.engines.torch_engine import TorchEngine

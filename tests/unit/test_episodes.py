@@ -12,7 +12,7 @@ from harness import ROOT
 from scripted import assert_token_exact, parts, play, runner_for
 
 from baton.actors.rollout.episodes.tools import Toolbox
-from baton.models.tool_calls import parse_calls
+from baton.models.text.tool_calls import parse_calls
 from baton.rewards.pool import RewardPool
 from baton.types import GroupRequest
 

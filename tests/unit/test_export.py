@@ -21,7 +21,7 @@ from baton import cli
 from baton.controller.checkpoints import offline_export
 from baton.controller.checkpoints.export import export_model
 from baton.errors import BatonError, ConfigError
-from baton.models.chat import ChatFormat
+from baton.models.text.chat import ChatFormat
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 

@@ -15,8 +15,8 @@ from saved_runs import export
 from baton.actors.train.backends.factory import open_backend
 from baton.config.schema import ModelConfig
 from baton.errors import ConfigError
-from baton.models.chat import ChatFormat
 from baton.models.loading import load_model
+from baton.models.text.chat import ChatFormat
 
 OWN_CODE = {
     "settings.py": "import transformers\nclass OwnConfig(transformers.LlamaConfig):\n    model_type = 'own'\n",

@@ -13,8 +13,8 @@ from tokenizers import Tokenizer, decoders, models
 
 from baton.actors.rollout.episodes.prompting import Prompter
 from baton.config.schema import ModelConfig
-from baton.models.chat import ChatFormat
-from baton.models.text_stream import TextStream
+from baton.models.text.chat import ChatFormat
+from baton.models.text.text_stream import TextStream
 
 CALCULATOR = f"{ROOT}/examples/calculator/tools.py:calculate"
 ENDS = {

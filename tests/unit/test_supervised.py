@@ -11,8 +11,8 @@ from scripted import parts, play
 
 from baton.actors.rollout.episodes.tools import Toolbox
 from baton.config.schema import ModelConfig
-from baton.models.chat import ChatFormat
-from baton.models.supervised import BadRow, TooLong, supervised_sequences
+from baton.models.text.chat import ChatFormat
+from baton.models.text.supervised import BadRow, TooLong, supervised_sequences
 from baton.types import NOT_SAMPLED
 
 

@@ -11,8 +11,8 @@ from scripted import parts, play
 from baton.actors.rollout.engines.interface import Token
 from baton.actors.rollout.episodes.prompting import Prompter
 from baton.config.schema import RewardConfig
-from baton.models.chat import ChatFormat
-from baton.models.tool_calls import parse_calls
+from baton.models.text.chat import ChatFormat
+from baton.models.text.tool_calls import parse_calls
 from baton.rewards import answers
 from baton.rewards.calling import Reward
 from baton.types import GroupRequest

@@ -17,10 +17,10 @@ from scripted import WholeReplies, assert_token_exact, play
 from baton.actors.rollout.episodes.prompting import Prompter
 from baton.actors.rollout.episodes.tools import Toolbox
 from baton.config.schema import ToolParser
-from baton.models.supervised import supervised_sequences
-from baton.models.thinking import final_text
-from baton.models.tool_calls import parse_calls
-from baton.models.tool_calls.forms import FORMS
+from baton.models.text.supervised import supervised_sequences
+from baton.models.text.thinking import final_text
+from baton.models.text.tool_calls import parse_calls
+from baton.models.text.tool_calls.forms import FORMS
 
 
 def add(a: int, b: int):

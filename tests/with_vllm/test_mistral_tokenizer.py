@@ -8,7 +8,7 @@ import tiny
 import transformers
 
 from baton.config.schema import ModelConfig
-from baton.models.chat import ChatFormat
+from baton.models.text.chat import ChatFormat
 
 
 def test_a_checkpoint_with_mistrals_own_tokenizer_file_keeps_its_chat_template(tmp_path):

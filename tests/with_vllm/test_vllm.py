@@ -10,7 +10,7 @@ from endpoint_suite import EndpointSuite
 from engine_suite import VLLM_VARIABLES, EngineSuite, Rig
 from harness import LR, TASKS, Command, baton, is_running, settings, wait_for
 
-from baton.actors.rollout.engines.vllm_engine import VllmEngine
+from baton.actors.rollout.engines.vllm.engine import VllmEngine
 from baton.config.load import load_config
 from baton.config.schema import ModelConfig, RolloutConfig
 from baton.controller.preflight.model_checks import check_vllm
@@ -20,7 +20,7 @@ from baton.errors import ConfigError
 WITNESS = """
 import json, os, sys
 def note(event, arguments):
-    if event == "import" and arguments[0] == "baton.actors.weights.link" and "baton.actors.rollout.engines.vllm_worker" in sys.modules:
+    if event == "import" and arguments[0] == "baton.actors.weights.link" and "baton.actors.rollout.engines.vllm.worker" in sys.modules:
         with open(os.path.join(os.path.dirname(__file__), f"{os.getpid()}.json"), "w") as file:
             json.dump([os.environ.get(name) for name in ("FROM_CONFIG", "HF_FROM_DRIVER")], file)
 sys.addaudithook(note)

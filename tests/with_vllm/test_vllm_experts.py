@@ -8,7 +8,7 @@ import torch
 from engine_suite import Rig
 from replay_suite import MIXTURES, RecordingSuite
 
-from baton.actors.rollout.engines.vllm_engine import VllmEngine
+from baton.actors.rollout.engines.vllm.engine import VllmEngine
 from baton.config.schema import ModelConfig, RolloutConfig
 from baton.controller.cluster.placement import ActorSlot, Bundle, Node, Placement
 from baton.controller.preflight.replay_checks import check_engine

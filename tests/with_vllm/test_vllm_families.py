@@ -7,7 +7,6 @@ import os
 import shutil
 
 import families
-import family_vllm
 import published
 import pytest
 import reference
@@ -17,11 +16,11 @@ from engine_suite import PROMPT, VLLM_VARIABLES, Rig
 from saved_runs import export
 
 from baton.actors.rollout.engines.interface import Request
-from baton.actors.rollout.engines.vllm_engine import VllmEngine
+from baton.actors.rollout.engines.vllm.engine import VllmEngine
 from baton.config.schema import ModelConfig, RolloutConfig
 
 SAMPLE = {"gemma3": {"lora": {"rank": 4}}, "glm4_moe": {}, "gpt_oss": {}}
-RUN = [name for name in families.NAMES if name not in family_vllm.NOT_RUN] if os.environ.get("ALL_FAMILIES") else SAMPLE
+RUN = families.NAMES if os.environ.get("ALL_FAMILIES") else SAMPLE
 # vLLM's CPU kernels take only some sizes of head, and its gated delta nets only bfloat16.
 WIDE_HEADS = {"num_attention_heads": 2, "num_key_value_heads": 1}
 DELTA_NETS = ("qwen3_5", "qwen3_next")

@@ -128,13 +128,13 @@ class RolloutActor(Worker):
 
     def _load(self) -> tuple[Engine, Prompter]:
         from baton.actors.rollout.episodes.prompting import Prompter
-        from baton.models.chat import ChatFormat
+        from baton.models.text.chat import ChatFormat
 
         config = self.setup.config
         chat = ChatFormat(config.model, config.data.chat_template_kwargs)
         record = config.algorithm.replay_routing
         if self.setup.engine == "vllm":
-            from baton.actors.rollout.engines.vllm_engine import VllmEngine
+            from baton.actors.rollout.engines.vllm.engine import VllmEngine
 
             engine = VllmEngine(
                 config.model, config.rollout, self.device, chat.max_context, self.setup.colocated, record

@@ -15,7 +15,7 @@ import fsspec
 
 from baton.config.schema import Config
 from baton.errors import BatonError, ConfigError, one_line
-from baton.models.chat import ChatFormat
+from baton.models.text.chat import ChatFormat
 from baton.support.storage import absolute_url, make_folder, move_file, with_retries
 
 _ORIGIN = ".baton-export.json"  # names the run that an export outside its folder came from

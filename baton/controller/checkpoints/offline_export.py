@@ -21,8 +21,8 @@ from baton.actors.train.policy import Policy
 from baton.config.schema import Config
 from baton.controller.checkpoints.export import save_tokenizer
 from baton.errors import ConfigError, one_line
-from baton.models.chat import ChatFormat
 from baton.models.loading import load_model, restore_float32
+from baton.models.text.chat import ChatFormat
 from baton.support.storage import replace_file
 
 WINDOW_BYTES = 1 << 28

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from baton.actors.rollout.episodes.runner import as_messages
 from baton.config.schema import DataConfig
 from baton.controller.data.prompts import TOOLS, column, make_prompt
-from baton.models.messages import BadRow, as_message, as_schemas, looks_like_messages, parse_cell
-from baton.models.supervised import supervised_sequences
+from baton.models.text.messages import BadRow, as_message, as_schemas, looks_like_messages, parse_cell
+from baton.models.text.supervised import supervised_sequences
 from baton.types import NOT_SAMPLED, Episode, Message, Row, TokenPrompt, Transcript
 
 if TYPE_CHECKING:
-    from baton.models.chat import ChatFormat
+    from baton.models.text.chat import ChatFormat
 
 
 class Conversation(NamedTuple):

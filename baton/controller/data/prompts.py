@@ -8,7 +8,7 @@ from typing import Any
 
 from baton.config.schema import DataConfig
 from baton.errors import nearest
-from baton.models.messages import BadRow, as_message, as_schemas, looks_like_messages, parse_cell
+from baton.models.text.messages import BadRow, as_message, as_schemas, looks_like_messages, parse_cell
 from baton.types import Message, Prompt, Row, TokenPrompt
 
 TOOLS = "tools"  # the column with a row's own schemas

@@ -20,7 +20,7 @@ from baton.errors import one_line
 from baton.types import Batch, Metrics, StepResult, Transcript
 
 if TYPE_CHECKING:
-    from baton.models.chat import ChatFormat
+    from baton.models.text.chat import ChatFormat
 
 _SAMPLED_STEPS = 20  # about this many steps put a group in MLflow's table, and send traces
 _SAMPLE_CHARACTERS = 4000

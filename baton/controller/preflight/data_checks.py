@@ -14,7 +14,7 @@ from baton.controller.data.rows import Rows, has_subset
 from baton.controller.preflight.problems import Problems
 from baton.controller.preflight.row_checks import RowChecker, Uses
 from baton.errors import ConfigError
-from baton.models.messages import BadRow
+from baton.models.text.messages import BadRow
 from baton.rewards.calling import Reward
 from baton.types import Row
 

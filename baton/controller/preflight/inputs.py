@@ -27,7 +27,7 @@ from baton.controller.preflight.starting_point import StartingPoint
 from baton.controller.signals import unless_stopped
 from baton.controller.step.calling import load_step
 from baton.errors import ConfigError
-from baton.models.chat import ChatFormat
+from baton.models.text.chat import ChatFormat
 from baton.rewards.calling import Reward, reward_names
 from baton.rewards.pool import RewardPool
 from baton.types import Episode, TokenSequence, Transcript

@@ -21,12 +21,12 @@ from baton.algorithms.parts import Algorithm
 from baton.config.schema import Config, ModelConfig
 from baton.controller.cluster.placement import Placement
 from baton.errors import ConfigError, nearest, one_line
-from baton.models.chat import ChatFormat
 from baton.models.fingerprint import weight_files
 from baton.models.loading import from_config, load_language_model
 from baton.models.pretrained import some_of
 from baton.models.stored.model import StoredModel
 from baton.models.stored.quantised import EXPANDABLE
+from baton.models.text.chat import ChatFormat
 
 # vLLM arguments that the run's own keys decide, or that would change the distribution it samples from.
 _RESERVED_ENGINE_ARGS = {

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from baton.config.schema import Config
 from baton.controller.cluster.placement import Placement
-from baton.models.chat import ChatFormat
+from baton.models.text.chat import ChatFormat
 
 
 def describe(paths: dict[str, str]) -> str:

@@ -12,8 +12,8 @@ from baton.config.schema import Config
 from baton.controller.cluster.placement import Placement
 from baton.controller.preflight.model_checks import skeleton
 from baton.errors import ConfigError, one_line
-from baton.models.chat import ChatFormat
 from baton.models.experts import ExpertLayers, expert_blocks
+from baton.models.text.chat import ChatFormat
 
 _KEY = "algorithm.replay_routing"
 _TRIAL_TOKENS = 32

@@ -22,8 +22,8 @@ from baton.controller.data.prompts import TOOLS, Example, column, make_example, 
 from baton.controller.data.rows import Rows
 from baton.controller.data.text_rows import MAX_ROW_CHARACTERS
 from baton.errors import ConfigError, one_line
-from baton.models.messages import BadRow, as_schemas
-from baton.models.supervised import TooLong, supervised_sequences
+from baton.models.text.messages import BadRow, as_schemas
+from baton.models.text.supervised import TooLong, supervised_sequences
 from baton.rewards.calling import Reward
 from baton.rewards.conventions import extra_info
 from baton.types import Message, Row, TokenPrompt

@@ -25,7 +25,7 @@ from baton.controller.step import batches
 from baton.controller.step.episodes import Bundle, EpisodeView
 from baton.controller.step.losses import Losses
 from baton.errors import StepRefused, nearest
-from baton.models.messages import BadRow
+from baton.models.text.messages import BadRow
 from baton.rewards.calling import reward_weights
 from baton.types import Batch, Code, Metrics, Row, StepResult, TrainOptions, Transcript
 

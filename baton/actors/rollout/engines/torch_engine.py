@@ -17,7 +17,8 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from baton.actors.rollout.engines.choosing import Decoder, choose_decoder
+from baton.actors.rollout.engines.decoding.choosing import choose_decoder
+from baton.actors.rollout.engines.decoding.interface import Decoder
 from baton.actors.rollout.engines.interface import EngineError, Request, Token
 from baton.actors.rollout.engines.sampler import sample
 from baton.actors.threads import half_the_threads

@@ -14,11 +14,11 @@ import numpy as np
 from baton.actors.rollout.engines.interface import Engine, EngineError, Request, Token
 from baton.actors.rollout.episodes.expert_records import already_recorded, record_of
 from baton.actors.rollout.episodes.prompting import Context, ContextFull, Prompter, Turn
-from baton.models.replies import ReplyReader
+from baton.models.text.replies import ReplyReader
 from baton.types import TokenSequence
 
 if TYPE_CHECKING:
-    from baton.models.chat import ChatFormat
+    from baton.models.text.chat import ChatFormat
 
 
 class Conversation:

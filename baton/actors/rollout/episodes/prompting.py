@@ -13,12 +13,12 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from baton.actors.rollout.engines.interface import Token
-from baton.models.messages import Schemas
+from baton.models.text.messages import Schemas
 from baton.models.tokens import MAX_CHARACTERS_PER_TOKEN
 from baton.types import Message
 
 if TYPE_CHECKING:
-    from baton.models.chat import ChatFormat
+    from baton.models.text.chat import ChatFormat
 
 _ALWAYS_TOKENISED = 100_000  # tokens
 _PIECE = 1 << 16  # characters

@@ -19,7 +19,7 @@ from baton.actors.rollout.episodes.tool_environments import ToolEnvironment
 from baton.actors.rollout.episodes.tools import LiveEnvironment, Toolbox
 from baton.actors.rollout.episodes.user_calls import UserThread
 from baton.config.schema import RolloutConfig
-from baton.models.messages import Schemas, is_content_parts, text_of_parts
+from baton.models.text.messages import Schemas, is_content_parts, text_of_parts
 from baton.rewards.conventions import Played
 from baton.rewards.pool import RewardPool
 from baton.rewards.results import as_score
@@ -28,7 +28,7 @@ from baton.user_code import Parameters
 
 if TYPE_CHECKING:
     from baton.actors.rollout.server.endpoint import Endpoint
-    from baton.models.chat import ChatFormat
+    from baton.models.text.chat import ChatFormat
 
 _CLOSE_SECONDS = 10
 

@@ -14,7 +14,7 @@ import pydantic
 from baton import user_code
 from baton.actors.rollout.episodes.user_calls import UserThread
 from baton.errors import ConfigError, one_line
-from baton.models.messages import is_content_parts, text_of_parts
+from baton.models.text.messages import is_content_parts, text_of_parts
 from baton.types import Code
 
 

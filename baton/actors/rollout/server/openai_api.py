@@ -14,7 +14,7 @@ from baton.support.strict_json import check_size, read_json
 from baton.types import Message
 
 if TYPE_CHECKING:
-    from baton.models.chat import ChatFormat
+    from baton.models.text.chat import ChatFormat
 
 _StopText = Annotated[str, Field(min_length=1, max_length=256)]
 _T = TypeVar("_T")

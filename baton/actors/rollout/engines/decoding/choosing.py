@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 
-from baton.actors.rollout.engines.by_length import Decoder, DecoderByLength
-from baton.actors.rollout.engines.decoder import BatchDecoder
-from baton.actors.rollout.engines.fused_llama import FusedLlama
-from baton.actors.rollout.engines.plain_decoder import PlainDecoder
+from baton.actors.rollout.engines.decoding.batched import BatchDecoder
+from baton.actors.rollout.engines.decoding.by_length import DecoderByLength
+from baton.actors.rollout.engines.decoding.fused_llama import FusedLlama
+from baton.actors.rollout.engines.decoding.interface import Decoder
+from baton.actors.rollout.engines.decoding.plain import PlainDecoder
 from baton.models.attention.packed import use_packed_attention
 from baton.models.experts import ExpertLayers
 from baton.models.probe import Probe

@@ -5,10 +5,10 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from baton.models.messages import Schemas
-from baton.models.thinking import REASONING_KEYS
-from baton.models.tool_calls.forms import FORMS
-from baton.models.tool_calls.history import with_arguments_as_text
+from baton.models.text.messages import Schemas
+from baton.models.text.thinking import REASONING_KEYS
+from baton.models.text.tool_calls.forms import FORMS
+from baton.models.text.tool_calls.history import with_arguments_as_text
 from baton.types import Message
 
 Request = tuple[list[Message], dict[str, Any]]  # messages, and the other arguments of `ChatFormat.render`

@@ -19,8 +19,8 @@ import numpy as np
 import torch
 
 from baton.actors.rollout.engines.interface import EngineError, Request, Token
-from baton.actors.rollout.engines.vllm_experts import ExpertStream, VllmRecordLayout
-from baton.actors.rollout.engines.vllm_model import has_recurrent_layers, model_arguments
+from baton.actors.rollout.engines.vllm.experts import ExpertStream, VllmRecordLayout
+from baton.actors.rollout.engines.vllm.model import has_recurrent_layers, model_arguments
 from baton.actors.weights.link import Address
 from baton.config.schema import ModelConfig, RolloutConfig
 from baton.errors import WeightUpdateError
@@ -79,7 +79,7 @@ class VllmEngine:
             logprobs_mode="processed_logprobs",  # at the sampling temperature
             generation_config="vllm",  # none of the model's own sampling defaults
             skip_tokenizer_init=True,
-            worker_extension_cls="baton.actors.rollout.engines.vllm_worker.Extension",
+            worker_extension_cls="baton.actors.rollout.engines.vllm.worker.Extension",
             weight_transfer_config=WeightTransferConfig(backend="baton"),
             **{"disable_log_stats": True, **defaults, **rollout.engine_args},
         )

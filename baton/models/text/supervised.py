@@ -14,13 +14,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from baton.errors import one_line
-from baton.models.messages import BadRow, Schemas, as_message, as_schemas
-from baton.models.thinking import REASONING_KEYS, final_text, reasoning_of, split_thinking
+from baton.models.text.messages import BadRow, Schemas, as_message, as_schemas
+from baton.models.text.thinking import REASONING_KEYS, final_text, reasoning_of, split_thinking
 from baton.models.tokens import MAX_CHARACTERS_PER_TOKEN
 from baton.types import NOT_SAMPLED, Message, TokenSequence
 
 if TYPE_CHECKING:
-    from baton.models.chat import ChatFormat
+    from baton.models.text.chat import ChatFormat
 
 __all__ = ["BadRow", "TooLong", "supervised_sequences"]
 

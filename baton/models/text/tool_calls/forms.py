@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from baton.models.tool_calls.literals import GEMMA_QUOTE, gemma_object, json_objects, python_calls
+from baton.models.text.tool_calls.literals import GEMMA_QUOTE, gemma_object, json_objects, python_calls
 
 Call = tuple[str, dict[str, Any]]  # a tool's name, and the arguments
 STRAY = ""  # the key under which text that is no parameter is reported

@@ -14,9 +14,9 @@ from typing import Any
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from baton.config.schema import ModelConfig
-from baton.models.thinking import ThinkingMarks
-from baton.models.tool_calls import ToolFormat, tool_format
-from baton.models.tool_calls.forms import FORMS
+from baton.models.text.thinking import ThinkingMarks
+from baton.models.text.tool_calls import ToolFormat, tool_format
+from baton.models.text.tool_calls.forms import FORMS
 from baton.support.text_files import open_text
 from baton.types import Message
 

@@ -8,10 +8,10 @@ from typing import Any
 
 from transformers.utils.chat_parsing import parse_response
 
-from baton.models.messages import Schemas
-from baton.models.thinking import COMMON_MARKS, skip_thinking
-from baton.models.tool_calls.forms import FORMS, PASS_OVER, STRAY, Call, Form
-from baton.models.tool_calls.schemas import typed
+from baton.models.text.messages import Schemas
+from baton.models.text.thinking import COMMON_MARKS, skip_thinking
+from baton.models.text.tool_calls.forms import FORMS, PASS_OVER, STRAY, Call, Form
+from baton.models.text.tool_calls.schemas import typed
 from baton.support.strict_json import read_json
 
 PORTABLE_ID = re.compile("[A-Za-z0-9]{9}")  # Mistral's templates take no other id

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from baton.actors.rollout.engines.kv_cache import Cached, CacheRows
+from baton.actors.rollout.engines.decoding.cache import Cached, CacheRows
 from baton.models.attention.packed import Layer, masked_attention
 from baton.models.recurrence.scans import Scan
 

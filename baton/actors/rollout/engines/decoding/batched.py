@@ -16,9 +16,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from baton.actors.rollout.engines.cached_pass import CachedPass, Prefill, Tail
-from baton.actors.rollout.engines.fused_llama import FusedLlama
-from baton.actors.rollout.engines.kv_cache import Cached, CacheRows, PrefixCache, reusable_length
+from baton.actors.rollout.engines.decoding.cache import Cached, CacheRows, PrefixCache, reusable_length
+from baton.actors.rollout.engines.decoding.cached_pass import CachedPass, Prefill, Tail
+from baton.actors.rollout.engines.decoding.fused_llama import FusedLlama
 from baton.models.attention.packed import describe_pass, run_packed
 from baton.models.experts import ExpertLayers, Routing
 
@@ -42,7 +42,7 @@ class _Sample:
 
 
 class BatchDecoder:
-    """Keeps up to `cache_bytes` for live samples, and as much again in its prefix cache."""
+    """A `Decoder` that keeps up to `cache_bytes` for live samples, and as much again in its prefix cache."""
 
     def __init__(
         self, model: Any, cache_bytes: int, fuse: bool, experts: ExpertLayers | None = None, prefill_tokens: int = 2048
@@ -73,7 +73,6 @@ class BatchDecoder:
         self._prefix_cache = PrefixCache(self._cache_bytes)
 
     def add(self, key: Hashable, prompt: list[int], max_tokens: int) -> bool:
-        """Starts a sample, unless the cache is too full for it. A lone sample always starts."""
         tokens = np.array(prompt)
         prefix = next((other for other in self._prefixes if np.array_equal(other.tokens, tokens)), None)
         prefix_lengths = [len(other.tokens) for other in self._prefixes] + ([] if prefix else [len(tokens)])
@@ -111,7 +110,6 @@ class BatchDecoder:
                 moved.row = prefix.row
 
     def step(self) -> tuple[list[Any], Tensor]:
-        """The samples that are ready for a token, and their logits. Each must then be appended to or removed."""
         self._start_tails()
         self._prefix_rows.reserve(len(self._prefixes), max(len(prefix.tokens) for prefix in self._prefixes))
         prefills = self._plan_prefills()
@@ -122,7 +120,6 @@ class BatchDecoder:
         return [keys[sample] for sample in [*self._tails, *starting]], logits
 
     def experts(self, key: Hashable, start: int) -> np.ndarray:
-        """[tokens, layers, k]: the experts of the sample's tokens from `start` on that have been through the model."""
         sample = self._samples[key]
         length = len(sample.prefix.tokens)
         parts = [self._prefix_rows.by_token[-1][sample.prefix.row, :, start:length]]

@@ -4,7 +4,7 @@ from contextlib import suppress
 
 from tokenizers.decoders import DecodeStream
 
-from baton.models.chat import ChatFormat
+from baton.models.text.chat import ChatFormat
 
 
 class TextStream:

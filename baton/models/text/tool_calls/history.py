@@ -6,9 +6,9 @@ Each function returns new messages, and leaves the ones that it is given alone.
 import json
 from itertools import count
 
-from baton.models.thinking import REASONING_KEYS, reasoning_of
-from baton.models.tool_calls.forms import Form
-from baton.models.tool_calls.reading import PORTABLE_ID
+from baton.models.text.thinking import REASONING_KEYS, reasoning_of
+from baton.models.text.tool_calls.forms import Form
+from baton.models.text.tool_calls.reading import PORTABLE_ID
 from baton.types import Message
 
 

@@ -6,13 +6,13 @@ from collections.abc import Callable
 from typing import Any
 
 from baton.errors import ConfigError, one_line
-from baton.models.messages import Schemas
-from baton.models.thinking import REASONING_KEYS, ThinkingMarks
-from baton.models.tool_calls import history
-from baton.models.tool_calls.forms import FORMS
-from baton.models.tool_calls.reading import Parsed, checked_call, parse_calls
-from baton.models.tool_calls.schemas import parameter_types, simplified
-from baton.models.tool_calls.template_probe import Request, TemplateProbe, as_argument
+from baton.models.text.messages import Schemas
+from baton.models.text.thinking import REASONING_KEYS, ThinkingMarks
+from baton.models.text.tool_calls import history
+from baton.models.text.tool_calls.forms import FORMS
+from baton.models.text.tool_calls.reading import Parsed, checked_call, parse_calls
+from baton.models.text.tool_calls.schemas import parameter_types, simplified
+from baton.models.text.tool_calls.template_probe import Request, TemplateProbe, as_argument
 from baton.support.markers import may_reach
 from baton.types import Message
 

@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
-from baton.models import harmony
+from baton.models.text import harmony
 from baton.support.markers import ends_inside
 from baton.types import Message
 

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from baton.models.chat import ChatFormat
-from baton.models.messages import Schemas
-from baton.models.text_stream import TextStream
-from baton.models.thinking import reasoning_of
-from baton.models.tool_calls import Parsed
+from baton.models.text.chat import ChatFormat
+from baton.models.text.messages import Schemas
+from baton.models.text.text_stream import TextStream
+from baton.models.text.thinking import reasoning_of
+from baton.models.text.tool_calls import Parsed
 from baton.support.markers import before_any, may_reach
 from baton.types import Message
 

@@ -3,8 +3,8 @@
 import json
 from typing import Any
 
-from baton.models.messages import Schemas
-from baton.models.tool_calls.literals import python_value
+from baton.models.text.messages import Schemas
+from baton.models.text.tool_calls.literals import python_value
 from baton.support.strict_json import read_json
 
 _UNIONS = ("anyOf", "oneOf", "allOf")

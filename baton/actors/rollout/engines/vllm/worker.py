@@ -16,7 +16,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmb
 from vllm.model_executor.model_loader.reload import layerwise
 from vllm.platforms import current_platform
 
-from baton.actors.rollout.engines import vllm_loading
+from baton.actors.rollout.engines.vllm import loading
 from baton.actors.weights.link import Address, Checksum, Link, NamedWeight, join_store
 from baton.errors import WeightUpdateError
 
@@ -69,7 +69,7 @@ class LinkTransfer(WeightTransferEngine):
             # A copy, since vLLM holds on to a tensor until its whole layer has come. A tied tensor goes in under
             # each name, since on the last pipeline stage the head is a tensor of its own.
             weights = ((name, tensor.clone()) for names, tensor in bucket for name in names)
-            self.model.load_weights(vllm_loading.for_reloading(weights, self.model_config.hf_config.model_type))
+            self.model.load_weights(loading.for_reloading(weights, self.model_config.hf_config.model_type))
 
         try:
             self.report |= vars(checksum.receipt(self._link.receive(load)))
@@ -127,7 +127,7 @@ def _plain_linear(prepare: Callable[..., None], layer: Any, remove_weight: bool)
         prepare(layer, remove_weight)
 
 
-vllm_loading.register()
+loading.register()
 WeightTransferEngineFactory.register_engine("baton", LinkTransfer)
 if current_platform.is_cpu():
     # The CPU kernels keep a repacked copy of each weight where no update reaches it.

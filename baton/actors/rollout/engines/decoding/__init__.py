@@ -1,0 +1,1 @@
+"""The built-in engine's decoders, which compute the next logits of many samples."""
