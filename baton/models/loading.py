@@ -33,6 +33,7 @@ def load_model(config: ModelConfig, dtype: torch.dtype | str, key: str = "model.
     """
     stored = StoredModel(config)
     model, _ = load_language_model(stored, key, dtype=stored.dtype() if dtype == "auto" else dtype)
+    stored.hold()
     use_fast_linear(model)
     return model.eval()
 
@@ -50,7 +51,6 @@ def load_language_model(stored: StoredModel, key: str, device: str = "cpu", **op
         with torch.device("meta"):
             kind = type(from_config(copy.deepcopy(config), trust_remote_code=source.trust_remote_code))
         model, unused = load_whole(kind, source.name, key, config=config, state_dict=tensors, **options)
-    _ = stored.stored_names  # read now, so that a plain model can be exported even if its folder has gone
     model.stored = stored
     return model, unused
 

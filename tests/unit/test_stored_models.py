@@ -24,6 +24,7 @@ from baton.commands import export as export_command
 from baton.config.schema import ModelConfig
 from baton.controller.preflight.model_checks import memory_estimate
 from baton.models.loading import load_model, restore_float32
+from baton.models.stored.quantised import expanded
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
@@ -140,10 +141,17 @@ def test_a_tied_tensor_is_exported_under_each_name_that_it_had_and_no_stale_copy
     assert_same(after["lm_head.weight"], after["transformer.wte.weight"])
 
 
-def test_a_plain_model_is_exported_after_its_folder_has_gone(copy_of, tmp_path):
-    before = tensors_in(base := copy_of("qwen3_moe"))
+@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_5"])
+@pytest.mark.parametrize("replaced", [False, True])
+def test_a_model_is_exported_as_it_was_loaded_after_its_folder_has_gone(
+    copy_of, model_folder, tmp_path, family, replaced
+):
+    before = tensors_in(base := copy_of(family)) | {"spare.weight": torch.ones(3)}
+    rewrite(base, before)
     backend, _ = start(str(base))
     shutil.rmtree(base)
+    if replaced:
+        shutil.copytree(model_folder(family, seed=1), base)
     assert_same(tensors_in(export(backend, tmp_path / "out")), before)
 
 
@@ -228,6 +236,23 @@ def test_fp8_weights_whose_scales_are_not_found_are_refused(check, copy_of):
     published.to_fp8(base := copy_of("qwen3"))
     rewrite(base, {name.replace("weight_scale_inv", "scale"): tensor for name, tensor in tensors_in(base).items()})
     assert "in a form that Baton cannot expand" in check(model={"name": str(base)})[2]
+
+
+def test_fp8_weights_that_the_config_does_not_mention_are_refused(check, copy_of):
+    published.to_fp8(base := copy_of("qwen3"))
+    rewrite(base, tensors_in(base))
+    settings = {key: value for key, value in settings_in(base).items() if key != "quantization_config"}
+    (base / "config.json").write_text(json.dumps(settings))
+    assert "is stored in FP8, but config.json has no quantization_config" in check(model={"name": str(base)})[2]
+
+
+@pytest.mark.parametrize("shape", [(2,), (2, 1)])
+def test_fp8_scales_for_each_row_scale_the_rows(shape):
+    stored = {
+        "a.weight": torch.ones(2, 2).to(torch.float8_e4m3fn),
+        "a.weight_scale": torch.tensor([2.0, 3]).view(shape),
+    }
+    assert expanded(stored, {"quant_method": "fp8"})["a.weight"]().tolist() == [[2, 2], [3, 3]]
 
 
 @pytest.mark.parametrize("family", ["qwen3", "gemma3"])

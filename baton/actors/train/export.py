@@ -60,7 +60,7 @@ def model_files(backend: Backend, leader: bool, dtype: torch.dtype = torch.float
 def _as_published(model: Any, weights: Iterable[NamedWeight]) -> Iterator[tuple[str, torch.Tensor]]:
     """The weights under the names that they came with, then the files' other tensors, such as a tower's, unchanged."""
     stored_names = model.stored.stored_names
-    others = set(model.stored.names)
+    others = set(model.stored.held)
     prefix = f"{model.base_model_prefix}."
     for names, tensor in weights:
         first, *tied = names
@@ -69,8 +69,7 @@ def _as_published(model: Any, weights: Iterable[NamedWeight]) -> Iterator[tuple[
         # transformers adds or removes this prefix as it loads. GPT-2's files, for one, leave it out.
         for name in names:
             others -= {stored_names.get(name), name.removeprefix(prefix), prefix + name}
-    if others:
-        yield from ((name, read()) for name, read in model.stored.tensors().items() if name in others)
+    yield from ((name, read()) for name, read in model.stored.held.items() if name in others)
 
 
 def _settings(model: Any, dtype: torch.dtype) -> dict[str, Any]:

@@ -187,12 +187,14 @@ def _check_weights(key: str, model: ModelConfig) -> list[str]:
     if not Path(model.name).is_dir():
         return []
     try:
-        _, unused = load_language_model(StoredModel(model), key, "meta")
+        stored = StoredModel(model)
+        names = stored.stored_names
+        _, unused = load_language_model(stored, key, "meta")
     except ConfigError:
         raise
     except Exception as error:  # safetensors, torch and transformers each raise their own types
         raise ConfigError(f"{key}: cannot read the weights in {model.name}. {one_line(error)}") from None
-    return unused
+    return [names.get(name, name) for name in unused]
 
 
 def _check_tokenizer(chat: ChatFormat) -> list[str]:
@@ -224,7 +226,7 @@ def _unloadable(key: str, model: ModelConfig, chat: ChatFormat) -> Iterator[str]
     if (quantisation := StoredModel(model).quantisation) and quantisation.get("quant_method") not in EXPANDABLE:
         yield (
             f"{key}: a quantised model cannot be trained or sharded, and Baton expands only MXFP4 and FP8, "
-            f"not {quantisation.get('quant_method')}. Use its float version."
+            f"not {quantisation.get('quant_method', 'this kind')}. Use its float version."
         )
 
 

@@ -37,6 +37,7 @@ class StoredModel:
         self.quantisation: dict[str, Any] | None = self.settings.get("quantization_config") or getattr(
             self.config.get_text_config(), "quantization_config", None
         )
+        self.held: dict[str, Reader] = {}
         # A processor prefers its own template to the tokenizer's, so that one is left out if the run has another.
         names = _PROCESSOR if source.chat_template else (*_PROCESSOR, "chat_template.json")
         files = filter(None, map(self._file, names)) if self.has_tower else ()
@@ -63,17 +64,17 @@ class StoredModel:
         tensors = self.tensors(device)
         return {own: tensors[name] for own, name in self.stored_names.items()}
 
-    @cached_property
-    def names(self) -> list[str]:
-        """Those of all the `tensors`."""
-        return list(self.tensors("meta"))
+    def hold(self) -> None:
+        """Maps the files for an export. A mapping takes no memory, and outlasts its file's removal or replacement."""
+        self.held = self.tensors()
 
     @cached_property
     def stored_names(self) -> dict[str, str]:
         """For each of the `language_tensors`, its name in the files."""
-        found = language_names(self.names) if self.has_tower else {}
+        names = list(self.held or self.tensors("meta"))
+        found = language_names(names) if self.has_tower else {}
         if all(own.startswith("lm_head.") for own in found.values()):  # the language model was saved alone
-            return {name: name for name in self.names}
+            return {name: name for name in names}
         return {own: name for name, own in found.items()}
 
     def language_config(self) -> Any:

@@ -19,6 +19,8 @@ def expanded(tensors: Mapping[str, Tensor], settings: dict[str, Any] | None) -> 
     """A function for each tensor of the unquantised model. `settings` is the config's `quantization_config`."""
     readers: dict[str, Reader] = {name: tensor.detach for name, tensor in tensors.items()}
     if not settings:
+        if codes := [name for name, tensor in tensors.items() if tensor.is_floating_point() and tensor.itemsize == 1]:
+            raise ValueError(f"{codes[0]} is stored in FP8, but config.json has no quantization_config.")
         return readers
     for name, tensor in tensors.items():
         if name.endswith("_blocks"):
@@ -46,7 +48,7 @@ def _from_mxfp4(blocks: Tensor, scales: Tensor) -> Tensor:
 
 
 def _from_fp8(weight: Tensor, scales: Tensor, block: list[int] | None) -> Tensor:
-    """There is a scale for each block, or one for the whole matrix.
+    """There is a scale for each block, for each row, or for the whole matrix.
 
     transformers' own function refuses a matrix whose last block is cut short, and DeepSeek V3 has those.
     """
@@ -54,4 +56,6 @@ def _from_fp8(weight: Tensor, scales: Tensor, block: list[int] | None) -> Tensor
     if block:
         rows, columns = weight.shape[-2:]
         scales = scales.repeat_interleave(block[0], -2).repeat_interleave(block[1], -1)[..., :rows, :columns]
+    elif scales.ndim == weight.ndim - 1:
+        scales = scales[..., None]
     return (weight.float() * scales).bfloat16()

@@ -96,7 +96,7 @@ class NamedFormat(ToolFormat):
             origin = "the chat template's own. The template does not list tools, so they are added to the prompt"
         else:
             other = f"has the form {template.form}" if template.form else "has no form that Baton knows"
-            origin = f"which the prompt asks for, because the chat template {other}"
+            origin = f"which the prompt asks for. The chat template {other}"
         self.description = f"Tool calls: in the form {name}, {origin}. model.tool_parser can name another."
 
     def parse(self, reply: str, schemas: Schemas, prompt: str, opened: str) -> Parsed:
