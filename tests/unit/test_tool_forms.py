@@ -323,7 +323,7 @@ def test_the_config_can_name_every_form_and_a_model_is_asked_for_one_that_is_not
     episode, _, prompts = played(chat, [HERMES + "<|user|>", "Done.<|user|>"], tools=[add, shout])
     assert (episode.tool_calls, episode.tool_errors) == (2, 0)
     assert 'reply with <tool_call>{"name"' in prompts[0] and "<arg_key>" not in prompts[1]
-    assert "the chat template has the form glm" in chat.tools.description
+    assert "The chat template has the form glm" in chat.tools.description
 
 
 @pytest.mark.parametrize(
