@@ -29,6 +29,7 @@ CHANGES = {
     "deepseek_v3": {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128},
     **{name: {"linear_key_head_dim": 128, "linear_value_head_dim": 128} for name in DELTA_NETS},
 }
+CHANGES["qwen3_next"] |= {"num_experts_per_tok": 4}  # all of them, or bfloat16 would send some token to another
 REQUEST = Request(PROMPT * 7, 8, 1.0, (0,))  # long enough for Ministral 3 to scale its queries
 
 
