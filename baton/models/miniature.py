@@ -97,11 +97,12 @@ def _build(kind: Any, config: Any) -> Any:
 
 
 def _drop_repeated_layers(model: Any) -> None:
-    """Keeps the layers up to the first one of the last kind, and at least two."""
+    """Keeps the layers until each kind has appeared, and at least two."""
     config = model.config.get_text_config()
     depth = getattr(config, "num_hidden_layers", None)
     stacks = [part for part in model.modules() if isinstance(part, torch.nn.ModuleList) and len(part) == depth]
-    for layers in stacks[:1]:
+    if stacks:
+        layers = stacks[0]
         types = getattr(config, "layer_types", None) or [None] * len(layers)
         kinds = [(kind, repr(layer), _switches(layer)) for kind, layer in zip(types, layers)]
         del layers[max(1, *map(kinds.index, kinds)) + 1 :]
