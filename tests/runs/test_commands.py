@@ -35,6 +35,7 @@ def test_a_signal_to_the_group_saves_and_leaves_nothing_behind_and_the_same_comm
         assert run.status(40) == 1
         wait_for(lambda: not any(map(is_running, everyone)), 10)
         known = ("data.train: 7 rows", "Engine", "  127.0.0.1", "Before", "step ", "Saved step", "Stopped")
+        known += ("Tool calls: in the form hermes", "Paths:", "  policy: prefix trees", "  engine: batches")
         assert [line for line in run.output.splitlines() if not line.startswith(known)] == []
     first = mlflow_run(config)[1]
     assert first.info.status == "KILLED"
