@@ -19,7 +19,6 @@ from baton.controller.preflight.inputs import Checked
 from baton.controller.preflight.readiness import place, ready
 from baton.controller.signals import run_stoppable
 from baton.models.probe import find_path
-from baton.models.text.chat import ChatFormat
 
 
 def run(config: Config, connect: Connect, smoke: bool = False) -> None:
@@ -40,9 +39,9 @@ def run(config: Config, connect: Connect, smoke: bool = False) -> None:
 
 def _probe_paths(checked: Checked, placement: Placement) -> dict[str, str]:
     """The probes that the actors will make, which need no weights."""
-    policy = model_checks.skeleton(checked.config.model, checked.chat)
+    policy = model_checks.skeleton(checked.config.model)
     frozen = model_checks.frozen_models(checked.config)
-    models = {"policy": policy} | {name: model_checks.skeleton(m, ChatFormat(m)) for name, m in frozen.items()}
+    models = {"policy": policy} | {name: model_checks.skeleton(model) for name, model in frozen.items()}
     found = {name: str(find_path(model)) for name, model in models.items()}
     if placement.rollout:
         on_vllm = placement.engine == "vllm"

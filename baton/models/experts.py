@@ -42,9 +42,9 @@ class ExpertLayers:
         self._blocks = expert_blocks(model)
         self._routing = Routing(None)
         self.experts: int = max((block.experts.num_experts for block in self._blocks), default=0)  # in a layer
-        self.dtype = record_dtype(self.experts)
+        self._record_dtype = getattr(torch, record_dtype(self.experts).name)
         for layer, block in enumerate(self._blocks):
-            block.experts.register_forward_pre_hook(partial(self._record, layer))
+            block.experts.register_forward_pre_hook(partial(self._note, layer))
             if (router := getattr(block, "router", None) or getattr(block, "gate", None)) is not None:
                 router.forward = partial(self._route, layer, router.forward)
 
@@ -59,7 +59,11 @@ class ExpertLayers:
         self._routing = Routing(replayed)
         return self._routing
 
-    def _record(self, layer: int, experts: torch.nn.Module, inputs: tuple[Tensor, ...]) -> None:
+    def record(self) -> Tensor:
+        """[tokens, layers, k]: the experts of the latest pass, in the type that a sampler's record has."""
+        return self._routing.used().to(self._record_dtype)
+
+    def _note(self, layer: int, experts: torch.nn.Module, inputs: tuple[Tensor, ...]) -> None:
         self._routing.used_by_layer[layer] = inputs[1]
 
     def _route(self, layer: int, router: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

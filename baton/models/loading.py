@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import re
 from typing import Any
 
@@ -48,8 +47,7 @@ def load_language_model(stored: StoredModel, key: str, device: str = "cpu", **op
         model, unused = load_whole(transformers.AutoModelForCausalLM, source.name, key, config=config, **options)
     else:
         tensors = {name: read() for name, read in stored.language_tensors(device).items()}
-        with torch.device("meta"):
-            kind = type(from_config(copy.deepcopy(config), trust_remote_code=source.trust_remote_code))
+        kind = type(without_weights(stored))
         model, unused = load_whole(kind, source.name, key, config=config, state_dict=tensors, **options)
     model.stored = stored
     return model, unused
@@ -73,6 +71,14 @@ def restore_float32(model: Any) -> None:
 def stays_in_float32(model: Any, name: str) -> bool:
     """Whether transformers keeps this tensor in float32 when it loads the model in bfloat16."""
     return any(re.search(pattern, name) for pattern in model._keep_in_fp32_modules_strict or ())
+
+
+def without_weights(stored: StoredModel) -> Any:
+    """The model that `load_model` gives, on the meta device."""
+    with torch.device("meta"):
+        model = from_config(stored.language_config(), trust_remote_code=stored.source.trust_remote_code)
+    model.stored = stored
+    return model
 
 
 def from_config(config: Any, **options: Any) -> Any:

@@ -69,8 +69,8 @@ def check_inputs(config: Config, problems: Problems) -> Checked | None:
         problems.extend(model_checks.misfits(config, prompter.chat))
         if not problems:
             warnings += model_checks.check_files(config, prompter.chat)
-            model_checks.adapter_parameters(config, prompter.chat)
-            replay_checks.check_model(config, prompter.chat)
+            model_checks.adapter_parameters(config)
+            replay_checks.check_model(config)
     with problems.collect():
         task = Task(config.rollout)
         warnings += task.notes

@@ -11,7 +11,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import torch
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.utils import find_adapter_config_file
 
@@ -22,7 +21,7 @@ from baton.config.schema import Config, ModelConfig
 from baton.controller.cluster.placement import Placement
 from baton.errors import ConfigError, nearest, one_line
 from baton.models.fingerprint import weight_files
-from baton.models.loading import from_config, load_language_model
+from baton.models.loading import load_language_model, without_weights
 from baton.models.pretrained import some_of
 from baton.models.stored.model import StoredModel
 from baton.models.stored.quantised import EXPANDABLE
@@ -274,28 +273,24 @@ def check_vllm(config: Config) -> None:
         raise ConfigError(*problems)
 
 
-def skeleton(model: ModelConfig, chat: ChatFormat) -> Any:
-    """The model that `load_model` gives, without its weights."""
-    with torch.device("meta"):
-        empty = from_config(chat.model_config, trust_remote_code=model.trust_remote_code)
-    empty.stored = StoredModel(model)
-    return empty
+def skeleton(model: ModelConfig) -> Any:
+    return without_weights(StoredModel(model))
 
 
-def adapter_parameters(config: Config, chat: ChatFormat) -> int:
+def adapter_parameters(config: Config) -> int:
     """How many parameters LoRA trains. Refuses a target that the model lacks."""
     if not config.lora.rank:
         return 0
-    model = skeleton(config.model, chat)
+    model = skeleton(config.model)
     adapted = lora.trained_layers(AdapterLayout(model), config.lora.targets)
     return config.lora.rank * sum(sum(model.get_submodule(name).weight.shape) for name in adapted)
 
 
 def memory_estimate(config: Config, chat: ChatFormat, placement: Placement) -> list[str]:
     """A line about the train ranks, and one about the rollout devices if there are any."""
-    parameters = skeleton(config.model, chat).num_parameters()
+    parameters = skeleton(config.model).num_parameters()
     frozen = _frozen_parameters(config, parameters)
-    state_bytes = _trained_bytes(config, chat, parameters) + 4 * sum(frozen.values())
+    state_bytes = _trained_bytes(config, parameters) + 4 * sum(frozen.values())
     on_gpu = bool(placement.slots[0].gpus)
     is_bfloat16 = config.model.dtype == "bfloat16" or (config.model.dtype == "auto" and on_gpu)
     value_bytes = 2 if is_bfloat16 else 4
@@ -312,22 +307,17 @@ def memory_estimate(config: Config, chat: ChatFormat, placement: Placement) -> l
     return lines
 
 
-def _trained_bytes(config: Config, chat: ChatFormat, parameters: int) -> int:
+def _trained_bytes(config: Config, parameters: int) -> int:
     """Float32 weights, gradients and AdamW's two moments, over all ranks. A value model doubles them."""
     per_trained = 16 if config.train.optimizer == "adamw" else 8
-    if config.lora.rank:
-        policy = 4 * parameters + per_trained * adapter_parameters(config, chat)
-    else:
-        policy = per_trained * parameters
+    frozen, trained = (parameters, adapter_parameters(config)) if config.lora.rank else (0, parameters)
+    policy = 4 * frozen + per_trained * trained
     return 2 * policy if Algorithm(config.algorithm, config.rollout).needs_values else policy
 
 
 def _frozen_parameters(config: Config, policy_parameters: int) -> dict[str, int]:
     """With LoRA, the default reference shares the policy's weights."""
-    counts = {
-        section: skeleton(model, _open(section, model)).num_parameters()
-        for section, model in frozen_models(config).items()
-    }
+    counts = {section: skeleton(model).num_parameters() for section, model in frozen_models(config).items()}
     if config.algorithm.needs_reference and not config.lora.rank:
         counts.setdefault("reference", policy_parameters)
     return counts

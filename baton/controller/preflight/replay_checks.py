@@ -13,15 +13,14 @@ from baton.controller.cluster.placement import Placement
 from baton.controller.preflight.model_checks import skeleton
 from baton.errors import ConfigError, one_line
 from baton.models.experts import ExpertLayers, expert_blocks
-from baton.models.text.chat import ChatFormat
 
 _KEY = "algorithm.replay_routing"
 _TRIAL_TOKENS = 32
 _CONTEXT_PARALLEL = ("decode_context_parallel_size", "prefill_context_parallel_size")
 
 
-def check_model(config: Config, chat: ChatFormat) -> None:
-    if config.algorithm.replay_routing and (reason := why_not_replayable(skeleton(config.model, chat))):
+def check_model(config: Config) -> None:
+    if config.algorithm.replay_routing and (reason := why_not_replayable(skeleton(config.model))):
         raise ConfigError(f"{_KEY}: {config.model.name} cannot be replayed: {reason}. Set it to false.")
 
 

@@ -125,7 +125,7 @@ class StartingPoint:
             return
         chat = model_checks.open_model(self.config)
         self.adapter = adapter
-        layout = AdapterLayout(model_checks.skeleton(model, chat))
+        layout = AdapterLayout(model_checks.skeleton(model))
         self.config.lora = lora = adapter.lora_config(lora, layout)
         self.notes.append(f"The model is {model.name} with the adapter in {lora.adapter}, of rank {lora.rank}.")
         if in_tower := adapter.tower_layers(layout):

@@ -20,7 +20,7 @@ from baton.actors.rollout.engines.decoding.cache import Cached, CacheRows, Prefi
 from baton.actors.rollout.engines.decoding.cached_pass import CachedPass, Prefill, Tail
 from baton.actors.rollout.engines.decoding.fused_llama import FusedLlama
 from baton.models.attention.packed import describe_pass, run_packed
-from baton.models.experts import ExpertLayers, Routing
+from baton.models.experts import ExpertLayers
 
 
 @dataclass(eq=False)
@@ -51,10 +51,9 @@ class BatchDecoder:
         self._cache_bytes = cache_bytes
         self._experts = experts
         self._prefill_tokens = prefill_tokens
-        routing = experts.begin_pass() if experts else None
         found = describe_pass(model)
         self.run = FusedLlama(model, found.layers) if fuse else partial(run_packed, model)
-        record = [self._record(routing)] if routing else []
+        record = [experts.record().transpose(0, 1)] if experts else []
         self._one_token = Cached(found.keys_and_values + record, found.states)
         self._token_bytes = sum(tensor.nbytes for tensor in self._one_token.by_token)
         self._state_bytes = sum(state.nbytes for state in found.states)
@@ -173,10 +172,9 @@ class BatchDecoder:
         device = self._model.device
         cache = CachedPass(self._prefix_rows, self._tail_rows, tails, prefills, device)
         inputs = torch.tensor([ids, positions], device=device)
-        routing = self._experts.begin_pass() if self._experts else None
         logits = self.run(inputs[0], inputs[1], cache.attend, cache.recur, torch.tensor(keep, device=device))
-        if routing:
-            cache.keep_experts(self._record(routing))
+        if self._experts:
+            cache.keep_experts(self._experts.record().transpose(0, 1))
         for sample in self._tails:
             sample.cached += 1
         for prefill, row in zip(prefills, logits[len(tails) :]):
@@ -184,10 +182,6 @@ class BatchDecoder:
             if prefill.stop == len(prefix.tokens):
                 prefix.logits = row.clone()
         return logits[: len(tails)]
-
-    def _record(self, routing: Routing) -> Tensor:
-        assert self._experts is not None
-        return routing.used().transpose(0, 1).to(getattr(torch, self._experts.dtype.name))
 
     def _add_to_prefix_cache(self, sample: _Sample, tail_length: int) -> None:
         prefix = sample.prefix

@@ -77,8 +77,7 @@ class PlainDecoder:
         return np.array(self._samples[key].experts[start:])
 
     def _forward(self, tokens: list[int], cache: dict[str, Any]) -> _Pass:
-        routing = self._experts.begin_pass() if self._experts else None
         output = self._model(torch.tensor([tokens], device=self._model.device), use_cache=self.is_cached, **cache)
         names = ("past_key_values", "cache_params") if self.is_cached else ()
-        experts = list(routing.used().cpu().numpy().astype(self._experts.dtype)) if self._experts and routing else []
+        experts = list(self._experts.record().cpu().numpy()) if self._experts else []
         return _Pass(output.logits[0, -1].clone(), {name: output[name] for name in names if name in output}, experts)

@@ -55,7 +55,7 @@ class VllmEngine:
         self._scratch = tempfile.TemporaryDirectory(prefix="baton-vllm-")
         stored = StoredModel(model)
         defaults = {"enable_prefix_caching": True} | model_arguments(stored, Path(self._scratch.name))
-        self._record_layout = VllmRecordLayout(model) if record_experts else None
+        self._record_layout = VllmRecordLayout(stored) if record_experts else None
         if record_experts:
             defaults["enable_return_routed_experts"] = True
         if not on_gpu:  # there, a seeded request whose prompt is prefilled in chunks crashes vLLM

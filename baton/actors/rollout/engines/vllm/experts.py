@@ -9,20 +9,17 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-import torch
 
-from baton.config.schema import ModelConfig
 from baton.models.experts import expert_blocks, record_dtype
-from baton.models.loading import from_config
+from baton.models.loading import without_weights
 from baton.models.stored.model import StoredModel
 
 
 class VllmRecordLayout:
     """Turns vLLM's rows, which have a place for every layer, into rows of the layers that have experts."""
 
-    def __init__(self, model: ModelConfig) -> None:
-        with torch.device("meta"):
-            skeleton = from_config(StoredModel(model).language_config(), trust_remote_code=model.trust_remote_code)
+    def __init__(self, stored: StoredModel) -> None:
+        skeleton = without_weights(stored)
         blocks = expert_blocks(skeleton)
         names = [name for name, module in skeleton.named_modules() if module in blocks]
         self._layers = [next(int(part) for part in name.split(".") if part.isdigit()) for name in names]
