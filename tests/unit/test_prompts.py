@@ -80,6 +80,7 @@ def test_a_rows_tools_reach_the_template(shown, expected, cell):
 
 
 def test_parquet_does_not_give_one_rows_tools_and_calls_the_keys_of_another(shown, expected, tmp_path):
+    pytest.importorskip("pyarrow", "24", reason="older ones sort the keys as they write this test's file")
     other = [
         *HI,
         {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "add", "arguments": {"a": 1}}}]},
