@@ -1,4 +1,4 @@
-"""Real vLLM's record of its experts."""
+"""Real vLLM's record of its experts. One family is run unless ALL_FAMILIES=1 is set."""
 
 import os
 
@@ -7,6 +7,7 @@ import tiny
 import torch
 from engine_suite import Rig
 from replay_suite import MIXTURES, RecordingSuite
+from test_vllm_families import CHANGES as SIZES
 
 from baton.actors.rollout.engines.vllm.engine import VllmEngine
 from baton.config.schema import ModelConfig, RolloutConfig
@@ -22,12 +23,16 @@ os.environ["TRITON_INTERPRET"] = "1"
 import triton.backends
 triton.backends.backends["cpu"] = types.SimpleNamespace(driver=types.SimpleNamespace(is_active=lambda: False))
 """
+UNCACHED_ON_CPUS = ("deepseek_v3", "qwen3_next")  # and vLLM records only with its prefix cache
+RUN = MIXTURES if os.environ.get("ALL_FAMILIES") else ["glm4_moe"]
 
 
-@pytest.fixture(scope="class")
-def rig(model_folder, tmp_path_factory):
+@pytest.fixture(scope="class", params=RUN)
+def rig(request, model_folder, tmp_path_factory):
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    folder = model_folder("glm4_moe", **MIXTURES["glm4_moe"])
+    if device.type == "cpu" and request.param in UNCACHED_ON_CPUS:
+        pytest.skip("needs a GPU")
+    folder = model_folder(request.param, **MIXTURES[request.param] | SIZES.get(request.param, {}))
     variables = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     if device.type == "cpu":
         hooks = tmp_path_factory.mktemp("hooks")
@@ -52,7 +57,11 @@ class TestRecording(RecordingSuite):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs vLLM's CPU build")
-def test_replay_is_refused_on_cpus_that_have_no_triton_backend():
+@pytest.mark.parametrize("family", MIXTURES)
+def test_replay_is_refused_on_cpus_that_have_no_triton_backend_or_no_cache_for_the_model(model_folder, family):
     placement = Placement("vllm", [ActorSlot("rollout-0", Bundle(Node("a", "127.0.0.1", 1, 0)))], [], colocated=False)
-    with pytest.raises(ConfigError, match="on CPUs without Triton's CPU backend"):
-        check_engine(tiny.config("unused", algorithm={"replay_routing": True}), placement)
+    with pytest.raises(ConfigError, match="on CPUs without Triton's CPU backend") as refusal:
+        check_engine(
+            tiny.config(model_folder(family, **MIXTURES[family]), algorithm={"replay_routing": True}), placement
+        )
+    assert ("no prefix cache there" in str(refusal.value)) == (family in UNCACHED_ON_CPUS)

@@ -8,11 +8,13 @@ from typing import Any
 
 import torch
 
+from baton.actors.rollout.engines.vllm.model import caches_prefixes_on_cpus
 from baton.config.schema import Config
 from baton.controller.cluster.placement import Placement
 from baton.controller.preflight.model_checks import skeleton
 from baton.errors import ConfigError, one_line
 from baton.models.experts import ExpertLayers, expert_blocks
+from baton.models.stored.model import StoredModel
 
 _KEY = "algorithm.replay_routing"
 _TRIAL_TOKENS = 32
@@ -72,6 +74,8 @@ def _vllm_obstacles(config: Config, on_gpu: bool) -> Iterator[str]:
     arguments = config.rollout.engine_args
     if not on_gpu and not _has_triton():
         yield "on CPUs without Triton's CPU backend. Set rollout.engine: torch."
+    if not on_gpu and not caches_prefixes_on_cpus(StoredModel(config.model)):
+        yield "on CPUs for this model, which has no prefix cache there. Set rollout.engine: torch."
     if (os.environ | config.env).get("VLLM_USE_V2_MODEL_RUNNER") == "0":
         yield "with VLLM_USE_V2_MODEL_RUNNER=0. Unset that."
     if config.rollout.pipeline_parallel > 1:

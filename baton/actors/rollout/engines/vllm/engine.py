@@ -20,7 +20,7 @@ import torch
 
 from baton.actors.rollout.engines.interface import EngineError, Request, Token
 from baton.actors.rollout.engines.vllm.experts import ExpertStream, VllmRecordLayout
-from baton.actors.rollout.engines.vllm.model import has_recurrent_layers, model_arguments
+from baton.actors.rollout.engines.vllm.model import caches_prefixes_on_cpus, model_arguments
 from baton.actors.weights.link import Address
 from baton.config.schema import ModelConfig, RolloutConfig
 from baton.errors import WeightUpdateError
@@ -62,7 +62,7 @@ class VllmEngine:
             defaults |= {
                 "enforce_eager": True,
                 "enable_chunked_prefill": False,
-                "enable_prefix_caching": not has_recurrent_layers(stored),  # caching their state needs the chunks
+                "enable_prefix_caching": caches_prefixes_on_cpus(stored),
                 "compilation_config": {"custom_ops": ["all", "-rotary_embedding"]},  # its kernel gets some models wrong
                 "max_num_batched_tokens": max(max_context, 2048),
             }

@@ -17,10 +17,12 @@ def architecture(stored: StoredModel) -> str:
     return stored.config.architectures[0]
 
 
-def has_recurrent_layers(stored: StoredModel) -> bool:
+def caches_prefixes_on_cpus(stored: StoredModel) -> bool:
+    """Recurrent state is cached only with chunked prefill, which is off there. Latent attention never is."""
     config = stored.config.get_text_config()
     kinds = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None) or ()
-    return any(kind == "linear_attention" or not kind.endswith("attention") for kind in kinds)
+    is_recurrent = any(kind == "linear_attention" or not kind.endswith("attention") for kind in kinds)
+    return not (is_recurrent or getattr(config, "kv_lora_rank", None))
 
 
 def model_arguments(stored: StoredModel, scratch: Path) -> dict[str, Any]:
