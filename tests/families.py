@@ -52,6 +52,24 @@ LANGUAGE_MODELS = {
 }
 NAMES = list(LANGUAGE_MODELS)
 
+_GEMMA_EXPERTS = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 64}
+_GEMMA_LARGE = {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "hidden_size_per_layer_input": 0}
+# Those families' other published forms, which are all mixtures of experts.
+SIBLINGS = {
+    "gemma4+experts": _WINDOWS | _GEMMA_EXPERTS | _GEMMA_LARGE | {"global_head_dim": 64, "pad_token_id": 4},
+    "granitemoehybrid+experts": LANGUAGE_MODELS["granitemoehybrid"]
+    | {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "glm4_moe_lite": LANGUAGE_MODELS["deepseek_v3"],
+    "lfm2_moe": LANGUAGE_MODELS["lfm2"] | _EXPERTS | {"num_experts": 4, "num_dense_layers": 1},
+    "qwen3_5_moe": LANGUAGE_MODELS["qwen3_next"] | LANGUAGE_MODELS["qwen3_5"],
+}
+WITH_SIBLINGS = [*NAMES, *SIBLINGS]
+
+
+def model_type(name):
+    return name.partition("+")[0]
+
+
 _TOWER = {"hidden_size": 32, "intermediate_size": 32}
 _PATCHES = _TOWER | {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 28, "patch_size": 14}
 _GEMMA_PATCHES = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 16}
@@ -62,3 +80,4 @@ TOWERS = {
     "qwen3_5": {"vision_config": _TOWER | {"depth": 1, "num_heads": 2, "out_hidden_size": 64}},
     "mistral3": {"vision_config": _PATCHES | {"model_type": "pixtral", "head_dim": 16}},
 }
+TOWERS["qwen3_5_moe"] = TOWERS["qwen3_5"]

@@ -68,10 +68,11 @@ def save_model(
     ids = {"eos_token_id": words.eos_token_id, "pad_token_id": None, "bos_token_id": words.bos_token_id}
     settings = (
         ids
-        | copy.deepcopy(FAMILIES.get(family, _BASE))
+        | copy.deepcopy((FAMILIES | families.SIBLINGS).get(family, _BASE))
         | {"vocab_size": len(words), "initializer_range": 0.1}
         | changes
     )
+    family = families.model_type(family)
     torch.manual_seed(seed)
     if family in families.TOWERS:
         whole = transformers.AutoConfig.for_model(

@@ -21,13 +21,13 @@ from baton.actors.train import export
 from baton.actors.train.batching.packing import pack_sequences
 
 pytestmark = pytest.mark.slow  # together they take a minute, and share their references
-every_family = pytest.mark.parametrize("family", families.NAMES)
+every_family = pytest.mark.parametrize("family", families.WITH_SIBLINGS)
 
 LR = 0.1
 
 
 def has_experts(family):
-    return "num_experts_per_tok" in families.LANGUAGE_MODELS[family]
+    return family in families.SIBLINGS or "num_experts_per_tok" in families.LANGUAGE_MODELS[family]
 
 
 def words(count, seed):

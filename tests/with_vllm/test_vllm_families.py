@@ -19,31 +19,34 @@ from baton.actors.rollout.engines.interface import Request
 from baton.actors.rollout.engines.vllm.engine import VllmEngine
 from baton.config.schema import ModelConfig, RolloutConfig
 
-SAMPLE = {"gemma3": {"lora": {"rank": 4}}, "glm4_moe": {}, "gpt_oss": {}}
-RUN = families.NAMES if os.environ.get("ALL_FAMILIES") else SAMPLE
+SAMPLE = {"gemma3": {"lora": {"rank": 4}}, "glm4_moe": {}, "gpt_oss": {}, "gemma4+experts": {}}
+RUN = families.WITH_SIBLINGS if os.environ.get("ALL_FAMILIES") else SAMPLE
 # vLLM's CPU kernels take only some sizes of head, and its gated delta nets only bfloat16.
 WIDE_HEADS = {"num_attention_heads": 2, "num_key_value_heads": 1}
-DELTA_NETS = ("qwen3_5", "qwen3_next")
+WIDE_LATENT = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128}
+DELTA_NETS = ("qwen3_5", "qwen3_5_moe", "qwen3_next")
 CHANGES = {
-    **dict.fromkeys(("olmo3", "smollm3", "phi3", "lfm2", "granitemoehybrid"), WIDE_HEADS),
-    "deepseek_v3": {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128},
+    **dict.fromkeys(("olmo3", "smollm3", "phi3", "lfm2", "lfm2_moe", "granitemoehybrid"), WIDE_HEADS),
+    **dict.fromkeys(("deepseek_v3", "glm4_moe_lite"), WIDE_LATENT),
     **{name: {"linear_key_head_dim": 128, "linear_value_head_dim": 128} for name in DELTA_NETS},
 }
-CHANGES["qwen3_next"] |= {"num_experts_per_tok": 4}  # all of them, or bfloat16 would send some token to another
+for mixture in ("qwen3_5_moe", "qwen3_next"):
+    CHANGES[mixture] |= {"num_experts_per_tok": 4}  # all of them, or bfloat16 would send some token to another
 REQUEST = Request(PROMPT * 7, 8, 1.0, (0,))  # long enough for Ministral 3 to scale its queries
 
 
-@pytest.mark.parametrize("family", RUN)
-def test_vllm_samples_from_the_files_and_then_from_the_trainers_weights(model_folder, tmp_path, monkeypatch, family):
-    for name, value in VLLM_VARIABLES.items():
-        monkeypatch.setenv(name, value)
-    if family == "qwen3_5":
+@pytest.mark.parametrize("name", RUN)
+def test_vllm_samples_from_the_files_and_then_from_the_trainers_weights(model_folder, tmp_path, monkeypatch, name):
+    for variable, value in VLLM_VARIABLES.items():
+        monkeypatch.setenv(variable, value)
+    family = families.model_type(name)
+    if family.startswith("qwen3_5"):
         pytest.importorskip("torchvision", reason="vLLM's module for this family imports it")
-    base = shutil.copytree(model_folder(family, **CHANGES.get(family, {})), tmp_path / "base")
+    base = shutil.copytree(model_folder(name, **CHANGES.get(family, {})), tmp_path / "base")
     if family == "gpt_oss":
         published.to_mxfp4(base)
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    backend, _ = start(str(base), device, **SAMPLE.get(family, {}))
+    backend, _ = start(str(base), device, **SAMPLE.get(name, {}))
     dtype, tolerance = ("bfloat16", 0.15) if family in DELTA_NETS else ("float32", 1e-3)
     model = ModelConfig(name=str(base), dtype=dtype)
     rig = Rig(

@@ -13,7 +13,7 @@ from vllm.distributed.weight_transfer.base import WeightTransferEngine
 from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
 from vllm.model_executor.layers import utils as layer_utils
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
-from vllm.model_executor.model_loader.reload import layerwise
+from vllm.model_executor.model_loader.reload import layerwise, meta
 from vllm.platforms import current_platform
 
 from baton.actors.rollout.engines.vllm import loading
@@ -97,7 +97,13 @@ def _partly_loaded(layer: torch.nn.Module) -> bool:
     if isinstance(layer, VocabParallelEmbedding) or layerwise.is_deferred_attention_layer(layer):
         return False
     info = layerwise.get_layerwise_info(layer)
-    return info.can_load() and 0 < info.load_numel < info.load_numel_total
+    return info.can_load() and 0 < info.load_numel < info.load_numel_total - _constants(layer, info)
+
+
+def _constants(layer: torch.nn.Module, info: Any) -> int:
+    """How many of the values that vLLM waits for are in no checkpoint, such as the scale in Gemma 4's router."""
+    names = info.kernel_non_persistent_buffers - meta.SKIP_LOAD_TENSORS
+    return sum(buffer.numel() for name, buffer in layer.named_buffers(recurse=False) if name in names)
 
 
 class Extension:
