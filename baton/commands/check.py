@@ -29,7 +29,7 @@ def run(config: Config, connect: Connect, smoke: bool = False) -> None:
         _show_first_row(checked, console)
         if placement.rollout:
             console.say(f"Engine: {placement.engine}.")
-        console.say("\n".join([*placement.describe(), *model_checks.memory_estimate(config, checked.chat, placement)]))
+        console.say("\n".join([*placement.describe(), *model_checks.memory_estimate(config, placement)]))
         console.say(paths.describe(_probe_paths(checked, placement)))
         console.say(f"MLflow: {without_passwords(tracking.tracking_uri(config))}")
         if smoke:

@@ -1,6 +1,5 @@
 from collections import Counter
 from contextlib import nullcontext
-from types import SimpleNamespace
 
 import pytest
 import ray
@@ -166,12 +165,13 @@ def test_a_reward_model_takes_a_free_gpu_or_shares_one_or_is_refused():
         place([2], declared)
 
 
-def test_the_memory_estimate_counts_the_reference_adapters_and_the_value_model():
+def test_the_memory_estimate_counts_the_reference_adapters_and_the_value_model(tmp_path):
     sizes = {"hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32, "vocab_size": 32000}
-    chat = SimpleNamespace(model_config=transformers.LlamaConfig(**sizes))
+    transformers.LlamaConfig(**sizes).save_pretrained(tmp_path)
 
     def gib(*overrides):
-        line = memory_estimate(load_config(ROOT / "yamls/demo.yaml", overrides), chat, place([0]))[0]
+        config = load_config(ROOT / "yamls/demo.yaml", [f"model.name={tmp_path}", *overrides])
+        line = memory_estimate(config, place([0]))[0]
         return pytest.approx(float(line.split()[3]) * 2**30, abs=2**30 / 20)
 
     count, adapters = 6_738_415_616, 32 * 64 * (4 * 2 * 4096 + 3 * (4096 + 11008))

@@ -158,7 +158,7 @@ def test_the_memory_estimate_counts_the_teacher(check, model_folder, tmp_path):
     settings = transformers.AutoConfig.from_pretrained(model_folder(), vocab_size=2**23)
     settings.save_pretrained(tmp_path / "large")
     tiny.tokenizer().save_pretrained(tmp_path / "large")
-    config, checked, _ = check()
+    config, _, _ = check()
     config.teacher.name = str(tmp_path / "large")
-    (line,) = memory_estimate(config, checked.chat, SimpleNamespace(slots=[SimpleNamespace(gpus=0)], rollout=[]))
+    (line,) = memory_estimate(config, SimpleNamespace(slots=[SimpleNamespace(gpus=0)], rollout=[]))
     assert "2.0 GiB of weights" in line and "537M in the teacher" in line  # 2**23 rows of 64 float32 values

@@ -123,10 +123,10 @@ def test_a_checkpoint_of_gemma_in_its_wrapper_loads(model_folder, tmp_path):
 
 def test_the_memory_estimate_leaves_out_the_tower(check, copy_of):
     base = copy_of("gemma3")
-    config, checked, _ = check(model={"name": str(base)})
+    config, _, _ = check(model={"name": str(base)})
     vision = settings_in(base)["vision_config"] | {"intermediate_size": 2**24}
     (base / "config.json").write_text(json.dumps(settings_in(base) | {"vision_config": vision}))
-    (line,) = memory_estimate(config, checked.chat, SimpleNamespace(slots=[SimpleNamespace(gpus=0)], rollout=[]))
+    (line,) = memory_estimate(config, SimpleNamespace(slots=[SimpleNamespace(gpus=0)], rollout=[]))
     assert "(0M parameters)" in line
 
 

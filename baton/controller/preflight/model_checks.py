@@ -286,15 +286,17 @@ def adapter_parameters(config: Config) -> int:
     return config.lora.rank * sum(sum(model.get_submodule(name).weight.shape) for name in adapted)
 
 
-def memory_estimate(config: Config, chat: ChatFormat, placement: Placement) -> list[str]:
+def memory_estimate(config: Config, placement: Placement) -> list[str]:
     """A line about the train ranks, and one about the rollout devices if there are any."""
-    parameters = skeleton(config.model).num_parameters()
+    policy = skeleton(config.model)
+    parameters = policy.num_parameters()
     frozen = _frozen_parameters(config, parameters)
     state_bytes = _trained_bytes(config, parameters) + 4 * sum(frozen.values())
     on_gpu = bool(placement.slots[0].gpus)
     is_bfloat16 = config.model.dtype == "bfloat16" or (config.model.dtype == "auto" and on_gpu)
     value_bytes = 2 if is_bfloat16 else 4
-    activation_bytes = _activations_per_token(config, chat) * config.train.max_tokens_per_microbatch * value_bytes
+    activations = _activations_per_token(config, policy.config.get_text_config())
+    activation_bytes = activations * config.train.max_tokens_per_microbatch * value_bytes
     counts = [f"{parameters / 1e6:,.0f}M parameters", *(f"{n / 1e6:,.0f}M in the {name}" for name, n in frozen.items())]
     lines = [
         f"Each train rank: {state_bytes / config.train.replicas / 2**30:.1f} GiB of weights, gradients and optimizer "
@@ -323,10 +325,10 @@ def _frozen_parameters(config: Config, policy_parameters: int) -> dict[str, int]
     return counts
 
 
-def _activations_per_token(config: Config, chat: ChatFormat) -> int:
+def _activations_per_token(config: Config, model_config: Any) -> int:
     """Roughly how many values the forward pass keeps for the backward pass."""
-    hidden = getattr(chat.model_config, "hidden_size", 0)
-    depth = getattr(chat.model_config, "num_hidden_layers", 0)
-    intermediate = chat.model_config.to_dict().get("intermediate_size") or 4 * hidden
+    hidden = getattr(model_config, "hidden_size", 0)
+    depth = getattr(model_config, "num_hidden_layers", 0)
+    intermediate = model_config.to_dict().get("intermediate_size") or 4 * hidden
     per_layer = 14 * hidden + 4 * intermediate
     return depth * hidden + per_layer if config.train.activation_checkpointing else depth * per_layer
