@@ -51,12 +51,14 @@ LANGUAGE_MODELS = {
     "mistral3": _HEADS | {"model_type": "ministral3", "rope_parameters": _YARN | {"llama_4_scaling_beta": 0.1}},
 }
 NAMES = list(LANGUAGE_MODELS)
+# The published sizes of latent attention, which vLLM's kernels need.
+WIDE_LATENT = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128}
 
-_GEMMA_EXPERTS = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 64}
+GEMMA_EXPERTS = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 64}
 _GEMMA_LARGE = {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "hidden_size_per_layer_input": 0}
 # Those families' other published forms, which are all mixtures of experts.
 SIBLINGS = {
-    "gemma4+experts": _WINDOWS | _GEMMA_EXPERTS | _GEMMA_LARGE | {"global_head_dim": 64, "pad_token_id": 4},
+    "gemma4+experts": _WINDOWS | GEMMA_EXPERTS | _GEMMA_LARGE | {"global_head_dim": 64, "pad_token_id": 4},
     "granitemoehybrid+experts": LANGUAGE_MODELS["granitemoehybrid"]
     | {"num_local_experts": 4, "num_experts_per_tok": 2},
     "glm4_moe_lite": LANGUAGE_MODELS["deepseek_v3"],

@@ -3,6 +3,7 @@
 import asyncio
 from contextlib import aclosing, contextmanager
 
+import families
 import numpy as np
 import reference
 import torch
@@ -21,7 +22,7 @@ MIXTURES = {
     "deepseek_v3": _GROUPED,
     "glm4_moe": _GROUPED,
     "gpt_oss": {},
-    "gemma4": {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 64},
+    "gemma4": families.GEMMA_EXPERTS,
 }
 TOOL_RESULT = list(range(200, 219))
 

@@ -8,7 +8,6 @@ from types import SimpleNamespace
 
 import peft
 import pytest
-import tiny
 import torch
 import transformers
 from saved_runs import contents, save_run
@@ -157,7 +156,6 @@ def test_a_second_model_must_read_the_policys_tokens(check, model_folder, tmp_pa
 def test_the_memory_estimate_counts_the_teacher(check, model_folder, tmp_path):
     settings = transformers.AutoConfig.from_pretrained(model_folder(), vocab_size=2**23)
     settings.save_pretrained(tmp_path / "large")
-    tiny.tokenizer().save_pretrained(tmp_path / "large")
     config, _, _ = check()
     config.teacher.name = str(tmp_path / "large")
     (line,) = memory_estimate(config, SimpleNamespace(slots=[SimpleNamespace(gpus=0)], rollout=[]))

@@ -2,12 +2,12 @@
 
 import os
 
+import families
 import pytest
 import tiny
 import torch
-from engine_suite import Rig
+from engine_suite import VLLM_VARIABLES, Rig
 from replay_suite import MIXTURES, RecordingSuite
-from test_vllm_families import CHANGES as SIZES
 
 from baton.actors.rollout.engines.vllm.engine import VllmEngine
 from baton.config.schema import ModelConfig, RolloutConfig
@@ -32,8 +32,9 @@ def rig(request, model_folder, tmp_path_factory):
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     if device.type == "cpu" and request.param in UNCACHED_ON_CPUS:
         pytest.skip("needs a GPU")
-    folder = model_folder(request.param, **MIXTURES[request.param] | SIZES.get(request.param, {}))
-    variables = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    sizes = families.WIDE_LATENT if request.param == "deepseek_v3" else {}
+    folder = model_folder(request.param, **MIXTURES[request.param], **sizes)
+    variables = dict(VLLM_VARIABLES)
     if device.type == "cpu":
         hooks = tmp_path_factory.mktemp("hooks")
         (hooks / "sitecustomize.py").write_text(INTERPRETED_TRITON)

@@ -23,11 +23,10 @@ SAMPLE = {"gemma3": {"lora": {"rank": 4}}, "glm4_moe": {}, "gpt_oss": {}, "gemma
 RUN = families.WITH_SIBLINGS if os.environ.get("ALL_FAMILIES") else SAMPLE
 # vLLM's CPU kernels take only some sizes of head, and its gated delta nets only bfloat16.
 WIDE_HEADS = {"num_attention_heads": 2, "num_key_value_heads": 1}
-WIDE_LATENT = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128}
 DELTA_NETS = ("qwen3_5", "qwen3_5_moe", "qwen3_next")
 CHANGES = {
     **dict.fromkeys(("olmo3", "smollm3", "phi3", "lfm2", "lfm2_moe", "granitemoehybrid"), WIDE_HEADS),
-    **dict.fromkeys(("deepseek_v3", "glm4_moe_lite"), WIDE_LATENT),
+    **dict.fromkeys(("deepseek_v3", "glm4_moe_lite"), families.WIDE_LATENT),
     **{name: {"linear_key_head_dim": 128, "linear_value_head_dim": 128} for name in DELTA_NETS},
 }
 for mixture in ("qwen3_5_moe", "qwen3_next"):
