@@ -74,7 +74,7 @@ def _longest_batch(config: Config, checked: Checked, step: int) -> Batch:
         length = min(rows.longest + rollout.max_new_tokens, context)
     else:
         length = context
-    count = max(2, config.train.replicas * max(1, config.train.max_tokens_per_microbatch // length))
+    count = max(2, config.train.replicas * max(1, config.train.microbatch_tokens // length))
     mask = np.arange(length) >= max(1, length - rollout.max_new_tokens * rollout.max_turns)
     episodes, transcripts = [], []
     for index, ids in enumerate(

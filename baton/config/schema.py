@@ -11,6 +11,7 @@ from baton.config.algorithm import AlgorithmConfig
 from baton.config.keys import key
 from baton.types import Code
 
+DEFAULT_MICROBATCH_TOKENS = 4096  # where there is no GPU to plan for
 INTERACTIVE = "interactive"  # train.step in a `baton.Session`, whose user calls the verbs directly
 ToolParser = Literal[
     "builtin",
@@ -159,6 +160,8 @@ class ComposerConfig:
 class TrainConfig:
     backend: Literal["torch", "composer"] = key("torch", "What makes the update.")
     replicas: int = key(1, "How many TrainActors. They shard the model between them.", ge=1, le=4096)
+    shard_size: int | None = key(None, "Ranks that share one copy of the weights; null is all of them.", ge=1)
+    context_parallel: int = key(1, "Ranks that share each micro-batch's tokens.", ge=1)
     step: Code | None = key(None, "[Your own step](python.md), as `file.py:function`; null is the algorithm's.")
     steps: int = key(100, "Batches to train on.", ge=1)
     passes: float | None = key(None, "Passes over `data.train`, instead of a number of `steps`.", gt=0)
@@ -171,9 +174,20 @@ class TrainConfig:
     warmup_steps: int = key(0, "Steps over which the learning rate rises to `lr`.", ge=0)
     schedule: Literal["constant", "linear", "cosine"] = key("constant", "How the learning rate falls after that.")
     max_grad_norm: float | None = key(1.0, "Null turns clipping off.", gt=0)
-    max_tokens_per_microbatch: int = key(4096, "Distinct tokens per pass. A longer sequence trains alone, uncut.", ge=1)
-    activation_checkpointing: bool = key(False, "Compute each layer again in the backward pass, to save memory.")
+    max_tokens_per_microbatch: int | None = key(
+        None, "Distinct tokens per pass; null is planned. A longer sequence trains alone, uncut.", ge=1
+    )
+    activation_checkpointing: bool | None = key(
+        None, "Compute each layer again in the backward pass, to save memory; null is planned."
+    )
+    offload: bool | None = key(
+        None, "Keep the float32 weights, the gradient and the optimizer in the host's memory; null is planned."
+    )
     composer: ComposerConfig = key(ComposerConfig, "For `backend: composer`.")
+
+    @property
+    def microbatch_tokens(self) -> int:
+        return self.max_tokens_per_microbatch or DEFAULT_MICROBATCH_TOKENS
 
 
 @dataclass(kw_only=True)

@@ -38,7 +38,7 @@ class Learner:
         self._settings = self._algorithm.settings
         self._backend = backend
         self._reward_weights = reward_weights(config.rewards)
-        self._microbatch_tokens = config.train.max_tokens_per_microbatch
+        self._microbatch_tokens = config.train.microbatch_tokens
         self._sampling_temperature = config.rollout.temperature
         self._kl_factor = torch.ones((), dtype=torch.float64)  # by which kl_target has changed kl_coef
         self.updating = False  # whether the step in progress has already changed the weights

@@ -296,7 +296,7 @@ def memory_estimate(config: Config, placement: Placement) -> list[str]:
     is_bfloat16 = config.model.dtype == "bfloat16" or (config.model.dtype == "auto" and on_gpu)
     value_bytes = 2 if is_bfloat16 else 4
     activations = _activations_per_token(config, policy.config.get_text_config())
-    activation_bytes = activations * config.train.max_tokens_per_microbatch * value_bytes
+    activation_bytes = activations * config.train.microbatch_tokens * value_bytes
     counts = [f"{parameters / 1e6:,.0f}M parameters", *(f"{n / 1e6:,.0f}M in the {name}" for name, n in frozen.items())]
     lines = [
         f"Each train rank: {state_bytes / config.train.replicas / 2**30:.1f} GiB of weights, gradients and optimizer "
