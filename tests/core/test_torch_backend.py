@@ -66,6 +66,21 @@ def test_bfloat16_keeps_float32_master_weights(model_folder, device):
     on_ranks(1, mixed_precision_step, model_folder(), device, backend="nccl" if device == "cuda" else "gloo")
 
 
+def held_dtypes(folder, scratch):
+    backend, learner = start(folder, dtype="bfloat16", lora={"rank": 4}, teacher={"name": folder})
+    metrics = train_on(learner, make_episodes(reference.load(folder), [[0.0, 1.0]])).metrics
+    assert 1e-4 < metrics["logprob_error/max"] < 0.2
+    assert backend.trained()["model.layers.0.mlp.up_proj.lora_B.default.weight"].to_local().any()
+    models = backend.policy, learner._models.teacher.policy
+    return [{(p.requires_grad, p.ndim, p.dtype) for p in model.parameters()} for model in models]
+
+
+@pytest.mark.slow
+def test_frozen_matrices_are_held_in_the_compute_dtype(model_folder):
+    frozen = {(False, 2, torch.bfloat16), (False, 1, torch.float32)}
+    assert on_ranks(1, held_dtypes, model_folder()) == [[frozen | {(True, 2, torch.float32)}, frozen]]
+
+
 def save_and_measure(folder, big, checkpoint, scratch):
     backend, learner = start(folder, optimizer="adamw", lr=1e-3)
     if dist.get_world_size() == 1:
@@ -116,6 +131,20 @@ def test_chunked_logits_keep_the_models_cap_and_scale(model_folder, monkeypatch,
     reference.sgd_step(model, episodes, LR)
     assert 0 < max(widest) <= 6
     assert reference.largest_difference(weights_of(backend), model.state_dict()) < 1e-5
+
+
+def test_logits_are_chunked_even_if_the_layers_run_only_on_a_gpu(model_folder, monkeypatch):
+    def gpu_kernel(*_):
+        raise AssertionError("expected a CUDA tensor")
+
+    with monkeypatch.context() as patch:
+        patch.setattr("transformers.models.llama.modeling_llama.apply_rotary_pos_emb", gpu_kernel)
+        backend, learner = start(model_folder())
+    monkeypatch.setattr(policy, "LOGITS_PER_CHUNK", 5 * tiny.VOCABULARY)
+    widest = []
+    backend.policy.model.lm_head.register_forward_hook(lambda _, __, logits: widest.append(logits.shape[-2]))
+    train_on(learner, make_episodes(reference.load(model_folder()), [[0.0, 1.0]]))
+    assert 0 < max(widest) <= 6
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe", "gpt2"])

@@ -12,7 +12,6 @@ from torch import Tensor
 from baton.actors.train.backends.torch_backend import TorchBackend
 from baton.actors.train.batching.packing import Pack
 from baton.actors.train.batching.rank_batch import Microbatch, RankBatch
-from baton.actors.train.parallel.collectives import all_reduce
 from baton.actors.train.policy import Policy, TokenOutputs
 from baton.algorithms import losses
 from baton.config.algorithm import AlgorithmConfig
@@ -51,13 +50,13 @@ class Critic(TorchBackend):
 
         norms = []
         for minibatch in batch.minibatches * settings.epochs:
-            count = int(all_reduce(torch.tensor(sum(len(each.tokens) for each in minibatch), device=self.device)))
+            count = int(batch.total(torch.tensor(sum(len(each.tokens) for each in minibatch), device=self.device)))
             passes = [(each.pack, partial(loss, each, count)) for each in minibatch]
             norms.append(self.update(passes, step, number=0, accept=lambda: True)["grad_norm"])
         _, variance = batch.moments(returns)
         _, unexplained = batch.moments(returns - values)
         return {
-            "value/loss": all_reduce(total).item() / len(norms),
+            "value/loss": batch.total(total).item() / len(norms),
             "value/grad_norm": float(np.mean(norms)),
             "value/mean": batch.moments(values)[0],
             "value/explained_variance": 1 - unexplained / variance if variance else float("nan"),

@@ -107,7 +107,7 @@ class Objective:
     def take_update_metrics(self) -> Metrics:
         """Collective. Describes the passes since the last call."""
         sums = [self._sums.pop(name, self._weights.new_zeros(())) for name in ("loss", "tokens", "step_kl", "clipped")]
-        loss, tokens, step_kl, clipped = all_reduce(torch.stack(sums)).tolist()
+        loss, tokens, step_kl, clipped = self._batch.total(torch.stack(sums)).tolist()
         return {"loss": loss, "step_kl": step_kl / max(tokens, 1), "clipped": clipped / max(tokens, 1)}
 
     def divergence_metrics(self) -> Metrics:
@@ -115,16 +115,16 @@ class Objective:
         estimates = self._estimates
         old_logprobs = estimates.old_logprobs
         metrics = {"correction/clipped": 0.0}
-        if all_reduce(self._batch.sampled.sum()):
-            metrics["entropy"] = _mean(-old_logprobs[self._batch.sampled])
+        if self._batch.total(self._batch.sampled.sum()):
+            metrics["entropy"] = self._mean(-old_logprobs[self._batch.sampled])
         if (cap := self._correction_cap) is not None:
-            metrics["correction/clipped"] = _mean(self._importance_weights(self._batch.sampled, cap) >= cap)
+            metrics["correction/clipped"] = self._mean(self._importance_weights(self._batch.sampled, cap) >= cap)
         if estimates.reference_logprobs is not None:
             with refusing_together(old_logprobs.device):
                 kl = self._algorithm.kl(logprobs=old_logprobs, reference_logprobs=estimates.reference_logprobs)
-            metrics["kl"] = _mean(kl)
+            metrics["kl"] = self._mean(kl)
         if estimates.teacher_logprobs is not None:
-            metrics["teacher_kl"] = _mean(old_logprobs - estimates.teacher_logprobs)
+            metrics["teacher_kl"] = self._mean(old_logprobs - estimates.teacher_logprobs)
         return metrics
 
     def sampler_error_metrics(self, logprobs: Tensor, compared: Tensor) -> Metrics:
@@ -134,8 +134,14 @@ class Objective:
         for prefix, chosen in (("", compared & self._on_policy), ("stale_", compared & ~self._on_policy)):
             largest = torch.cat([error[chosen], error.new_zeros(1)]).max()
             metrics[f"logprob_error/{prefix}max"] = all_reduce(largest, "MAX").item()
-            metrics[f"logprob_error/{prefix}mean"] = _mean(error[chosen])
+            metrics[f"logprob_error/{prefix}mean"] = self._mean(error[chosen])
         return metrics
+
+    def _mean(self, values: Tensor) -> float:
+        """Collective. The mean over the whole batch, or 0 if there are no values."""
+        values = values.double()
+        total, count = self._batch.total(torch.stack([values.sum(), values.new_tensor(len(values))])).tolist()
+        return total / max(count, 1)
 
     def _importance_weights(self, tokens: Tensor, cap: float) -> Tensor:
         """A token that was given, and not sampled, has weight 1."""
@@ -163,10 +169,3 @@ def _differentiate(part: Part, logprobs: Tensor, **inputs: Tensor) -> tuple[Tens
     except Exception as error:
         raise StepRefused(f"{part.key} cannot be differentiated. {one_line(error)}") from None
     return result, slope
-
-
-def _mean(values: Tensor) -> float:
-    """Collective. The mean over all ranks, or 0 if there are no values."""
-    values = values.double()
-    total, count = all_reduce(torch.stack([values.sum(), values.new_tensor(len(values))])).tolist()
-    return total / max(count, 1)

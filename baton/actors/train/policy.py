@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from baton.actors.train.batching.packing import Pack
+from baton.actors.train.parallel.mesh import Mesh
 from baton.models.attention.packed import run_packed, use_packed_attention
 from baton.models.attention.tree import TreeAttention
 from baton.models.probe import Path, find_path
@@ -41,6 +42,7 @@ class Policy(torch.nn.Module):
         self.path = Path(obstacle="it has not been probed")
         self.rope = Rope(model)
         self.with_entropy = False
+        self.mesh = Mesh()
 
     @property
     def supports_packing(self) -> bool:
@@ -61,8 +63,11 @@ class Policy(torch.nn.Module):
         """Turns on each fast path that gives this model's own results."""
         wrap_kernels(self.model)
         self.path = find_path(self.model)
-        with suppress(ValueError, RuntimeError, NotImplementedError):  # its kernels need a GPU, which it is not on yet
-            self._after_head = _measure_after_head(self.model)
+        # The model is not on its GPU yet, which a layer's kernels may need. Few models fail without their layers.
+        for variant in (_without_layers, nullcontext):
+            with suppress(Exception), variant(self.model):
+                self._after_head = _measure_after_head(self.model)
+                break
         if self.supports_packing:
             use_packed_attention(self.model)
         return self
@@ -146,6 +151,18 @@ class _Logprobs(torch.autograd.Function):
         logprobs, rows, ids = context.saved_tensors
         by_row = gradient.new_zeros(len(logprobs)).index_put_((rows,), gradient, accumulate=True)
         return logprobs.exp_().mul_(-by_row[:, None]).index_put_((rows, ids), gradient, accumulate=True), None, None
+
+
+@contextmanager
+def _without_layers(model: Any) -> Iterator[None]:
+    stacks = {part: part._modules for part in model.modules() if isinstance(part, torch.nn.ModuleList)}
+    try:
+        for stack in stacks:
+            stack._modules = {}
+        yield
+    finally:
+        for stack, layers in stacks.items():
+            stack._modules = layers
 
 
 def _measure_after_head(model: Any) -> Callable[[Tensor], Tensor] | None:

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from baton.actors.train.batching.packing import Pack, Regime, assign_ranks, filler_pack, pack_sequences
-from baton.actors.train.parallel.collectives import all_reduce, rank, world_size
+from baton.actors.train.parallel.collectives import all_reduce
+from baton.actors.train.parallel.mesh import Group, Mesh
 from baton.types import NOT_SAMPLED, Episode, TokenSequence, Transcript
 
 Fetch = Callable[[list[int]], list[Transcript]]  # returns the transcripts of the episodes at these indices of the batch
@@ -37,11 +38,16 @@ class RankBatch:
         budget: int,
         device: torch.device,
         regime: Regime = lambda length: None,
+        data: Group | None = None,
     ) -> None:
-        """Collective. `minibatches` lists each update's episodes for all ranks. A `budget` of 0 turns packing off."""
+        """Collective. `minibatches` lists each update's episodes for all ranks. A `budget` of 0 turns packing off.
+
+        The episodes are divided among the ranks of `data`, so ranks that share a context get the same ones.
+        """
+        self._data = data or Mesh().data
         self._device = device
         self._all_lengths = np.array([episode.sampled_tokens for episode in episodes], np.int64)
-        mine = [_on_this_rank(episodes, chosen, packed=bool(budget)) for chosen in minibatches]
+        mine = [_on_this_rank(episodes, chosen, self._data, packed=bool(budget)) for chosen in minibatches]
         self.indices = [index for chosen in mine for index in chosen]  # of its episodes, in the whole batch
         self.lengths = self._all_lengths[self.indices]
         transcripts = dict(zip(self.indices, fetch(self.indices)))
@@ -71,11 +77,15 @@ class RankBatch:
         """A view for each of this rank's episodes."""
         return np.split(by_token, np.cumsum(self.lengths))[:-1]
 
+    def total(self, values: Tensor) -> Tensor:
+        """Collective, and in place. Sums figures about each rank's episodes, so that every episode counts once."""
+        return self._data.sum(values)
+
     def episode_sums(self, by_token: np.ndarray) -> np.ndarray:
         """Collective. The sum over the tokens of each episode of the whole batch, or 0 if no rank has the episode."""
         totals = np.zeros(len(self._all_lengths))
         totals[self.indices] = [part.sum() for part in self.split(by_token)]
-        return all_reduce(torch.tensor(totals, device=self._device)).cpu().numpy()
+        return self.total(torch.tensor(totals, device=self._device)).cpu().numpy()
 
     def episode_means(self, by_token: np.ndarray) -> np.ndarray:
         """Collective. Like `episode_sums`."""
@@ -87,13 +97,13 @@ class RankBatch:
         views = everything.split(self._all_lengths.tolist())
         for index, part in zip(self.indices, by_token.split(self.lengths.tolist())):
             views[index].copy_(part)
-        return np.split(all_reduce(everything).cpu().numpy(), np.cumsum(self._all_lengths))[:-1]
+        return np.split(self.total(everything).cpu().numpy(), np.cumsum(self._all_lengths))[:-1]
 
     def moments(self, by_token: np.ndarray) -> tuple[float, float]:
         """Collective. The mean and the sample variance over all ranks' tokens."""
-        count, total = all_reduce(torch.tensor(np.array([len(by_token), by_token.sum()]), device=self._device)).tolist()
+        count, total = self.total(torch.tensor(np.array([len(by_token), by_token.sum()]), device=self._device)).tolist()
         mean = total / max(count, 1)
-        squares = all_reduce(torch.tensor(np.square(by_token - mean).sum(), device=self._device)).item()
+        squares = self.total(torch.tensor(np.square(by_token - mean).sum(), device=self._device)).item()
         return mean, squares / max(count - 1, 1)
 
     def tensor(self, by_token: np.ndarray) -> Tensor:
@@ -132,10 +142,10 @@ def as_float64(tensor: Tensor) -> np.ndarray:
     return tensor.double().cpu().numpy()
 
 
-def _on_this_rank(episodes: Sequence[Episode], chosen: list[int], packed: bool) -> list[int]:
+def _on_this_rank(episodes: Sequence[Episode], chosen: list[int], data: Group, packed: bool) -> list[int]:
     """This rank's part of the chosen episodes, with about as many distinct tokens as any other rank's."""
     costs = []
     for previous, i in zip([None, *chosen], chosen):
         shares_prompt = packed and previous is not None and episodes[previous].group == episodes[i].group
         costs.append(episodes[i].total_tokens - (episodes[i].prompt_tokens if shares_prompt else 0))
-    return [i for i, owner in zip(chosen, assign_ranks(costs, world_size())) if owner == rank()]
+    return [i for i, owner in zip(chosen, assign_ranks(costs, data.size)) if owner == data.rank]
