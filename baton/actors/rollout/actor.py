@@ -78,9 +78,10 @@ class RolloutActor(Worker):
         """Waits for finished episodes. Call it with `num_returns=2`, so that transcripts travel by reference."""
         return await self._outbox.take()
 
-    async def connect(self, address: Address) -> None:
-        """Joins the weight link that a train rank hosts at `address`."""
+    async def connect(self, address: Address) -> bool:
+        """Joins the weight link that a train rank hosts at `address`. Returns whether to send a LoRA adapter alone."""
         await self.engine.connect(address, self.setup.host, self.link_timeout)
+        return self.engine.takes_adapter
 
     async def load_weights(self) -> list[Receipt]:
         """Receives one weight update over the link, and returns a receipt for each engine rank."""

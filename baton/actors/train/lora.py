@@ -1,4 +1,4 @@
-"""LoRA adapters, through peft. The engines get merged weights, so they never see an adapter."""
+"""The trainer's LoRA adapters, through peft."""
 
 from __future__ import annotations
 
@@ -94,7 +94,11 @@ def target_names(model: Any, wanted: Sequence[str]) -> list[str]:
 
 
 def adapted_layers(model: torch.nn.Module) -> list[Any]:
-    return [module for module in model.modules() if hasattr(module, "lora_A")]
+    return list(named_adapted_layers(model).values())
+
+
+def named_adapted_layers(model: torch.nn.Module) -> dict[str, Any]:
+    return {name: module for name, module in model.named_modules() if hasattr(module, "lora_A")}
 
 
 def base_name(name: str) -> str | None:
@@ -106,9 +110,13 @@ def factors(layer: Any) -> tuple[Tensor, Tensor]:
     return layer.lora_A[_NAME].weight, layer.lora_B[_NAME].weight
 
 
+def scale(layer: Any) -> float:
+    return layer.scaling[_NAME]
+
+
 def merged(layer: Any, weight: Tensor, a: Tensor, b: Tensor) -> Tensor:
     """The layer's weight with its adapter added in."""
-    return weight.addmm(*((a.T, b.T) if layer.fan_in_fan_out else (b, a)), alpha=layer.scaling[_NAME])
+    return weight.addmm(*((a.T, b.T) if layer.fan_in_fan_out else (b, a)), alpha=scale(layer))
 
 
 def saved_name(name: str, layout: AdapterLayout) -> str:
@@ -126,7 +134,7 @@ def _own_name(saved: str, layout: AdapterLayout) -> str | None:
 
 def saved_targets(model: Any, layout: AdapterLayout) -> list[str]:
     """`target_modules` in peft's files, in full. peft would keep only suffixes, which a tower or experts may share."""
-    return [layout.host_name(name) for name, module in model.named_modules() if hasattr(module, "lora_A")]
+    return [layout.host_name(name) for name in named_adapted_layers(model)]
 
 
 @contextmanager

@@ -229,13 +229,17 @@ def _unpack(entries: list[Any], data: Tensor) -> list[NamedWeight]:
     return unpacked
 
 
-@torch.no_grad()
 def receive_into(model: torch.nn.Module, link: Link) -> Receipt:
-    """Loads an update into a transformers model. The receipt is read back from the model's own parameters.
+    """Loads an update of every weight into a transformers model."""
+    return receive_tensors(model.state_dict(keep_vars=True), link)
 
-    Buffers arrive in float32, and the model may hold one in its own dtype, so theirs is of what arrived.
+
+@torch.no_grad()
+def receive_tensors(targets: dict[str, Tensor], link: Link) -> Receipt:
+    """Copies an update into the tensors of the same names. The receipt is read back from those that are parameters.
+
+    Buffers arrive in float32, and a model may hold one in its own dtype, so theirs is of what arrived.
     """
-    targets = model.state_dict(keep_vars=True)
     missing = set(targets)
     checksum = Checksum()
 

@@ -37,6 +37,7 @@ class Replica(Handle[RolloutActor]):
         super().__init__(slot, actor)
         self.state = State.STARTING
         self.url: str | None = None
+        self.takes_adapter = False  # its engine is sent a LoRA adapter alone. This is known once it is linked.
         self._version = 0
         self._tickets = itertools.count()
         self._unsent: dict[int, GroupRequest] = {}

@@ -26,6 +26,7 @@ class Request:
     top_logprobs: int = 0
     keep_cache: bool = False  # another turn is likely to continue this one
     experts_from: int = 0  # an engine that records experts leaves out those of the prompt's tokens before this one
+    streamed: bool = False  # a client is waiting for each token. Otherwise an engine may hand them over in runs.
 
 
 class Token(NamedTuple):
@@ -50,6 +51,7 @@ class Engine(Protocol):
     """Samples many requests at once from one copy of the model, and takes weight updates while it does."""
 
     ranks: int  # processes that hold a part of the weights
+    takes_adapter: bool  # an update is a LoRA adapter alone, and not every weight
 
     def generate(self, request: Request) -> AsyncGenerator[Token, None]:
         """Tokens as they are sampled, up to and including a stop token. Closing the generator cancels the request."""

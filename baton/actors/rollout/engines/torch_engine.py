@@ -17,13 +17,14 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
+from baton.actors.rollout.engines.adapters import attach_adapters
 from baton.actors.rollout.engines.decoding.choosing import choose_decoder
 from baton.actors.rollout.engines.decoding.interface import Decoder
 from baton.actors.rollout.engines.interface import EngineError, Request, Token
 from baton.actors.rollout.engines.sampler import sample
 from baton.actors.threads import half_the_threads
-from baton.actors.weights.link import Address, Link, join_store, receive_into
-from baton.config.schema import ModelConfig
+from baton.actors.weights.link import Address, Link, join_store, receive_into, receive_tensors
+from baton.config.schema import LoraConfig, ModelConfig
 from baton.models.loading import compute_dtype, load_model
 from baton.types import Metrics, Receipt
 
@@ -48,12 +49,20 @@ class TorchEngine:
     ranks = 1
 
     def __init__(
-        self, config: ModelConfig, device: torch.device, cache_gb: float | None = None, record_experts: bool = False
+        self,
+        config: ModelConfig,
+        device: torch.device,
+        cache_gb: float | None = None,
+        record_experts: bool = False,
+        lora: LoraConfig | None = None,
     ) -> None:
+        """With `lora`, the weights stay those of the model's files, and an update is an adapter."""
+        self.takes_adapter = lora is not None
+        self._factors: dict[str, torch.Tensor] = {}
         self._records_experts = record_experts
         self._device = device
         self._thread = ThreadPoolExecutor(1, "engine")
-        self.model, self.decoder = self._thread.submit(self._load, config, cache_gb).result()
+        self.model, self.decoder = self._thread.submit(self._load, config, cache_gb, lora).result()
         self._waiting: deque[_Job] = deque()
         self._running: list[_Job] = []
         self._lock = asyncio.Lock()
@@ -84,7 +93,7 @@ class TorchEngine:
     async def load_weights(self) -> list[Receipt]:
         async with self._lock:
             self._restart_running()
-            receipt = await self._call(lambda: receive_into(self.model, self._link))
+            receipt = await self._call(self._receive)
             self._version = receipt.version
         return [receipt]
 
@@ -94,7 +103,7 @@ class TorchEngine:
             await self._call(torch.cuda.empty_cache)
 
     def describe(self) -> str:
-        return str(self.decoder)
+        return str(self.decoder) + (", and LoRA unmerged" if self.takes_adapter else "")
 
     def counters(self) -> Metrics:
         tokens = {"sampled_tokens": self._sampled, "prefilled_tokens": self.decoder.prefilled}
@@ -107,6 +116,11 @@ class TorchEngine:
 
     async def _call(self, function: Callable[[], T]) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._thread, function)
+
+    def _receive(self) -> Receipt:
+        if self.takes_adapter:
+            return receive_tensors(self._factors, self._link)
+        return receive_into(self.model, self._link)
 
     def _restart_running(self) -> None:
         self._waiting.extendleft(reversed(self._running))
@@ -172,8 +186,10 @@ class TorchEngine:
 
     @torch.no_grad()
     @half_the_threads()
-    def _load(self, config: ModelConfig, cache_gb: float | None) -> tuple[Any, Decoder]:
+    def _load(self, config: ModelConfig, cache_gb: float | None, lora: LoraConfig | None) -> tuple[Any, Decoder]:
         model = load_model(config, compute_dtype(config.dtype, self._device)).to(self._device).requires_grad_(False)
+        if lora:
+            self._factors = attach_adapters(model, lora)
         default = torch.cuda.mem_get_info(self._device)[0] // 5 if self._device.type == "cuda" else 2 << 30
         cache_bytes = int(cache_gb * 2**30) if cache_gb else default
         return model, choose_decoder(model, cache_bytes, self._records_experts)

@@ -61,6 +61,7 @@ class Conversation:
             top_logprobs,
             self._keep_cache,
             experts_from=already_recorded(self.turns, context.ids),
+            streamed=on_token is not None,
         )
         tokens = []
         reader = ReplyReader(chat, context.text, context.ids, context.schemas if may_call else [], stop)

@@ -52,6 +52,7 @@ class VllmEngine:
         from vllm.v1.engine.async_llm import AsyncLLM
 
         self.ranks = rollout.tensor_parallel * rollout.pipeline_parallel
+        self.takes_adapter = False
         self._scratch = tempfile.TemporaryDirectory(prefix="baton-vllm-")
         stored = StoredModel(model)
         defaults = {"enable_prefix_caching": True} | model_arguments(stored, Path(self._scratch.name))
