@@ -1,0 +1,113 @@
+"""Lets all train ranks leave a pass together when one of them runs out of memory.
+
+A rank that raises in the middle of a pass would leave the others waiting in their next collective call. So, during an
+attempt, the ranks vote before every such call, and once more at the end:
+
+    rank 0    compute - vote - all-gather - compute --------- vote - raise
+    rank 1    compute - vote - all-gather - out of memory --- vote - raise
+
+A rank that has failed votes once, which meets whichever vote the others reach next. What must stay true:
+
+- All ranks make the same number of votes, also where their collective calls are in different groups.
+- Nothing is allocated on the device between a vote and its collective call.
+
+Votes travel between the hosts, so none waits for the GPU.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import Enum, auto
+from functools import cache
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+# cuBLAS, cuDNN, Triton and torch's allocator for CPUs raise a plain RuntimeError.
+_SIGNS = ("out of memory", "_STATUS_ALLOC_FAILED", "DefaultCPUAllocator: can't allocate memory")
+
+
+class AttemptFailed(Exception):
+    """Some rank ran out of memory. Every rank raises this at the same vote."""
+
+
+class _State(Enum):
+    CLOSED = auto()  # outside an attempt, or after its `commit`
+    OPEN = auto()
+    FAILED = auto()  # and all ranks know it
+
+
+_state = _State.CLOSED  # not a thread's own, because the backward pass and Composer have other threads
+
+
+@contextmanager
+def attempt() -> Iterator[None]:
+    """Collective. If any rank runs out of memory in the block before its `commit`, all raise AttemptFailed.
+
+    On a rank that did, the exception's cause is the error that it met.
+    """
+    global _state
+    _state = _State.OPEN
+    try:
+        yield
+        commit()
+    except Exception as error:
+        if _state is _State.OPEN and is_out_of_memory(error):
+            _any_rank(True)
+            raise AttemptFailed from error
+        if _state is _State.FAILED:  # a library may have wrapped the exception in its own
+            raise AttemptFailed from None
+        raise
+    finally:
+        _state = _State.CLOSED
+
+
+def agree() -> None:
+    """Comes right before each collective call that an attempt may make. Outside an attempt it does nothing."""
+    global _state
+    if _state is _State.OPEN and _any_rank(False):
+        _state = _State.FAILED
+    if _state is _State.FAILED:
+        raise AttemptFailed
+
+
+def commit() -> None:
+    """Collective. The last vote of an attempt. It comes before anything that cannot be done twice."""
+    global _state
+    agree()
+    _state = _State.CLOSED
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """Also true of an exception that was raised while such an error was being handled."""
+    if error is None:
+        return False
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    if isinstance(error, RuntimeError) and any(sign in str(error) for sign in _SIGNS):
+        return True
+    return is_out_of_memory(error.__context__)
+
+
+def _any_rank(failed: bool) -> bool:
+    """Collective. Each round doubles the ranks that one has heard from. gloo's all-reduce would go round a ring."""
+    if not dist.is_initialized() or dist.get_world_size() == 1:
+        return failed
+    group = _host_group(dist.group.WORLD)
+    rank, size = group.rank(), group.size()
+    distance = 1
+    while distance < size:
+        mine, theirs = torch.tensor([failed]), torch.tensor([False])
+        receiving = group.recv([theirs], (rank - distance) % size, 0)
+        group.send([mine], (rank + distance) % size, 0).wait()
+        receiving.wait()
+        failed = failed or bool(theirs)
+        distance *= 2
+    return failed
+
+
+@cache
+def _host_group(world: Any) -> Any:
+    return dist.new_group(backend="gloo")
