@@ -31,14 +31,20 @@ class Recorder:
     """The outputs of one run, for as long as its process lasts."""
 
     def __init__(
-        self, config: Config, folder: RunFolder, console: Console, chat: ChatFormat, trains: bool = True
+        self,
+        config: Config,
+        folder: RunFolder,
+        console: Console,
+        chat: ChatFormat,
+        trains: bool = True,
+        tracker: type[Tracker] = Tracker,
     ) -> None:
         """`trains` is false for a run that had already finished, whose settings are then not logged."""
         self._config = config
         self.folder = folder
         self.console = console
         self._chat = chat
-        self.tracker = Tracker(config, folder, console.say, log_settings=trains)
+        self.tracker = tracker(config, folder, console.say, log_settings=trains)
         self._hide_secrets = SecretFilter(config)
         self.health = Health(config, self.event)
         self._step = 0
