@@ -31,6 +31,7 @@ class CheckedRows:
     first_prompt: str = ""  # as the model will see it
     has_prompts: bool = True  # they were checked for sampling
     has_replies: bool = False  # they were checked for supervised training
+    token_bound: int = 0  # no row has more tokens than this
 
     def draws_in(self, passes: float) -> int:
         return max(1, round(passes * len(self.usable)))
