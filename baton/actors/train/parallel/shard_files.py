@@ -1,4 +1,4 @@
-"""Storage for torch.distributed.checkpoint: raw tensor bytes, one file per rank, and a JSON index.
+"""A checkpoint's tensors: raw bytes in one file per rank, and a JSON index. torch.distributed.checkpoint loads them.
 
 torch's own storage pickles its index and renames it into place. This one unpickles nothing, and writes each file once
 from start to end, which is all that Databricks Volumes and object stores allow.
@@ -8,28 +8,85 @@ from __future__ import annotations
 
 import json
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import fsspec
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.default_planner import create_default_local_save_plan
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, TensorProperties, TensorStorageMetadata
-from torch.distributed.checkpoint.storage import WriteResult
+from torch.distributed.tensor import DTensor
 from torch.futures import Future
 
-from baton.actors.train.parallel.collectives import rank
+from baton.actors.train.parallel.collectives import rank, world_size
+from baton.actors.train.parallel.shard_index import INDEX, Index, write_index
 from baton.errors import DamagedCheckpoint, StorageError, one_line
 from baton.support.storage import durable_file, make_folder, with_retries
 
-INDEX = "tensors.json"
+
+@dataclass
+class Shard:
+    """The part of a tensor that one rank writes."""
+
+    name: str
+    whole_shape: list[int]
+    offsets: list[int]
+    values: torch.Tensor
+
+
+def own_shards(tensors: dict[str, torch.Tensor]) -> list[Shard]:
+    """Those that this rank writes. Ranks that hold copies of the same shards take turns, with no need to confer."""
+    shards = []
+    for number, name in enumerate(sorted(tensors)):
+        tensor = tensors[name].detach()
+        copy, copies = _place_among_copies(tensor)
+        if number % copies != copy:
+            continue
+        (item,) = create_default_local_save_plan({name: tensor}, is_coordinator=False).items
+        assert item.tensor_data is not None
+        values = tensor.to_local() if isinstance(tensor, DTensor) else tensor
+        shards.append(Shard(name, list(tensor.shape), list(item.tensor_data.chunk.offsets), values))
+    return shards
+
+
+def write_shards(shards: Iterable[Shard], folder: str, heartbeat: Callable[[], None]) -> Index | str:
+    """Writes this rank's file, with no collective call. Returns its part of the index, or what went wrong."""
+    index: Index = {}
+    name = f"rank-{rank()}.bin"
+    start = 0
+    try:
+        fs, path = fsspec.url_to_fs(folder)
+        make_folder(fs, path)
+        with durable_file(fs, f"{path}/{name}") as file:
+            for shard in shards:
+                chunks = []
+                if shard.values.numel():
+                    data = shard.values.cpu().contiguous().flatten().view(torch.uint8).numpy().data
+                    file.write(data)
+                    chunk = {"offsets": shard.offsets, "shape": list(shard.values.shape), "file": name}
+                    chunks.append(chunk | {"start": start, "crc32": zlib.crc32(data)})
+                    start += len(data)
+                dtype = str(shard.values.dtype).removeprefix("torch.")
+                index[shard.name] = {"dtype": dtype, "shape": shard.whole_shape, "chunks": chunks}
+                heartbeat()
+    except Exception as error:  # each file system has its own
+        return str(error) or one_line(error)
+    return index
 
 
 def save_tensors(tensors: dict[str, torch.Tensor], folder: str, heartbeat: Callable[[], None]) -> str | None:
-    """Collective. Returns what went wrong, on every rank, if any rank failed."""
-    failures = _run(dcp.save, tensors, storage_writer=_Writer(folder, heartbeat))
-    return str(failures[0]) if failures else None
+    """Collective. Writes the tensors from where they are. Returns what went wrong, on every rank, if any failed."""
+    written = write_shards(own_shards(tensors), folder, heartbeat)
+    if world_size() == 1:
+        return write_index(folder, [written])
+    of_ranks: list[Any] = [None] * world_size()
+    dist.gather_object(written, of_ranks if rank() == 0 else None, dst=0)
+    problem = [write_index(folder, of_ranks) if rank() == 0 else None]
+    dist.broadcast_object_list(problem, src=0)
+    return problem[0]
 
 
 def load_tensors(tensors: dict[str, torch.Tensor], folder: str, heartbeat: Callable[[], None]) -> None:
@@ -37,31 +94,32 @@ def load_tensors(tensors: dict[str, torch.Tensor], folder: str, heartbeat: Calla
 
     Raises StorageError if the checkpoint could not be read, and DamagedCheckpoint if what was read is wrong.
     """
-    failures = _run(dcp.load, tensors, storage_reader=_Reader(folder, heartbeat))
-    for failure in failures:
-        if not isinstance(failure, DamagedCheckpoint):
-            raise StorageError(one_line(failure))
-    if failures:
-        raise DamagedCheckpoint(str(failures[0]))
-
-
-def _run(action: Callable[..., Any], tensors: dict[str, torch.Tensor], **storage: Any) -> list[BaseException]:
     try:
-        action(tensors, no_dist=not dist.is_initialized(), **storage)
+        dcp.load(tensors, storage_reader=_Reader(folder, heartbeat), no_dist=not dist.is_initialized())
     except dcp.CheckpointException as error:
-        return [failure for failure, _ in error.failures.values()]
-    return []
+        failures = [failure for failure, _ in error.failures.values()]
+        for failure in failures:
+            if not isinstance(failure, DamagedCheckpoint):
+                raise StorageError(one_line(failure)) from None
+        raise DamagedCheckpoint(str(failures[0])) from None
 
 
-def _done(value: Any) -> Future[Any]:
-    future: Future[Any] = Future()
-    future.set_result(value)
-    return future
+def _place_among_copies(tensor: torch.Tensor) -> tuple[int, int]:
+    """Which of the ranks that hold the same shard this one is, and how many there are."""
+    if not isinstance(tensor, DTensor):
+        return rank(), world_size()
+    mesh = tensor.device_mesh
+    coordinates = mesh.get_coordinate()
+    assert coordinates is not None and mesh.size() == world_size(), "a tensor's mesh must cover every train rank"
+    copy, copies = 0, 1
+    for placement, coordinate, size in zip(tensor.placements, coordinates, mesh.shape):
+        if placement.is_replicate():
+            copy = copy * size + coordinate
+            copies *= size
+    return copy, copies
 
 
-class _Folder:
-    """What the reader and the writer have in common, which is mostly the hooks that they do not need."""
-
+class _Reader(dcp.StorageReader):
     def __init__(self, folder: str, heartbeat: Callable[[], None]) -> None:
         self._fs, self._path = fsspec.url_to_fs(folder)
         self._heartbeat = heartbeat
@@ -79,38 +137,6 @@ class _Folder:
     def validate_checkpoint_id(cls, checkpoint_id: Any) -> bool:
         return True
 
-
-class _Writer(_Folder, dcp.StorageWriter):
-    def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
-        make_folder(self._fs, self._path)
-
-    def write_data(self, plan: Any, planner: Any) -> Future[Any]:
-        name = f"rank-{rank()}.bin"
-        results = []
-        start = 0
-        with durable_file(self._fs, f"{self._path}/{name}") as file:
-            for item in plan.items:
-                tensor = planner.resolve_data(item).detach().cpu().contiguous()
-                data = tensor.flatten().view(torch.uint8).numpy().data
-                file.write(data)
-                chunk = {"offsets": list(item.tensor_data.chunk.offsets), "shape": list(tensor.shape), "file": name}
-                results.append(WriteResult(item.index, len(data), chunk | {"start": start, "crc32": zlib.crc32(data)}))
-                start += len(data)
-                self._heartbeat()
-        return _done(results)
-
-    def finish(self, metadata: Any, results: list[list[WriteResult]]) -> None:
-        index: dict[str, Any] = {
-            name: {"dtype": str(entry.properties.dtype).removeprefix("torch."), "shape": list(entry.size), "chunks": []}
-            for name, entry in metadata.state_dict_metadata.items()
-        }
-        for result in (result for of_rank in results for result in of_rank if result.size_in_bytes):
-            index[result.index.fqn]["chunks"].append(result.storage_data)
-        with durable_file(self._fs, f"{self._path}/{INDEX}") as file:
-            file.write(json.dumps(index).encode())
-
-
-class _Reader(_Folder, dcp.StorageReader):
     def set_up_storage_reader(self, metadata: Any, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         pass
 
@@ -152,4 +178,6 @@ class _Reader(_Folder, dcp.StorageReader):
             target = planner.resolve_tensor(item).detach()
             planner.commit_tensor(item, target.copy_(tensor[part]))
             self._heartbeat()
-        return _done(None)
+        done: Future[None] = Future()
+        done.set_result(None)
+        return done
