@@ -16,7 +16,7 @@ from baton.actors.train.credit import Estimates
 from baton.actors.train.critic import Critic
 from baton.actors.train.models import LogprobModel, Models
 from baton.actors.train.objective import Objective
-from baton.actors.train.parallel.collectives import all_reduce, refusing_together
+from baton.actors.train.parallel.collectives import refusing_together
 from baton.actors.train.parallel.sharding import load_policy
 from baton.actors.train.plan import StepPlan, plan_step
 from baton.algorithms.advantages import weighted_rewards
@@ -131,7 +131,8 @@ class Learner:
         def regime(length: int) -> tuple[int, ...]:
             return tuple(model.policy.rope.regime(length) for model in models)
 
-        return RankBatch(episodes, minibatches, fetch, budget, self._backend.device, regime)
+        data = self._backend.policy.mesh.data
+        return RankBatch(episodes, minibatches, fetch, budget, self._backend.device, regime, data)
 
     def _estimate(self, plan: StepPlan, batch: RankBatch, frozen: dict[str, LogprobModel]) -> Estimates:
         temperature = self._temperature(plan)
@@ -147,7 +148,7 @@ class Learner:
 
         A step that trains at another temperature spends one more pass on them, over its first micro-batch.
         """
-        if self._temperature(plan) == self._sampling_temperature or not all_reduce(batch.sampled.sum()):
+        if self._temperature(plan) == self._sampling_temperature or not batch.total(batch.sampled.sum()):
             return estimates.old_logprobs, batch.sampled
         microbatch = batch.microbatches()[0]
         logprobs = self._models.policy.logprobs(batch, self._sampling_temperature, [microbatch])
@@ -204,7 +205,7 @@ class Learner:
 
     def _size_metrics(self, plan: StepPlan, batch: RankBatch, episodes: Sequence[Episode]) -> Metrics:
         tokens = torch.tensor([batch.packed_tokens, batch.unpacked_tokens], device=self._backend.device)
-        packed, unpacked = all_reduce(tokens).tolist()
+        packed, unpacked = batch.total(tokens).tolist()
         return {
             "groups/dropped": len({episode.group for episode in episodes if episode.dropped not in (None, UNUSED)}),
             "tokens/packed": packed,

@@ -115,7 +115,7 @@ class FrozenModel(LogprobModel):
         backend.before_loading()
         policy = load_model_as_policy(config, temperature=1.0, key=key).requires_grad_(False)
         self._vocabulary = len(policy.model.get_input_embeddings().weight)
-        super().__init__(backend, shard(policy, backend.device, backend.dtype))
+        super().__init__(backend, shard(policy, backend.device, backend.dtype, backend.train))
 
     def _forward(self, pack: Pack) -> Tensor:
         unknown = pack.targets >= self._vocabulary

@@ -114,7 +114,7 @@ class Backend(ABC):
             if isinstance(self.optimizer, torch.optim.AdamW):
                 state = self.optimizer.state[parameter]
                 if not state:
-                    state["step"] = torch.zeros((), device=self.device)
+                    state["step"] = torch.zeros((), device=local_shard(parameter).device)
                     state["exp_avg"], state["exp_avg_sq"] = torch.zeros_like(parameter), torch.zeros_like(parameter)
                 tensors |= {f"optimizer/{name}/{part}": tensor for part, tensor in state.items()}
         return tensors
@@ -147,7 +147,7 @@ class Backend(ABC):
             sharded = sharded or gradients[-1] is not parameter.grad
         # On CPUs, torch's own norm of a large float32 tensor is off by 0.2%; a dot product is much closer.
         squares = torch.stack([gradient.flatten() @ gradient.flatten() for gradient in gradients]).double().sum()
-        norm = math.sqrt(all_reduce(squares) if sharded else squares)
+        norm = math.sqrt(self.policy.mesh.shard.sum(squares) if sharded else squares)
         limit = self.train.max_grad_norm
         if limit is not None and limit < norm < math.inf:
             torch._foreach_mul_(gradients, limit / (norm + 1e-6))

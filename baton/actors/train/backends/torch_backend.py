@@ -18,7 +18,7 @@ from baton.types import Metrics
 class TorchBackend(Backend):
     def __init__(self, train: TrainConfig, dtype: str, device: torch.device, policy: Policy) -> None:
         super().__init__(train, dtype, device)
-        self.policy = shard(policy, device, self.dtype)
+        self.policy = shard(policy, device, self.dtype, train)
         self.optimizer = self.make_optimizer()
 
     def update(
