@@ -8,6 +8,7 @@ from __future__ import annotations
 import asyncio
 import gc
 import os
+import resource
 import sys
 import tempfile
 from collections.abc import Callable
@@ -103,10 +104,32 @@ class Worker:
 
         usage = {}
         for index, gpu in enumerate(self.setup.gpus):
-            with suppress(ImportError, RuntimeError):  # these need nvidia-ml-py
+            # These need nvidia-ml-py, which has errors of its own for what MIG or a container does not show.
+            with suppress(Exception):
                 usage[f"gpu{gpu}/memory_gb"] = torch.cuda.device_memory_used(index) / 2**30
+            with suppress(Exception):
                 usage[f"gpu{gpu}/utilization"] = torch.cuda.utilization(index) / 100
         return usage
+
+    def peak_memory(self) -> int:
+        """Bytes on the fullest of this actor's GPUs, or else in host memory.
+
+        vLLM's processes do not tell their peak. They take their memory at the start, so what they hold now is counted.
+        """
+        if not self.setup.gpus:
+            children = 0
+            for child in psutil.Process().children(recursive=True):
+                with suppress(psutil.Error):
+                    children += child.memory_info().rss
+            unit = 1 if sys.platform == "darwin" else 1024
+            return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit + children
+        import torch
+
+        peaks = [torch.cuda.max_memory_reserved()]
+        for index in range(len(self.setup.gpus)):
+            with suppress(Exception):
+                peaks.append(torch.cuda.device_memory_used(index))
+        return max(peaks)
 
     @staticmethod
     def _log_to(path: Path) -> None:

@@ -59,6 +59,9 @@ class TrainActor(Worker):
         await self._work(lambda: self._start(address))
         return self._learner.paths()
 
+    def compute_dtype(self) -> str:
+        return str(self._backend.dtype).removeprefix("torch.")
+
     async def connect(self, replica: int, ranks: int) -> bool:
         """Opens the link to a rollout replica. It waits on its own thread, so a missing replica blocks no training."""
         from baton.actors.weights.link import Link
@@ -118,6 +121,10 @@ class TrainActor(Worker):
         links = {replica: self._links[replica] for replica in replicas}
         return await self._work(lambda: send_weights(weights(), version, links))
 
+    async def leave_device(self) -> None:
+        """Frees the GPU for the replica that shares it, until this rank's next pass."""
+        await self._work(self._release_memory)
+
     def disconnect(self, replica: int) -> None:
         """Ends a transfer that is waiting for a lost replica."""
         if replica in self._links:
@@ -137,12 +144,24 @@ class TrainActor(Worker):
         """Writes the model into `folder` on the Ray node `node`. Returns why it could not, if so."""
         from baton.actors.train.export import model_files
 
+        gather = self._backend.gather
+
+        def gather_with_heartbeat(*arguments: Any) -> Any:
+            """Only the leading rank writes files, so this is how the others show that they advance."""
+            whole = gather(*arguments)
+            self._heartbeat()
+            return whole
+
         def write() -> str | None:
             problem = None
-            for name, data in model_files(self._backend, leader=self._rank == 0):
-                # After a failure the loop goes on without writing, because the other ranks wait in its gathers.
-                problem = problem or _write_on(node, folder / name, data)
-                self._heartbeat()
+            self._backend.gather = gather_with_heartbeat
+            try:
+                for name, data in model_files(self._backend, leader=self._rank == 0):
+                    # After a failure the loop goes on without writing, because the other ranks wait in its gathers.
+                    problem = problem or _write_on(node, folder / name, data)
+                    self._heartbeat()
+            finally:
+                self._backend.gather = gather
             return problem
 
         return await self._work(write)

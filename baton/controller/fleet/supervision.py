@@ -10,8 +10,7 @@ Who waits for whom:
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NoReturn
 
@@ -22,11 +21,12 @@ from baton.config.schema import Config
 from baton.controller.cluster import ray_runtime
 from baton.controller.cluster.placement import Placement
 from baton.controller.cluster.reservation import Reservation
-from baton.controller.fleet import weight_sync
 from baton.controller.fleet.handles import Handle, despite_failures
 from baton.controller.fleet.replicas import Replica, State
 from baton.controller.fleet.reward_models import RewardModel
 from baton.controller.fleet.trainers import Trainers
+from baton.controller.fleet.turns import Turns
+from baton.controller.fleet.weight_sync import WeightSync
 from baton.controller.schedule.dispatch import Dispatcher, WorkerLost
 from baton.controller.signals import first_of
 from baton.types import Metrics
@@ -57,11 +57,14 @@ class Fleet:
         self._opened = asyncio.Event()
         self._replicas_wanted = asyncio.Event()  # a lost one is replaced only while this is set
         self._replicas_wanted.set()
-        self.trainers = Trainers(config.cluster, self._devices_for_trainers)
+        self.trainers = Trainers(config.cluster, lambda: self._turns.of_the_trainers(self._is_sampling))
+        samples_ahead = bool(config.algorithm.max_staleness)
+        self._turns: Turns = Turns(self.trainers, lambda: self._replicas, placement, config.cluster, samples_ahead)
+        self._sync = WeightSync(self.trainers, placement, config.cluster.stuck_timeout)
         self.dispatcher = Dispatcher(lambda: self._replicas, config.rollout.max_concurrent_episodes)
 
     async def supervise(self) -> NoReturn:
-        """Starts every actor, side by side, and watches over them until it is cancelled."""
+        """Starts every actor, and watches over them until it is cancelled."""
         await self._reservation.wait()
         spawn = self._reservation.spawn
         self.trainers.ranks = [Handle(slot, spawn(TrainActor, slot)) for slot in self._placement.train]
@@ -106,6 +109,16 @@ class Fleet:
             for name, value in (usage or {}).items()
         }
 
+    async def peak_memory(self) -> dict[str, int]:
+        """The most bytes that each trainer and replica has held, by its name."""
+        handles: list[Handle[Any]] = [*self.trainers.ranks, *self._ready_replicas()]
+        peaks = await asyncio.gather(*(handle.call(Worker.peak_memory) for handle in handles))
+        return {handle.slot.name: peak for handle, peak in zip(handles, peaks)}
+
+    async def compute_dtype(self) -> str:
+        """What `model.dtype` comes to on the trainers' devices."""
+        return await self.trainers.ranks[0].call(TrainActor.compute_dtype)
+
     async def replace_blocked(self) -> None:
         """Replaces each replica that has a thread stuck in the user's code.
 
@@ -142,15 +155,25 @@ class Fleet:
         while True:
             replica = self._replicas[index]
             try:
-                ranks, whole_groups = await replica.within(self._limits.start_timeout, replica.call(RolloutActor.start))
-                self.dispatcher.may_split = not whole_groups
+                ranks = await self._load(replica)
                 await first_of(replica.watch(self._limits.stuck_timeout), self._bring_in(index, ranks))
             except WorkerLost as failure:
-                await weight_sync.unlink(self.trainers, index)
+                await self._sync.unlink(index)
                 if self._replicas_wanted.is_set():
                     await self._account_for(replica, failure)
                 await self._replicas_wanted.wait()
                 self._replicas[index] = Replica(replica.slot, self._reservation.spawn(RolloutActor, replica.slot))
+
+    async def _load(self, replica: Replica) -> int:
+        """Returns how many ranks its engine has."""
+        limit = self._limits.start_timeout
+        if self._placement.colocated:  # the imports need no turn, and a reward model may share the GPU too
+            await replica.within(limit, replica.call(RolloutActor.prepare))
+            await asyncio.gather(*(model.loaded.wait() for model in self._models))
+        async with self._turns.to_load(replica):
+            ranks, whole_groups = await replica.within(limit, replica.call(RolloutActor.start))
+        self.dispatcher.may_split = not whole_groups
+        return ranks
 
     async def _account_for(self, replica: Replica, failure: WorkerLost) -> None:
         """Raises WorkerLost if the real cause is the loss of a trainer or a node."""
@@ -169,7 +192,7 @@ class Fleet:
             replica.url = await replica.call(RolloutActor.open_endpoint)
         if self.trainers.ranks:
             await self.trainers.started.wait()
-            await weight_sync.link(self.trainers, index, replica, engine_ranks, self._limits.stuck_timeout)
+            await self._sync.link(index, replica, engine_ranks)
             await self._opened.wait()
             await self._send_weights(lambda other: other is replica)
         else:
@@ -182,29 +205,17 @@ class Fleet:
 
     async def _send_weights(self, is_target: Callable[[Replica], bool]) -> None:
         async def send() -> None:
-            async with self.trainers.lock:
+            async with self._turns.of_the_replicas():
                 targets = {
                     index: replica
                     for index, replica in enumerate(self._replicas)
                     if is_target(replica) and not replica.failure and replica.version != self.trainers.version
                 }
                 if targets:
-                    await weight_sync.transfer(self.trainers, targets, self._limits.stuck_timeout)
+                    await self._sync.transfer(targets)
             self.dispatcher.pump()
 
         await asyncio.shield(send())  # a transfer that has begun must end before the trainers take another call
 
-    @asynccontextmanager
-    async def _devices_for_trainers(self) -> AsyncIterator[None]:
-        """Holds the trainers' lock, once replicas on the same GPUs have freed their memory.
-
-        The built-in engine drops its cache and goes on. vLLM gives up its weights too, so its episodes must end first.
-        That wait is outside the lock, which a replacement replica would need to get its weights.
-        """
-        must_sleep = self._placement.colocated and self._placement.engine == "vllm"
-        while must_sleep and self._replicas_wanted.is_set() and not self.dispatcher.is_idle:
-            await asyncio.sleep(0.005)
-        async with self.trainers.lock:
-            if self._placement.colocated:
-                await despite_failures(r.free_memory(self._limits.stuck_timeout, must_sleep) for r in self._replicas)
-            yield
+    def _is_sampling(self) -> bool:
+        return self._replicas_wanted.is_set() and not self.dispatcher.is_idle
