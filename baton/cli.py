@@ -87,6 +87,16 @@ def _parser() -> argparse.ArgumentParser:
     check.add_argument("--smoke", action="store_true", help="also train, transfer and save once, at full length")
 
     add(
+        "verify",
+        _run_with_config,
+        "prove this model, layout and hardware against plain transformers",
+        "It samples a few groups, trains, syncs, saves and reloads, and prints each figure against its limit. It "
+        "writes no run folder.",
+        "config.yaml",
+        "config.yaml train.replicas=8 train.context_parallel=2",
+    )
+
+    add(
         "train",
         _run_with_config,
         "train, or resume the run in output_dir",

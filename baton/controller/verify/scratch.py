@@ -1,0 +1,112 @@
+"""A session that leaves nothing behind: its folder is temporary, and it logs nothing to MLflow."""
+
+from __future__ import annotations
+
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from baton.config.schema import INTERACTIVE, CheckpointConfig, ComposerConfig, Config, EpisodesConfig, EvalConfig
+from baton.controller.checkpoints.store import Checkpoints
+from baton.controller.opening import running
+from baton.controller.outputs.console import Console
+from baton.controller.outputs.recorder import Recorder
+from baton.controller.outputs.run_folder import RunFolder
+from baton.controller.outputs.tracking import Tracker
+from baton.controller.preflight.inputs import Checked
+from baton.controller.run import Run
+from baton.errors import BatonError, ConfigError
+from baton.types import Metrics
+
+# AdamW's first step moves every weight by the learning rate. These move the log-probs by far more than rounding does.
+_FULL_RATE = 1e-4
+_LORA_RATE = 1e-3
+
+
+@contextmanager
+def scratch_config(config: Config) -> Iterator[Config]:
+    """The config for the trial. Its folders are made beside the run's, because every node can reach that place."""
+    output = Path(config.output_dir).absolute()
+    nearest = next(folder for folder in (output, *output.parents) if folder.is_dir())
+    try:
+        folder = Path(tempfile.mkdtemp(prefix=".baton-verify-", dir=nearest))
+    except OSError as error:
+        raise ConfigError(f"output_dir: cannot write in {nearest}. {error.strerror}") from None
+    checkpoints = CheckpointConfig(every=None, dir=config.checkpoint.dir and f"{config.checkpoint.dir}/{folder.name}")
+    trial = replace(_with_a_plain_update(config), output_dir=str(folder), checkpoint=checkpoints)
+    try:
+        yield trial
+    except BatonError as error:
+        if logs := list(folder.glob("logs/*")):
+            kept = shutil.copytree(logs[0].parent, tempfile.mkdtemp(prefix="baton-verify-"), dirs_exist_ok=True)
+            raise BatonError(f"{error}\nThe workers' logs are in {kept}.") from None
+        raise
+    finally:
+        if checkpoints.dir:
+            Checkpoints(trial).remove_all()
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _with_a_plain_update(config: Config) -> Config:
+    """The same models, layout and memory settings, with one update a step whose gradient is simple to recompute.
+
+    After AdamW's first step, its first moment is that gradient times 1 - beta1. So the checkpoint shows the gradient.
+    """
+    algorithm = replace(
+        config.algorithm,
+        normalizer="tokens",
+        minibatches=1,
+        epochs=1,
+        max_step_kl=None,
+        kl_in="reward",  # the reference is still run, and advantages that are given leave its penalty out
+        entropy_coef=0.0,
+        max_staleness=0,
+        max_correction=None,
+        mask_truncated=False,
+    )
+    train = replace(
+        config.train,
+        step=INTERACTIVE,
+        optimizer="adamw",
+        lr=_LORA_RATE if config.lora.rank or config.lora.adapter else _FULL_RATE,
+        warmup_steps=0,
+        schedule="constant",
+        max_grad_norm=None,
+        composer=ComposerConfig(fsdp=config.train.composer.fsdp),
+    )
+    return replace(
+        config,
+        algorithm=algorithm,
+        train=train,
+        rollout=replace(config.rollout, http=False),
+        eval=EvalConfig(),
+        episodes=EpisodesConfig(every=None),
+        cluster=replace(config.cluster, max_restarts=0),
+    )
+
+
+@contextmanager
+def scratch_run(checked: Checked) -> Iterator[Run]:
+    """Its fleet has started. Nothing is saved or exported at the end."""
+    folder = RunFolder(checked.config)
+    folder.begin(checked.identity, False, None)
+    recorder = Recorder(checked.config, folder, _ConsoleWithoutSteps(), checked.chat, tracker=_NoTracker)
+    with running(checked, recorder) as run:
+        with run.loop.stopping_on_signals():
+            run.resume()
+        yield run
+
+
+class _ConsoleWithoutSteps(Console):
+    def step(self, metrics: Metrics, total: int | None) -> None:
+        pass
+
+
+class _NoTracker(Tracker):
+    """Leaves every request in its queue."""
+
+    def _drain(self) -> None:
+        self._first_attempt_done.set()
