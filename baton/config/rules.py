@@ -34,6 +34,7 @@ def broken_rules(config: Config) -> Iterator[str]:
     if (config.train.composer.fsdp or {}).keys() & {"activation_checkpointing", "activation_cpu_offload"}:
         yield "train.composer.fsdp: Composer's wrappers would rename the weights. Use train.activation_checkpointing."
     yield from _remote_paths(config)
+    yield from _broken_by_best_checkpoint(config)
     yield from _broken_by_environment_kind(rollout)
     if not all(mark.strip() for mark in config.model.thinking_marks or []):
         yield "model.thinking_marks: a mark cannot be empty. Give two, such as [<reasoning>, </reasoning>]."
@@ -82,6 +83,18 @@ def _broken_by_supervised(config: Config) -> Iterator[str]:
     for name in _ABOUT_SAMPLES:
         if getattr(config.algorithm.resolved(), name) != getattr(unset, name):
             yield f"algorithm.{name}: sft trains on given replies, so this would be ignored. Remove it."
+
+
+def _broken_by_best_checkpoint(config: Config) -> Iterator[str]:
+    checkpoint = config.checkpoint
+    key = "checkpoint.keep_highest" if checkpoint.keep_highest else "checkpoint.keep_lowest"
+    metric = checkpoint.keep_highest or checkpoint.keep_lowest
+    if checkpoint.keep_highest and checkpoint.keep_lowest:
+        yield "checkpoint.keep_highest and checkpoint.keep_lowest: only one checkpoint is the best. Remove one of them."
+    if metric and checkpoint.every is None:
+        yield f"{key}: checkpoint.every is null, so none would be saved. Set checkpoint.every."
+    if metric and metric.startswith("eval/") and config.data.eval is None:
+        yield f"{key}: {metric} is measured on held-out rows, and there are none. Set data.eval."
 
 
 def _remote_paths(config: Config) -> Iterator[str]:

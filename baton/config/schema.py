@@ -8,6 +8,7 @@ from dataclasses import MISSING, dataclass, replace
 from typing import Any, Literal
 
 from baton.config.algorithm import AlgorithmConfig
+from baton.config.health import HealthConfig
 from baton.config.keys import key
 from baton.types import Code
 
@@ -213,6 +214,10 @@ class EvalConfig:
 class CheckpointConfig:
     every: int | None = key(50, "Steps between checkpoints; the last step is saved too. Null saves none.", ge=1)
     keep: int = key(2, "How many stay.", ge=1)
+    keep_highest: str | None = key(
+        None, "The checkpoint with the highest value of this metric stays too, as in `eval/reward/mean`.", min_length=1
+    )
+    keep_lowest: str | None = key(None, "The same for a metric in which lower is better: `eval/loss`.", min_length=1)
     dir: str | None = key(None, "A folder or fsspec URL that every node reaches; null is `output_dir/checkpoints`.")
     export_dir: str | None = key(None, "A folder or fsspec URL that gets a copy of the final model, as `model-STEP`.")
 
@@ -262,6 +267,7 @@ class Config:
     lora: LoraConfig = key(LoraConfig, "Training adapters instead of the whole model.")
     eval: EvalConfig = key(EvalConfig, "How `data.eval` is scored.")
     checkpoint: CheckpointConfig = key(CheckpointConfig, "Resumable state.")
+    health: HealthConfig = key(HealthConfig, "What a run does when it collapses.")
     episodes: EpisodesConfig = key(EpisodesConfig, "Which steps' episodes are written.")
     mlflow: MlflowConfig = key(MlflowConfig, "Where the run is tracked.")
     cluster: ClusterConfig = key(ClusterConfig, "Devices, time limits and healing.")

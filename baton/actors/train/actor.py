@@ -19,6 +19,8 @@ from baton.types import Batch, Receipt, StepResult, TrainOptions, Transcript, fe
 if TYPE_CHECKING:
     import numpy as np
 
+    from baton.actors.train.parallel.background_writer import BackgroundWriter
+    from baton.actors.train.parallel.shard_index import Index
     from baton.actors.weights.link import Address, Link
 
 T = TypeVar("T")
@@ -42,9 +44,11 @@ class TrainActor(Worker):
         self._abandoning = False
         self._stores: dict[int | None, Any] = {}
         self._links: dict[int, Link] = {}
+        self._writer: BackgroundWriter | None = None  # once the rank has started
 
     def stalled_for(self) -> float:
-        return 0.0 if (heartbeat := self._last_heartbeat) is None else time.monotonic() - heartbeat
+        working = 0.0 if (heartbeat := self._last_heartbeat) is None else time.monotonic() - heartbeat
+        return max(working, self._writer.stalled_for()) if self._writer else working
 
     async def listen(self, replica: int | None) -> Address:
         """Hosts the rendezvous for a rollout replica's link, or with None for the train group."""
@@ -135,6 +139,22 @@ class TrainActor(Worker):
 
         return await self._work(lambda: save_tensors(self._learner.tensors(), folder, self._heartbeat))
 
+    async def reserve_snapshot(self, ranks_on_node: int) -> None:
+        writer = self._writer
+        assert writer
+        await self._work(lambda: writer.reserve(self._learner.tensors(), ranks_on_node))
+
+    async def begin_save(self, folder: str, ranks_on_node: int) -> bool:
+        """Returns once training may go on. False means that a snapshot had no room, so this waited for the write."""
+        writer = self._writer
+        assert writer
+        return await self._work(lambda: writer.begin(self._learner.tensors(), folder, ranks_on_node, self._heartbeat))
+
+    async def end_save(self) -> Index | str:
+        """Waits for this rank's file. Returns its part of the checkpoint's index, or what went wrong."""
+        assert self._writer
+        return await asyncio.wrap_future(self._writer.written)
+
     async def load(self, folder: str) -> None:
         from baton.actors.train.parallel.shard_files import load_tensors
 
@@ -200,6 +220,7 @@ class TrainActor(Worker):
         from baton.actors.threads import half_the_threads
         from baton.actors.train.backends.factory import open_backend
         from baton.actors.train.learner import Learner
+        from baton.actors.train.parallel.background_writer import BackgroundWriter
         from baton.actors.weights.link import join_store
 
         config = self.setup.config
@@ -215,6 +236,7 @@ class TrainActor(Worker):
             self._backend.before_pass = self._before_pass
             self._backend.before_loading = self._allow_time_to_load
             self._learner = Learner(config, self._backend)
+        self._writer = BackgroundWriter()
         if not self._backend.weights_are_finite():
             raise ConfigError(f"model.name: {config.model.name} has weights that are not finite.")
         self._release_memory()
