@@ -93,7 +93,8 @@ class PlainModel:
         found = {}
         for name, parameter in self._trained().items():
             moment = torch.empty(parameter.shape)
-            with warnings.catch_warnings(action="ignore"):  # torch remarks that there is no process group
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "torch.distributed is disabled")
                 load_tensors({f"optimizer/{name}/exp_avg": moment}, folder, lambda: None)
             found[name] = sketch(moment)
         return found

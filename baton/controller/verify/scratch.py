@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+from baton.config.health import HealthConfig
 from baton.config.schema import INTERACTIVE, CheckpointConfig, ComposerConfig, Config, EpisodesConfig, EvalConfig
 from baton.controller.checkpoints.store import Checkpoints
 from baton.controller.opening import running
@@ -83,6 +84,7 @@ def _with_a_plain_update(config: Config) -> Config:
         train=train,
         rollout=replace(config.rollout, http=False),
         eval=EvalConfig(),
+        health=HealthConfig(),
         episodes=EpisodesConfig(every=None),
         cluster=replace(config.cluster, max_restarts=0),
     )
