@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from baton.actors.train.batching.packing import Pack
+from baton.actors.train.parallel.context import ContextSplit
 from baton.actors.train.parallel.mesh import Mesh
 from baton.models.attention.packed import run_packed, use_packed_attention
 from baton.models.attention.tree import TreeAttention
@@ -83,38 +84,45 @@ class Policy(torch.nn.Module):
         return self
 
     def forward(self, pack: Pack) -> TokenOutputs:
-        """Logits exist only for one chunk of rows at a time."""
+        """Ranks that share a context each compute a part of the pack, and all get the whole result."""
+        split = ContextSplit(pack, self.mesh.context)
+        results = self._values(pack, split) if self._gives_values else self._logprobs(pack, split)
+        return TokenOutputs(*split.gather(results))
+
+    def _values(self, pack: Pack, split: ContextSplit) -> Tensor:
+        states = self._states(pack, split)[torch.as_tensor(split.sources, device=self.model.device)]
+        return self.model.get_output_embeddings()(states).T.float()
+
+    def _logprobs(self, pack: Pack, split: ContextSplit) -> Tensor:
+        """[1, trained tokens], or [2, trained tokens] with the entropy. Logits exist a chunk of rows at a time."""
         device = self.model.device
-        if self._gives_values:
-            states = self._states(pack)[torch.as_tensor(pack.sources, device=device)]
-            return TokenOutputs(self.model.get_output_embeddings()(states)[:, 0].float())
-        rows, row_of_token = np.unique(pack.sources, return_inverse=True)
-        states = self._states(pack)[torch.as_tensor(rows, device=device)]
+        rows, row_of_token = np.unique(split.sources, return_inverse=True)
+        states = self._states(pack, split)[torch.as_tensor(rows, device=device)]
         vocabulary = self.model.config.get_text_config().vocab_size
         size = max(1, LOGITS_PER_CHUNK * (4 if states.is_cuda else 1) // vocabulary)
         parts, order = [], []
         for i, chunk in enumerate(states.split(size)):
             tokens = np.flatnonzero(row_of_token // size == i)
             order.append(tokens)
-            picks = torch.as_tensor(np.stack([row_of_token[tokens] % size, pack.targets[tokens]]), device=device)
+            picks = torch.as_tensor(np.stack([row_of_token[tokens] % size, split.targets[tokens]]), device=device)
             if (i + 1) * size < len(rows):
                 parts.append(checkpoint(self._pick, chunk, picks, use_reentrant=False))
             else:  # the backward pass starts with the last chunk, so it is kept
                 parts.append(self._pick(chunk, picks))
-        return TokenOutputs(*torch.cat(parts, 1)[:, torch.as_tensor(np.argsort(np.concatenate(order)), device=device)])
+        return torch.cat(parts, 1)[:, torch.as_tensor(np.argsort(np.concatenate(order)), device=device)]
 
-    def _states(self, pack: Pack) -> Tensor:
-        """For each token, the output head's input; or the logits, where what follows the head is not understood."""
-        ids, positions, ends = torch.as_tensor(
-            np.stack([pack.ids, pack.positions, pack.ends]), device=self.model.device
-        )
+    def _states(self, pack: Pack, split: ContextSplit) -> Tensor:
+        """For this rank's tokens, the output head's input; or the logits, where what follows it is not understood."""
+        device = self.model.device
+        ids, positions = torch.as_tensor(np.stack([pack.ids, pack.positions])[:, split.tokens], device=device)
 
         @self.rope.for_length(pack.length)
         def run() -> Tensor:
-            if self.supports_packing:
-                recur = TreeRecurrence(pack.positions, ids.device)
-                return run_packed(self.model, ids, positions, TreeAttention(positions, ends), recur)
-            return self.model(ids[None], use_cache=False).logits[0]
+            if not self.supports_packing:
+                return self.model(ids[None], use_cache=False).logits[0]
+            attend = TreeAttention(*torch.as_tensor(np.stack([pack.positions, pack.ends]), device=device))
+            recur = TreeRecurrence(pack.positions, device)
+            return run_packed(self.model, ids, positions, split.attention(attend), split.recurrence(recur))
 
         if self._after_head is None:
             return run()

@@ -9,6 +9,7 @@ import torch
 
 from baton.actors.train.batching.packing import Pack
 from baton.actors.train.parallel.collectives import all_reduce
+from baton.actors.train.parallel.context import ContextSplit
 from baton.actors.train.policy import Policy
 from baton.models.experts import ExpertLayers, Routing
 from baton.types import Metrics
@@ -24,7 +25,7 @@ class PolicyRouting:
         self._layers = ExpertLayers(policy.model)
         self._device = device
         self._is_suspended = False
-        self._to_count: tuple[Pack, Routing] | None = None  # the pass that is under way
+        self._to_count: tuple[ContextSplit, Routing] | None = None  # the pass that is under way
         self.count([])
         if len(self._layers):
             policy.register_forward_pre_hook(self._before_pass, prepend=True)  # FSDP's own hook may copy the pack
@@ -48,7 +49,7 @@ class PolicyRouting:
         self._overridden = self._load.new_zeros(())
 
     def metrics(self) -> Metrics:
-        """Collective. The figures since `count`, over all ranks."""
+        """Collective. The figures since `count`, over all ranks. Ranks that share a context count different tokens."""
         if not len(self._layers):
             return {}
         load = all_reduce(self._load.clone())[:, :-1].double()
@@ -70,16 +71,17 @@ class PolicyRouting:
         if self._is_suspended:
             self._layers.begin_pass()
             return
-        replayed = None if pack.experts is None else torch.as_tensor(pack.experts, device=self._device)
+        split = ContextSplit(pack, policy.mesh.context)
+        replayed = None if pack.experts is None else torch.as_tensor(pack.experts[split.tokens], device=self._device)
         routing = self._layers.begin_pass(replayed)
         if self._uncounted.pop(id(pack), None):
-            self._to_count = pack, routing
+            self._to_count = split, routing
 
     def _after_pass(self, *_: object) -> None:
         if self._to_count is None:
             return
-        pack, routing = self._to_count
-        sources = torch.as_tensor(pack.sources, device=self._device)
+        split, routing = self._to_count
+        sources = torch.as_tensor(split.sources, device=self._device)
         for layer, used in routing.used_by_layer.items():
             chosen = used[sources].flatten()
             self._load[layer].index_add_(0, chosen, torch.ones_like(chosen))

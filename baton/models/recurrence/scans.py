@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 Kernel = Callable[..., Any]
+PickHeads = Callable[[Tensor], Tensor]  # from a parameter [heads, ...] to some of its heads
 
 
 class Scan(Protocol):
@@ -20,6 +21,9 @@ class Scan(Protocol):
 
     def step(self, inputs: Sequence[Tensor], state: Tensor) -> Tensor:
         """The outputs for one token of each sequence. It updates `state` in place, and has no gradient."""
+
+    def for_heads(self, pick: PickHeads) -> Scan:
+        """The scan of some heads alone. Heads, or a convolution's channels, come after the tokens in every input."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,9 @@ class Convolution:
     def step(self, inputs: Sequence[Tensor], state: Tensor) -> Tensor:
         return self.update(inputs[0].mT, state, self.weight, self.bias, self.activation).mT
 
+    def for_heads(self, pick: PickHeads) -> Scan:
+        return replace(self, weight=pick(self.weight), bias=None if self.bias is None else pick(self.bias))
+
 
 @dataclass(frozen=True)
 class DeltaRule:
@@ -59,6 +66,9 @@ class DeltaRule:
         outputs, after = self._call(self.recurrent, inputs, state)
         state.copy_(after)
         return outputs
+
+    def for_heads(self, pick: PickHeads) -> Scan:
+        return self
 
     def _call(self, kernel: Kernel, inputs: Sequence[Tensor], state: Tensor | None) -> tuple[Tensor, Tensor]:
         query, key, value, decay, rate = inputs
@@ -89,3 +99,7 @@ class StateSpace:
         skip = self.options["D"][:, None].expand(values.shape[1:])
         no_bias = torch.zeros_like(self.a)[:, None].expand_as(skip)
         return self.update(state, values, dt, a, b, c, skip, dt_bias=no_bias)[:, None]
+
+    def for_heads(self, pick: PickHeads) -> Scan:
+        picked = {name: pick(self.options[name]) for name in ("D", "dt_bias")}
+        return replace(self, a=pick(self.a), options=self.options | picked)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -27,6 +27,18 @@ def all_reduce(values: torch.Tensor, op: str = "SUM", group: dist.ProcessGroup |
         return values.copy_(all_reduce(values.cuda(), op, group))
     dist.all_reduce(values, getattr(dist.ReduceOp, op), group)
     return values
+
+
+def all_to_all(tensors: Sequence[torch.Tensor], group: dist.ProcessGroup) -> list[torch.Tensor]:
+    """Sends `tensor[r]` to the group's rank r, and returns what each rank sent to this one, in the same shapes.
+
+    Apart from FSDP's, this is the only collective inside a pass. It has all its buffers before it sends anything.
+    """
+    outgoing = [tensor.contiguous() for tensor in tensors]
+    incoming = [tensor.new_empty(tensor.shape) for tensor in outgoing]
+    for received, sent in zip(incoming, outgoing):
+        dist.all_to_all_single(received, sent, group=group)
+    return incoming
 
 
 def first_failure(message: str | None, device: torch.device) -> str | None:

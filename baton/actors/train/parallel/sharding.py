@@ -14,6 +14,7 @@ from baton.actors.train.parallel.collectives import world_size
 from baton.actors.train.parallel.mesh import Mesh
 from baton.actors.train.policy import Policy
 from baton.config.schema import Config, ModelConfig, TrainConfig
+from baton.errors import ConfigError
 from baton.models.loading import load_model, restore_float32, stays_in_float32
 
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # its name before torch 2.13
@@ -51,6 +52,8 @@ def shard(policy: Policy, device: torch.device, dtype: torch.dtype, train: Train
     """
     train = train or TrainConfig()
     policy.mesh = Mesh(train.shard_size, train.context_parallel)
+    if policy.mesh.context.size > 1 and not policy.supports_packing:
+        raise ConfigError(f"train.context_parallel: set it to 1. A model here must run {policy.path}.")
     on_gpu = device.type == "cuda"
     if world_size() == 1 and dtype == torch.float32 and not (train.offload and on_gpu):
         return policy.to(device)
