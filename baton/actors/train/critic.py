@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from operator import call
+from typing import Any
 
 import numpy as np
 import torch
@@ -34,8 +37,18 @@ class Critic(TorchBackend):
         self.before_pass()
         return self.policy(pack).logprobs
 
-    def fit(self, batch: RankBatch, values: np.ndarray, returns: np.ndarray, step: int) -> Metrics:
-        """Makes the step's updates. `values` are from before them, and the explained variance is theirs."""
+    def fit(
+        self,
+        batch: RankBatch,
+        values: np.ndarray,
+        returns: np.ndarray,
+        step: int,
+        retrying: Callable[[Callable[[], Any]], Any] = call,
+    ) -> Metrics:
+        """Makes the step's updates. `values` are from before them, and the explained variance is theirs.
+
+        Each update goes through `retrying`, which may pack `batch` again and repeat it.
+        """
         settings = self._algorithm
         old_values = batch.tensor(values)
         targets = batch.tensor(returns)
@@ -48,15 +61,21 @@ class Critic(TorchBackend):
             total.add_(term.detach())
             return term
 
-        norms = []
-        for minibatch in batch.minibatches * settings.epochs:
+        def update(index: int) -> tuple[float, float]:
+            """Returns the gradient's norm and the loss."""
+            minibatch = batch.minibatches[index]
             count = int(batch.total(torch.tensor(sum(len(each.tokens) for each in minibatch), device=self.device)))
             passes = [(each.pack, partial(loss, each, count)) for each in minibatch]
-            norms.append(self.update(passes, step, number=0, accept=lambda: True)["grad_norm"])
+            total.zero_()
+            norm = self.update(passes, step, number=0, accept=lambda: True)["grad_norm"]
+            return norm, batch.total(total).item()
+
+        order = list(range(len(batch.minibatches))) * settings.epochs
+        norms, value_losses = zip(*(retrying(partial(update, index)) for index in order))
         _, variance = batch.moments(returns)
         _, unexplained = batch.moments(returns - values)
         return {
-            "value/loss": batch.total(total).item() / len(norms),
+            "value/loss": float(np.mean(value_losses)),
             "value/grad_norm": float(np.mean(norms)),
             "value/mean": batch.moments(values)[0],
             "value/explained_variance": 1 - unexplained / variance if variance else float("nan"),

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from baton.actors.train.batching.rank_batch import Microbatch, RankBatch
 from baton.actors.train.credit import Advantages, Estimates
+from baton.actors.train.parallel.agreement import is_out_of_memory
 from baton.actors.train.parallel.collectives import all_reduce, first_failure, refusing_together
 from baton.actors.train.plan import StepPlan
 from baton.actors.train.policy import TokenOutputs
@@ -55,6 +56,8 @@ class Objective:
             try:
                 return self._loss(microbatch, first_update, outputs)
             except StepRefused as error:
+                if is_out_of_memory(error):  # the function is not at fault, and the update will be made again
+                    raise
                 self._failure = str(error)
         return outputs.logprobs.sum() * 0
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -47,6 +47,16 @@ class PolicyRouting:
         self._load = torch.zeros(len(self._layers), self._layers.experts + 1, dtype=torch.int64, device=self._device)
         self._replayed = self._load.new_zeros(())
         self._overridden = self._load.new_zeros(())
+
+    def counter(self) -> Callable[[Iterable[Pack]], None]:
+        """A function like `count`, which starts from the figures as they are now. It suits passes that are retried."""
+        figures = self._load.clone(), self._replayed.clone(), self._overridden.clone()
+
+        def count(packs: Iterable[Pack]) -> None:
+            self.count(packs)
+            self._load, self._replayed, self._overridden = (figure.clone() for figure in figures)
+
+        return count
 
     def metrics(self) -> Metrics:
         """Collective. The figures since `count`, over all ranks. Ranks that share a context count different tokens."""

@@ -51,17 +51,20 @@ class RankBatch:
         self.indices = [index for chosen in mine for index in chosen]  # of its episodes, in the whole batch
         self.lengths = self._all_lengths[self.indices]
         transcripts = dict(zip(self.indices, fetch(self.indices)))
-        self.minibatches: list[list[Microbatch]] = []
-        self._sequences: list[TokenSequence] = []
-        self._starts = [0]
-        for chosen in mine:
-            sequences = [sequence for index in chosen for sequence in transcripts[index].sequences]
-            self.minibatches.append(self._pack(sequences, budget, regime))
+        self._regime = regime
+        self._by_minibatch = [[each for index in chosen for each in transcripts[index].sequences] for chosen in mine]
+        self.repack(budget)
         self.sampler_logprobs = self._column("logprobs").float()
         self.versions = self._column("versions")
         self.sampled = self.versions != NOT_SAMPLED
-        self.packed_tokens = sum(len(each.pack.ids) for each in self.microbatches() if len(each.tokens))
         self.unpacked_tokens = sum(len(sequence.token_ids) for sequence in self._sequences)
+
+    def repack(self, budget: int) -> None:
+        """Collective. Cuts the micro-batches anew. Each token keeps its rank, and its place in the per-token arrays."""
+        self._sequences: list[TokenSequence] = []
+        self._starts = [0]
+        self.minibatches = [self._pack(sequences, budget, self._regime) for sequences in self._by_minibatch]
+        self.packed_tokens = sum(len(each.pack.ids) for each in self.microbatches() if len(each.tokens))
 
     def microbatches(self, first_minibatch: int = 0) -> list[Microbatch]:
         return [microbatch for minibatch in self.minibatches[first_minibatch:] for microbatch in minibatch]

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 import torch
 import torch.distributed as dist
 
+from baton.actors.train.parallel.agreement import agree
 from baton.errors import BatonError, StepRefused
 
 
@@ -25,6 +26,7 @@ def all_reduce(values: torch.Tensor, op: str = "SUM", group: dist.ProcessGroup |
         return values
     if values.is_cpu and dist.get_backend() == "nccl":  # they come from offloaded weights, which NCCL cannot reach
         return values.copy_(all_reduce(values.cuda(), op, group))
+    agree()
     dist.all_reduce(values, getattr(dist.ReduceOp, op), group)
     return values
 
