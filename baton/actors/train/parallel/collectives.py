@@ -38,6 +38,7 @@ def all_to_all(tensors: Sequence[torch.Tensor], group: dist.ProcessGroup) -> lis
     """
     outgoing = [tensor.contiguous() for tensor in tensors]
     incoming = [tensor.new_empty(tensor.shape) for tensor in outgoing]
+    agree()
     for received, sent in zip(incoming, outgoing):
         dist.all_to_all_single(received, sent, group=group)
     return incoming
