@@ -112,18 +112,26 @@ class TrainActor(Worker):
         """Stops `train` or `logprobs` at its next forward pass, unless the weights have already changed."""
         self._abandoning = True
 
-    async def send_weights(self, version: int, replicas: list[int]) -> tuple[Receipt, list[int]]:
+    async def send_weights(self, version: int, replicas: list[int], adapter_only: bool) -> tuple[Receipt, list[int]]:
         """Collective. Returns what this rank sent, and the replicas whose links broke."""
+        from baton.actors.weights.adapters import adapter_weights
         from baton.actors.weights.link import send_weights
 
         def weights() -> Any:
-            for weight in self._backend.weights(self._backend.dtype, file_layout=self.setup.engine == "vllm"):
+            backend = self._backend
+            file_layout = self.setup.engine == "vllm"
+            for weight in adapter_weights(backend) if adapter_only else backend.weights(backend.dtype, file_layout):
                 # The wait may be for a stuck replica, so give the controller time to blame that one first.
                 self._last_heartbeat = time.monotonic() + 2 * self.setup.config.cluster.stuck_timeout
                 yield weight
 
+        def send() -> tuple[Receipt, list[int]]:
+            sent = send_weights(weights(), version, links)
+            self._release_memory()  # on a shared GPU, vLLM is about to take back its cache
+            return sent
+
         links = {replica: self._links[replica] for replica in replicas}
-        return await self._work(lambda: send_weights(weights(), version, links))
+        return await self._work(send)
 
     async def leave_device(self) -> None:
         """Frees the GPU for the replica that shares it, until this rank's next pass."""

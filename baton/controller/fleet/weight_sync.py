@@ -25,7 +25,8 @@ class WeightSync:
         sender = self._trainers.ranks[self._senders[index]]
         address = await sender.call(TrainActor.listen, index)
         joining = replica.within(self._limit, replica.call(RolloutActor.connect, address))
-        _, connected = await asyncio.gather(joining, sender.call(TrainActor.connect, index, engine_ranks))
+        hosting = sender.call(TrainActor.connect, index, engine_ranks)
+        replica.takes_adapter, connected = await asyncio.gather(joining, hosting)
         if not connected:
             raise replica.lose("could not be linked to its trainer.", raised=True)
 
@@ -36,12 +37,13 @@ class WeightSync:
     async def transfer(self, targets: dict[int, Replica]) -> None:
         """Each target serves the new version once all its ranks have confirmed it. The caller holds the lock."""
         version = self._trainers.version
-        sending = asyncio.gather(
-            *(
-                rank.call(TrainActor.send_weights, version, [index for index in targets if self._senders[index] == i])
-                for i, rank in enumerate(self._trainers.ranks)
-            )
-        )
+        adapter_only = all(replica.takes_adapter for replica in targets.values())  # the replicas are all alike
+
+        def fed_by(rank: int) -> list[int]:
+            return [index for index in targets if self._senders[index] == rank]
+
+        ranks = enumerate(self._trainers.ranks)
+        sending = asyncio.gather(*(r.call(TrainActor.send_weights, version, fed_by(i), adapter_only) for i, r in ranks))
         loads = (replica.within(self._limit, replica.call(RolloutActor.load_weights)) for replica in targets.values())
         loaded, sent = await asyncio.gather(despite_failures(loads), sending)
         for (index, replica), receipts in zip(targets.items(), loaded):
