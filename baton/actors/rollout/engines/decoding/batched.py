@@ -17,10 +17,14 @@ import torch
 from torch import Tensor
 
 from baton.actors.rollout.engines.decoding.cache import Cached, CacheRows, PrefixCache, reusable_length
-from baton.actors.rollout.engines.decoding.cached_pass import CachedPass, Prefill, Tail
+from baton.actors.rollout.engines.decoding.cached_pass import CachedPass, Prefill
 from baton.actors.rollout.engines.decoding.fused_llama import FusedLlama
+from baton.actors.rollout.engines.decoding.graph import DecodeGraph
+from baton.actors.rollout.engines.decoding.tails import Shape, Tail, Tails, encode, least_shape
 from baton.models.attention.packed import describe_pass, run_packed
 from baton.models.experts import ExpertLayers
+
+_TAIL_GROWTH = 4  # when the longest tail fills its row, the rows become this many times as long
 
 
 @dataclass(eq=False)
@@ -58,12 +62,16 @@ class BatchDecoder:
         self._token_bytes = sum(tensor.nbytes for tensor in self._one_token.by_token)
         self._state_bytes = sum(state.nbytes for state in found.states)
         self.prefilled = 0
+        self.graph: DecodeGraph | None = None  # if set, it runs the passes that have no prefill
+        self.graph_note = ""  # for the user: whether there is one, or why not
         self.clear()
 
     def __str__(self) -> str:
-        return "batches, with a fused pass" if isinstance(self.run, FusedLlama) else "batches"
+        return ("batches, with a fused pass" if isinstance(self.run, FusedLlama) else "batches") + self.graph_note
 
     def clear(self) -> None:
+        """Forgets every sample, and frees the cache and the graph."""
+        self._drop_graph()
         self._samples: dict[Hashable, _Sample] = {}
         self._prefixes: list[_Prefix] = []  # by row
         self._tails: list[_Sample] = []  # by row
@@ -109,8 +117,8 @@ class BatchDecoder:
                 moved.row = prefix.row
 
     def step(self) -> tuple[list[Any], Tensor]:
+        self._make_room()
         self._start_tails()
-        self._prefix_rows.reserve(len(self._prefixes), max(len(prefix.tokens) for prefix in self._prefixes))
         prefills = self._plan_prefills()
         decoded = self._forward(prefills) if self._tails or prefills else torch.empty(0)
         keys = {sample: key for key, sample in self._samples.items()}
@@ -129,11 +137,26 @@ class BatchDecoder:
     def _bytes_for(self, lengths: list[int]) -> int:
         return len(lengths) * (max(lengths) * self._token_bytes + self._state_bytes)
 
+    def _drop_graph(self) -> None:
+        if self.graph:
+            self.graph.clear()
+
+    def _make_room(self) -> None:
+        """Growing copies the whole cache, so it leaves room to spare, though no more than the samples may use."""
+        longest = max(len(prefix.tokens) for prefix in self._prefixes)
+        if not self._prefix_rows.has_room(len(self._prefixes), longest):
+            self._drop_graph()
+            self._prefix_rows.resize(len(self._prefixes), longest + longest // 4)
+        samples = self._samples.values()
+        longest = max(len(sample.tail) for sample in samples)
+        if longest and not self._tail_rows.has_room(len(samples), longest):
+            self._drop_graph()
+            limit = max(sample.max_tokens for sample in samples)
+            self._tail_rows.resize(len(samples), max(longest, min(_TAIL_GROWTH * longest, limit)))
+
     def _start_tails(self) -> None:
         """A sample gets a row once it has a token. It starts from its prefix's recurrent states."""
         new = [sample for sample in self._samples.values() if sample.tail and sample.row is None]
-        longest = max((len(sample.tail) for sample in self._tails + new), default=0)
-        self._tail_rows.reserve(len(self._tails + new), longest)
         for sample in new:
             sample.row = len(self._tails)
             self._tails.append(sample)
@@ -161,20 +184,13 @@ class BatchDecoder:
         return (live, self._prefix_rows.read(row, live)) if live > length else (length, source)
 
     def _forward(self, prefills: list[Prefill]) -> Tensor:
-        tails = [Tail(sample.prefix.row, len(sample.prefix.tokens), sample.cached) for sample in self._tails]
-        ids = [sample.tail[-1] for sample in self._tails]
-        positions = [tail.prefix_length + tail.cached for tail in tails]
-        keep = list(range(len(ids)))
-        for prefill in prefills:
-            ids += self._prefixes[prefill.row].tokens[prefill.start : prefill.stop].tolist()
-            positions += range(prefill.start, prefill.stop)
-            keep.append(len(ids) - 1)
-        device = self._model.device
-        cache = CachedPass(self._prefix_rows, self._tail_rows, tails, prefills, device)
-        inputs = torch.tensor([ids, positions], device=device)
-        logits = self.run(inputs[0], inputs[1], cache.attend, cache.recur, torch.tensor(keep, device=device))
-        if self._experts:
-            cache.keep_experts(self._experts.record().transpose(0, 1))
+        tails = [Tail(s.tail[-1], s.prefix.row, len(s.prefix.tokens), s.cached) for s in self._tails]
+        if prefills:
+            logits = self._prefill_and_decode(prefills, tails)
+        elif self.graph:
+            logits = self.graph.run(self._decode, tails, self._prefix_rows, self._tail_rows)
+        else:
+            logits = self._decode(*self._on_device(tails))
         for sample in self._tails:
             sample.cached += 1
         for prefill, row in zip(prefills, logits[len(tails) :]):
@@ -182,6 +198,37 @@ class BatchDecoder:
             if prefill.stop == len(prefix.tokens):
                 prefix.logits = row.clone()
         return logits[: len(tails)]
+
+    def _on_device(self, tails: list[Tail]) -> tuple[Tensor, Shape]:
+        shape = least_shape(tails)
+        return encode(tails, shape).to(self._model.device), shape
+
+    def _decode(self, encoded: Tensor, shape: Shape) -> Tensor:
+        """A pass that a graph can hold: its arguments and the cache are all that it reads of the samples."""
+        tails = Tails(encoded, shape)
+        return self._pass(tails.tokens, tails.positions, torch.arange(shape.rows, device=encoded.device), tails, [])
+
+    def _prefill_and_decode(self, prefills: list[Prefill], tails: list[Tail]) -> Tensor:
+        ids = [tail.token for tail in tails]
+        positions = [tail.prefix_length + tail.cached for tail in tails]
+        keep = list(range(len(ids)))
+        for prefill in prefills:
+            ids += self._prefixes[prefill.row].tokens[prefill.start : prefill.stop].tolist()
+            positions += range(prefill.start, prefill.stop)
+            keep.append(len(ids) - 1)
+        device = self._model.device
+        inputs = torch.tensor([ids, positions], device=device)
+        decoding = Tails(*self._on_device(tails)) if tails else None
+        return self._pass(inputs[0], inputs[1], torch.tensor(keep, device=device), decoding, prefills)
+
+    def _pass(
+        self, ids: Tensor, positions: Tensor, keep: Tensor, tails: Tails | None, prefills: list[Prefill]
+    ) -> Tensor:
+        cache = CachedPass(self._prefix_rows, self._tail_rows, tails, prefills)
+        logits = self.run(ids, positions, cache.attend, cache.recur, keep)
+        if self._experts:
+            cache.keep_experts(self._experts.record().transpose(0, 1))
+        return logits
 
     def _add_to_prefix_cache(self, sample: _Sample, tail_length: int) -> None:
         prefix = sample.prefix

@@ -29,29 +29,36 @@ def reusable_length(cached: np.ndarray, wanted: np.ndarray, has_states: bool) ->
     return 0 if has_states and length < len(cached) else length
 
 
+def round_up(size: int, step: int) -> int:
+    """To a multiple of `step`, a power of two. Large sizes take larger steps, four for each doubling."""
+    step = max(step, (1 << size.bit_length()) // 8)
+    return math.ceil(size / step) * step
+
+
 class CacheRows:
     """One sequence per row, in tensors [rows, ...] that a pass reads and writes in place."""
 
     def __init__(self, example: Cached) -> None:
         self.by_token = [tensor.new_zeros(0, len(tensor), 0, tensor.shape[2]) for tensor in example.by_token]
         self.states = [state.new_zeros(0, *state.shape) for state in example.states]
-        self._rows = 0
-        self._tokens = 0
+        self.rows = 0
+        self.tokens = 0
 
-    def reserve(self, rows: int, tokens: int) -> None:
-        """Makes room, keeping what lies in the first `rows` and `tokens`."""
-        if rows <= self._rows and tokens <= self._tokens:
-            return
-        rows = math.ceil(rows / 4) * 4  # rounded up, so that it seldom has to grow
+    def has_room(self, rows: int, tokens: int) -> bool:
+        return rows <= self.rows and tokens <= self.tokens
+
+    def resize(self, rows: int, tokens: int) -> None:
+        """Moves to new tensors of at least this size, keeping what lies in the first `rows` and `tokens`."""
+        rows = round_up(rows, 4)
         tokens = math.ceil(tokens / 32) * 32
         for i, old in enumerate(self.by_token):
             self.by_token[i] = old.new_zeros(rows, old.shape[1], tokens, old.shape[3])
-            self.by_token[i][: self._rows, :, : self._tokens] = old[:rows, :, :tokens]
-        for i, old in enumerate(self.states if rows != self._rows else []):
+            self.by_token[i][: self.rows, :, : self.tokens] = old[:rows, :, :tokens]
+        for i, old in enumerate(self.states if rows != self.rows else []):
             self.states[i] = old.new_zeros(rows, *old.shape[1:])
-            self.states[i][: self._rows] = old[:rows]
-        self._rows = rows
-        self._tokens = tokens
+            self.states[i][: self.rows] = old[:rows]
+        self.rows = rows
+        self.tokens = tokens
 
     def read(self, row: int, length: int) -> Cached:
         return Cached([tensor[row, :, :length] for tensor in self.by_token], [state[row] for state in self.states])

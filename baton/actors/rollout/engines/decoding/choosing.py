@@ -12,6 +12,8 @@ import torch
 from baton.actors.rollout.engines.decoding.batched import BatchDecoder
 from baton.actors.rollout.engines.decoding.by_length import DecoderByLength
 from baton.actors.rollout.engines.decoding.fused_llama import FusedLlama
+from baton.actors.rollout.engines.decoding.graph import CudaCapture
+from baton.actors.rollout.engines.decoding.graph_proof import use_graph
 from baton.actors.rollout.engines.decoding.interface import Decoder
 from baton.actors.rollout.engines.decoding.plain import PlainDecoder
 from baton.models.attention.packed import use_packed_attention
@@ -35,7 +37,12 @@ def choose_decoder(model: Any, cache_bytes: int, record_experts: bool = False) -
         new_decoder = partial(BatchDecoder, model, share, isinstance(proved.run, FusedLlama), experts)
     else:
         new_decoder = partial(PlainDecoder, model, proved.is_cached, experts)
-    return DecoderByLength(rope, new_decoder) if rope.depends_on_length else new_decoder()
+    if rope.depends_on_length:
+        return DecoderByLength(rope, new_decoder)
+    decoder = new_decoder()
+    if isinstance(decoder, BatchDecoder) and model.device.type == "cuda":
+        use_graph(decoder, CudaCapture(model.device), model.device)
+    return decoder
 
 
 @torch.no_grad()
