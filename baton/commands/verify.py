@@ -31,8 +31,8 @@ def run(config: Config, connect: Connect) -> None:
             raise BatonError(f"The trial stopped early. {failure}")
     _show_costs(trial.found, console)
     if failed := [finding for finding in findings if not finding.holds]:
-        lines = [f"  {finding.name}: {finding.meaning}" for finding in failed]
-        raise BatonError("\n".join([f"{len(failed)} of {len(findings)} checks failed.", *lines]))
+        later = " The later failures may follow from it." if failed[1:] else ""
+        raise BatonError(f"The check of {failed[0].name} failed. {failed[0].meaning}{later}")
     console.say(f"All {len(findings)} checks passed.")
 
 

@@ -56,13 +56,13 @@ class Comparison:
         self.notes: list[str] = []
 
     def findings(self) -> Iterator[Finding]:
-        """Those that the trial got far enough for."""
+        """Those that the trial got far enough for. A fault may fail later ones too, but never an earlier one."""
         found = self._found
-        if found.samples:
-            yield self._sampler()
-        yield self._trainer()
         if found.leaks is not None:
             yield self._isolation(found.leaks)
+        yield self._trainer()
+        if found.samples:
+            yield self._sampler()
         if found.checkpoint is not None:
             yield from self._gradients(found.checkpoint)
         if found.samples and found.after:

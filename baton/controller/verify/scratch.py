@@ -12,6 +12,7 @@ from pathlib import Path
 from baton.config.health import HealthConfig
 from baton.config.schema import INTERACTIVE, CheckpointConfig, ComposerConfig, Config, EpisodesConfig, EvalConfig
 from baton.controller.checkpoints.store import Checkpoints
+from baton.controller.health import Health
 from baton.controller.opening import running
 from baton.controller.outputs.console import Console
 from baton.controller.outputs.recorder import Recorder
@@ -20,11 +21,10 @@ from baton.controller.outputs.tracking import Tracker
 from baton.controller.preflight.inputs import Checked
 from baton.controller.run import Run
 from baton.errors import BatonError, ConfigError
+from baton.models.stored.model import StoredModel
 from baton.types import Metrics
 
-# AdamW's first step moves every weight by the learning rate. These move the log-probs by far more than rounding does.
-_FULL_RATE = 1e-4
-_LORA_RATE = 1e-3
+_LAYER_CHANGE = 0.1  # enough to move the log-probs by far more than rounding does
 
 
 @contextmanager
@@ -72,7 +72,6 @@ def _with_a_plain_update(config: Config) -> Config:
         config.train,
         step=INTERACTIVE,
         optimizer="adamw",
-        lr=_LORA_RATE if config.lora.rank or config.lora.adapter else _FULL_RATE,
         warmup_steps=0,
         schedule="constant",
         max_grad_norm=None,
@@ -93,13 +92,29 @@ def _with_a_plain_update(config: Config) -> Config:
 @contextmanager
 def scratch_run(checked: Checked) -> Iterator[Run]:
     """Its fleet has started. Nothing is saved or exported at the end."""
+    config = checked.config
+    checked = replace(checked, config=replace(config, train=replace(config.train, lr=_learning_rate(config))))
     folder = RunFolder(checked.config)
     folder.begin(checked.identity, False, None)
     recorder = Recorder(checked.config, folder, _ConsoleWithoutSteps(), checked.chat, tracker=_NoTracker)
+    recorder.health = _HealthWithoutStepChecks(checked.config, recorder.event)
     with running(checked, recorder) as run:
         with run.loop.stopping_on_signals():
             run.resume()
         yield run
+
+
+def _learning_rate(config: Config) -> float:
+    """AdamW's first step moves each weight by the rate. A layer's output moves by that times its width, or alpha."""
+    width = StoredModel(config.model).language_config().get_text_config().hidden_size
+    return _LAYER_CHANGE / (config.lora.alpha if config.lora.rank else width)
+
+
+class _HealthWithoutStepChecks(Health):
+    """A gap between the sampler and the trainer would end the trial before it had found the cause."""
+
+    def check_step(self, metrics: Metrics) -> None:
+        pass
 
 
 class _ConsoleWithoutSteps(Console):
