@@ -162,5 +162,5 @@ def needs_vllm(config: Config) -> Iterator[str]:
     for name, value in config.rollout.engine_args.items():
         if name != "cache_gb":
             yield f"rollout.engine_args.{name}: the built-in engine takes only cache_gb. Set rollout.engine: vllm."
-        elif not isinstance(value, int | float) or value <= 0:
+        elif value is not None and (not isinstance(value, int | float) or value <= 0):
             yield f"rollout.engine_args.cache_gb: expected a positive number, got {value!r}."
