@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from baton.config.algorithm import COMPARING, AlgorithmConfig
-from baton.config.schema import ComposerConfig, Config, FrozenModelConfig, LoraConfig, RolloutConfig
+from baton.config.schema import ComposerConfig, Config, FrozenModelConfig, LoraConfig, RolloutConfig, TrainConfig
 
 _ABOUT_SAMPLES = ("advantage", "whiten", "refills", "overlong_share", "max_staleness", "teacher_coef", "replay_routing")
 
@@ -33,6 +33,7 @@ def broken_rules(config: Config) -> Iterator[str]:
         yield "train.composer: these settings would be ignored. Set train.backend: composer."
     if (config.train.composer.fsdp or {}).keys() & {"activation_checkpointing", "activation_cpu_offload"}:
         yield "train.composer.fsdp: Composer's wrappers would rename the weights. Use train.activation_checkpointing."
+    yield from _broken_by_mesh(config.train)
     yield from _remote_paths(config)
     yield from _broken_by_best_checkpoint(config)
     yield from _broken_by_environment_kind(rollout)
@@ -95,6 +96,24 @@ def _broken_by_best_checkpoint(config: Config) -> Iterator[str]:
         yield f"{key}: checkpoint.every is null, so none would be saved. Set checkpoint.every."
     if metric and metric.startswith("eval/") and config.data.eval is None:
         yield f"{key}: {metric} is measured on held-out rows, and there are none. Set data.eval."
+
+
+def _broken_by_mesh(train: TrainConfig) -> Iterator[str]:
+    for name, size in (("shard_size", train.shard_size), ("context_parallel", train.context_parallel)):
+        if size and train.replicas % size:
+            divisors = ", ".join(str(n) for n in range(1, train.replicas + 1) if train.replicas % n == 0)
+            yield (
+                f"train.{name}: {size} does not divide train.replicas, which counts all the train ranks and is "
+                f"{train.replicas}. Set train.replicas to a multiple of {size}, or train.{name} to one of: {divisors}."
+            )
+    is_set = {
+        "shard_size": train.shard_size not in (None, train.replicas),
+        "context_parallel": train.context_parallel > 1,
+        "offload": train.offload,
+    }
+    for name in is_set:
+        if is_set[name] and train.backend == "composer":
+            yield f"train.{name}: the Composer backend cannot do this. Remove it, or set train.backend: torch."
 
 
 def _remote_paths(config: Config) -> Iterator[str]:
