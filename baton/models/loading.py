@@ -10,7 +10,7 @@ import transformers
 
 from baton.config.schema import ModelConfig
 from baton.models.cpu_linear import use_fast_linear
-from baton.models.pretrained import load_whole
+from baton.models.pretrained import avoid_cudnn_attention, load_whole
 from baton.models.stored.model import StoredModel
 from baton.models.stored.towers import has_tower
 
@@ -34,6 +34,7 @@ def load_model(config: ModelConfig, dtype: torch.dtype | str, key: str = "model.
     model, _ = load_language_model(stored, key, dtype=stored.dtype() if dtype == "auto" else dtype)
     stored.hold()
     use_fast_linear(model)
+    avoid_cudnn_attention()
     return model.eval()
 
 

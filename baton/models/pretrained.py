@@ -3,7 +3,14 @@
 from collections.abc import Collection
 from typing import Any
 
+import torch
+
 from baton.errors import ConfigError
+
+
+def avoid_cudnn_attention() -> None:
+    """For the whole process. torch prefers it on recent GPUs, but it makes a new plan for each new length."""
+    torch.backends.cuda.enable_cudnn_sdp(False)
 
 
 def load_whole(kind: Any, name: str, key: str, **options: Any) -> tuple[Any, list[str]]:

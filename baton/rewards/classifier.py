@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import torch
 import transformers
 
-from baton.models.pretrained import load_whole
+from baton.models.pretrained import avoid_cudnn_attention, load_whole
 from baton.rewards.model import RewardModel
 from baton.types import Message
 
@@ -25,6 +25,7 @@ class Classifier:
         model, _ = load_whole(
             transformers.AutoModelForSequenceClassification, name, "args.model", dtype=dtype, **options
         )
+        avoid_cudnn_attention()
         self._model = model.to(device).eval()
         self._config = model.config.get_text_config()
         self._config.use_cache = False

@@ -229,6 +229,7 @@ class TrainActor(Worker):
         from baton.actors.train.backends.factory import open_backend
         from baton.actors.train.learner import Learner
         from baton.actors.train.parallel.background_writer import BackgroundWriter
+        from baton.actors.train.warm_up import warm_up
         from baton.actors.weights.link import join_store
 
         config = self.setup.config
@@ -247,6 +248,9 @@ class TrainActor(Worker):
         self._writer = BackgroundWriter()
         if not self._backend.weights_are_finite():
             raise ConfigError(f"model.name: {config.model.name} has weights that are not finite.")
+        if self.device.type == "cuda":
+            self._allow_time_to_load()
+            warm_up(self._backend, config.train.microbatch_tokens)
         self._release_memory()
 
     def _release_memory(self) -> None:
