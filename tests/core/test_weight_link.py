@@ -1,3 +1,4 @@
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -6,6 +7,7 @@ import torch
 import torch.distributed as dist
 from backend_suite import on_ranks
 
+from baton.actors.weights import cuda
 from baton.actors.weights.link import Link, host_store, join_store, receive_into, send_weights
 
 
@@ -41,6 +43,53 @@ def test_a_tied_tensor_fills_both_of_the_receivers_separate_ones_in_bounded_buck
     torch.testing.assert_close(target.state_dict(), source.state_dict(), rtol=0, atol=0)
     assert len(sizes) > 2
     assert max(sizes) <= 5000
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_tensor_larger_than_a_bucket_is_copied_only_for_cuda_ipc(shared):
+    source, target = network(0), network(1)
+    source[1].weight.data = source[1].weight.data.T
+    with ThreadPoolExecutor(1) as pool:
+        sender, receiver = linked_pair(pool)
+        places, send = set(), sender.send
+
+        def watched(header, data=None):
+            places.add(None if data is None else data.data_ptr())
+            sender.uses_ipc = False  # there is no GPU to share
+            send(header, data)
+
+        sender.send, sender.uses_ipc = watched, shared
+        loading = pool.submit(receive_into, target, receiver)
+        assert send_weights(named(source), 3, {0: sender}, bucket_bytes=1000) == (loading.result(), [])
+    torch.testing.assert_close(target.state_dict(), source.state_dict(), rtol=0, atol=0)
+    assert (source[0].weight.data_ptr() in places) != shared
+
+
+def test_a_shared_buffer_is_allocated_with_expandable_segments_off_and_the_other_options_kept(monkeypatch, caplog):
+    settings = ["max_split_size_mb:64,expandable_segments:True"]
+    monkeypatch.setattr(torch._C, "_accelerator_getAllocatorSettings", lambda: settings[-1], raising=False)
+    monkeypatch.setattr(torch._C, "_accelerator_setAllocatorSettings", settings.append)
+    monkeypatch.setattr(torch, "empty", lambda *_, **__: settings[-1])
+    assert cuda.shareable_buffer(8, torch.device("cpu")) == "max_split_size_mb:64,expandable_segments:False"
+    assert settings[-1] == settings[0]
+    assert "expandable_segments is off" in caplog.text
+
+
+def test_only_a_links_nccl_group_is_made_in_blocking_mode(monkeypatch):
+    class Group:
+        Options = type("Options", (), {})
+
+        def __init__(self, *arguments):
+            self.blocking = os.environ["TORCH_NCCL_BLOCKING_WAIT"]
+
+        def eager_connect_single_device(self, device):
+            self.device = device
+
+    monkeypatch.setattr(dist, "ProcessGroupNCCL", Group, raising=False)
+    monkeypatch.delenv("TORCH_NCCL_BLOCKING_WAIT", raising=False)
+    group = cuda.nccl_group(None, 0, 2, torch.device("cuda"), 1)
+    assert (group.blocking, group.device) == ("1", torch.device("cuda", 0))
+    assert "TORCH_NCCL_BLOCKING_WAIT" not in os.environ
 
 
 def test_closing_a_link_ends_a_transfer_that_its_receiver_never_takes():

@@ -22,6 +22,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from baton.actors.threads import half_the_threads
+from baton.actors.weights.cuda import nccl_group, shareable_buffer
 from baton.errors import WeightUpdateError
 from baton.types import Receipt
 
@@ -86,20 +87,17 @@ class Link:
         store.set(f"device/{rank}", str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else "")
         gpus = [store.get(f"device/{other}") for other in range(size)]
         self._uses_gpus = all(gpus)
-        self._any_shared = self._uses_gpus and gpus[0] in gpus[1:]
+        self.uses_ipc = self._uses_gpus and gpus[0] in gpus[1:]
         self._shares_gpu = self._uses_gpus and rank > 0 and gpus[rank] == gpus[0]
         nccl_ranks = [other for other in range(size) if other == 0 or gpus[other] != gpus[0]]
         self._nccl: Any = None
         if self._uses_gpus and len(nccl_ranks) > 1 and rank in nccl_ranks:
-            settings: Any = dist.ProcessGroupNCCL.Options()
-            settings._timeout = wait
-            self._nccl = dist.ProcessGroupNCCL(
-                dist.PrefixStore("nccl", store), nccl_ranks.index(rank), len(nccl_ranks), settings
-            )
+            nccl_store = dist.PrefixStore("nccl", store)
+            self._nccl = nccl_group(nccl_store, nccl_ranks.index(rank), len(nccl_ranks), device, wait)
         self._buffer = torch.empty(0, dtype=torch.uint8)
 
     def send(self, header: dict[str, Any], data: Tensor | None = None) -> None:
-        if data is not None and self._any_shared:
+        if data is not None and self.uses_ipc:
             torch.cuda.synchronize(self._device)
             handle = data.untyped_storage()._share_cuda_()[1:]
             header = header | {"ipc": [{"hex": item.hex()} if isinstance(item, bytes) else item for item in handle]}
@@ -168,6 +166,7 @@ class Link:
             storage = torch.UntypedStorage._new_shared_cuda(self._device.index or 0, *handle)
             return torch.empty(0, dtype=torch.uint8, device=self._device).set_(storage)[:size]
         if len(self._buffer) < size:
+            del self._buffer  # so that the two are never held at once
             self._buffer = torch.empty(size, dtype=torch.uint8, device=self._device if self._uses_gpus else "cpu")
         if self._uses_gpus:
             self._nccl.broadcast(self._buffer[:size], 0).wait()
@@ -192,8 +191,9 @@ def send_weights(
                 links[key].send(header, data)
             except RuntimeError:
                 broken.append(key)
+                links[key].close()  # or a broadcast that was under way would keep the GPU waiting
 
-    for entries, data in _buckets(weights, bucket_bytes):
+    for entries, data in _buckets(weights, bucket_bytes, shared=any(link.uses_ipc for link in links.values())):
         for names, tensor in _unpack(entries, data):
             checksum.add(names, tensor)
         send({"tensors": entries, "bytes": len(data)}, data)
@@ -201,8 +201,11 @@ def send_weights(
     return checksum.receipt(version), broken
 
 
-def _buckets(weights: Iterable[NamedWeight], limit: int | None) -> Iterator[tuple[list[Any], Tensor]]:
-    """Copies tensors into one buffer, which is used again for the next bucket."""
+def _buckets(weights: Iterable[NamedWeight], limit: int | None, shared: bool) -> Iterator[tuple[list[Any], Tensor]]:
+    """Copies tensors into one buffer, which is used again for the next bucket.
+
+    A tensor that is larger goes out from where it lies, unless the bytes must be `shared` through CUDA IPC.
+    """
     entries: list[Any] = []
     buffer = torch.empty(0, dtype=torch.uint8)
     used = 0
@@ -212,10 +215,15 @@ def _buckets(weights: Iterable[NamedWeight], limit: int | None) -> Iterator[tupl
             yield entries, buffer[:used]
             entries = []
             used = 0
-        if len(buffer) < max(limit, tensor.nbytes):
-            buffer = torch.empty(max(limit, tensor.nbytes), dtype=torch.uint8, device=tensor.device)
-        entries.append([names, list(tensor.shape), str(tensor.dtype).removeprefix("torch."), used])
-        _unpack(entries[-1:], buffer)[0][1].copy_(tensor)
+        entry = [names, list(tensor.shape), str(tensor.dtype).removeprefix("torch."), used]
+        if tensor.nbytes > limit and not shared:
+            yield [entry], tensor.detach().contiguous().view(-1).view(torch.uint8)
+            continue
+        if len(buffer) < (size := max(limit, tensor.nbytes)):
+            del buffer  # so that the two are never held at once
+            buffer = shareable_buffer(size, tensor.device) if shared else tensor.new_empty(size, dtype=torch.uint8)
+        entries.append(entry)
+        _unpack([entry], buffer)[0][1].copy_(tensor)
         used += math.ceil(tensor.nbytes / 16) * 16  # keeps each tensor aligned
     if entries:
         yield entries, buffer[:used]
