@@ -16,6 +16,7 @@ from baton.actors.train import lora
 from baton.actors.train.adapter_layout import AdapterLayout
 from baton.actors.train.backends.interface import Backend
 from baton.actors.weights.link import NamedWeight
+from baton.models.loading import stays_in_float32
 
 SHARD_BYTES = 1 << 30
 
@@ -35,7 +36,12 @@ def model_files(backend: Backend, leader: bool, dtype: torch.dtype = torch.float
         index.update(dict.fromkeys(shard, file))
         return file, safetensors.torch.save(shard, metadata={"format": "pt"})
 
-    for name, tensor in _as_published(model, backend.weights(dtype, file_layout=True)):
+    weights = backend.weights(dtype, file_layout=True)
+    embedding = model.get_input_embeddings().weight
+    base_is_rounded = not embedding.requires_grad and embedding.dtype == backend.dtype != torch.float32
+    if leader and base_is_rounded and dtype == torch.float32:
+        weights = _on_exact_base(model, weights, backend.dtype)
+    for name, tensor in _as_published(model, weights):
         if not leader:
             continue
         if shard and sum(held.nbytes for held in shard.values()) + tensor.nbytes > SHARD_BYTES:
@@ -55,6 +61,23 @@ def model_files(backend: Backend, leader: bool, dtype: torch.dtype = torch.float
     yield from _own_code(model)
     yield from model.stored.processor_files.items()
     yield "config.json", json.dumps(_settings(model, dtype), indent=2, sort_keys=True).encode()
+
+
+def _on_exact_base(model: Any, weights: Iterable[NamedWeight], held_in: torch.dtype) -> Iterator[NamedWeight]:
+    """A LoRA run holds its frozen matrices in `held_in`. This puts back what that rounded off the files' values."""
+    stored = model.stored
+    prefix = f"{model.base_model_prefix}."
+    for names, tensor in weights:
+        spellings = (
+            s for name in names for s in (stored.stored_names.get(name), name.removeprefix(prefix), prefix + name)
+        )
+        read = next((stored.held[name] for name in spellings if name in stored.held), None)
+        exact = tensor if read is None or stays_in_float32(model, names[0]) else read()
+        if exact.dtype != held_in and exact.shape == tensor.shape:
+            exact = exact.to(tensor)
+            if not torch.equal(exact, tensor):  # vectors and buffers were never rounded
+                tensor = tensor + (exact - exact.to(held_in))
+        yield names, tensor
 
 
 def _as_published(model: Any, weights: Iterable[NamedWeight]) -> Iterator[tuple[str, torch.Tensor]]:
