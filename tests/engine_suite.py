@@ -6,9 +6,11 @@ from dataclasses import replace
 
 import pytest
 import reference
+import tiny
 import torch
 
 from baton.actors.rollout.engines.interface import Request
+from baton.actors.weights.adapters import adapter_weights, factor_names
 from baton.actors.weights.link import Link, host_store, send_weights
 from baton.errors import WeightUpdateError
 
@@ -79,6 +81,50 @@ class Rig:
     def close(self):
         self.run(self.engine.close())
         self.runner.close()
+
+
+def change_adapter(backend):
+    with torch.no_grad():
+        for factor in backend.trained().values():
+            factor.add_(0.05 * torch.randn_like(factor))
+
+
+def check_incomplete_adapter(rig, backend):
+    *others, (names, _) = adapter_weights(backend)
+    with pytest.raises(WeightUpdateError, match=names[0]):
+        rig.run(rig.send(others))
+
+
+def small_update_model(folder):
+    """A bfloat16 model whose linear weights are all at least 1/32 in size, so that adding under 2**-14 changes none."""
+    model = reference.load(tiny.save_model(folder, hidden_size=512, intermediate_size=512, initializer_range=0.01))
+    for weight in model.model.layers.parameters():
+        if weight.ndim == 2:
+            weight.data = torch.copysign(weight.abs() + 1 / 32, weight)
+    model.to(torch.bfloat16).save_pretrained(folder)
+    return str(folder)
+
+
+def check_small_update(rig):
+    """For an engine with adapters of rank 1 on a `small_update_model`. The update raises one token's log-prob."""
+    request = Request(PROMPT, 1, 0.0, (0,), top_logprobs=5)
+    ((before,),) = rig.sample(request)
+    model = rig.load(rig.folder).requires_grad_()
+    start = reference.logprobs(model, [*PROMPT, before.id])[-1]
+    start.backward()
+    update = []
+    for name, layer in model.model.layers.named_modules(prefix="model.layers"):
+        if isinstance(layer, torch.nn.Linear):
+            left, _, right = torch.svd_lowrank(layer.weight.grad, 4)
+            a, b = right.T[:1].sign(), 1.75 * 2**-15 * left[:, :1].sign()
+            update += [([n], factor.to(rig.device, torch.bfloat16)) for n, factor in zip(factor_names(name), (a, b))]
+            assert torch.equal((layer.weight + b @ a).bfloat16(), layer.weight.bfloat16())  # merged, it is gone
+            layer.weight.data += b @ a
+    rig.run(rig.send(update))
+    ((after,),) = rig.sample(request)
+    expected = (reference.logprobs(model, [*PROMPT, before.id])[-1] - start).item()
+    assert expected > 0.05
+    assert dict(after.top)[before.id] - before.logprob == pytest.approx(expected, rel=0.3)
 
 
 class EngineSuite:

@@ -1,20 +1,27 @@
 """Real vLLM: the engines' shared suites, and whole runs that are recomputed with plain transformers."""
 
+import asyncio
 import json
+import os
 import sys
 
 import pytest
 import reference
 import torch
 from endpoint_suite import EndpointSuite
-from engine_suite import VLLM_VARIABLES, EngineSuite, Rig
+from engine_suite import PROMPT, VLLM_VARIABLES, EngineSuite, Rig
 from harness import LR, TASKS, Command, baton, is_running, settings, wait_for
 
+from baton.actors.rollout.engines.interface import Request
+from baton.actors.rollout.engines.vllm.arguments import set_variables
 from baton.actors.rollout.engines.vllm.engine import VllmEngine
+from baton.actors.rollout.engines.vllm.lora import VllmLora
+from baton.actors.rollout.engines.vllm.model import update_restores_everything
 from baton.config.load import load_config
-from baton.config.schema import ModelConfig, RolloutConfig
+from baton.config.schema import LoraConfig, ModelConfig, RolloutConfig
 from baton.controller.preflight.model_checks import check_vllm
 from baton.errors import ConfigError
+from baton.models.stored.model import StoredModel
 
 # Each vLLM worker that receives weights writes down what it sees of two variables.
 WITNESS = """
@@ -45,22 +52,66 @@ def rig(model_folder):
         for name, value in VLLM_VARIABLES.items():
             patch.setenv(name, value)
         folder, device = model_folder(), "cuda" if torch.cuda.is_available() else "cpu"
+        rollout = RolloutConfig(max_concurrent_episodes=200, engine_args={"max_model_len": 512})
         rig = Rig(
-            lambda: VllmEngine(
-                ModelConfig(name=folder, dtype="float32"), RolloutConfig(), torch.device(device), 512, False
-            ),
+            lambda: VllmEngine(ModelConfig(name=folder, dtype="float32"), rollout, torch.device(device), 1024, True),
             folder,
             1e-3,
             device,
             file_layout=True,
         )
-        rig.run(rig.connect())
+        rig.run(rig.engine.sleep())  # the order of a start on a shared GPU
+        rig.run(rig.send(rig.weights()))
         yield rig
         rig.close()
 
 
 class TestConformance(EngineSuite, EndpointSuite):
-    pass
+    def test_tokens_come_in_runs_except_to_a_streaming_client(self, rig, monkeypatch):
+        generate, lengths = rig.engine.llm.generate, []
+
+        async def watched(*arguments, **options):
+            async for output in generate(*arguments, **options):
+                lengths.append(len(output.outputs[0].token_ids))
+                yield output
+
+        monkeypatch.setattr(rig.engine.llm, "generate", watched)
+        (in_runs,) = rig.sample(Request(PROMPT, 100, 1.0, (0,)))
+        assert len(lengths) <= 8
+        lengths.clear()
+        (streamed,) = rig.sample(Request(PROMPT, 100, 1.0, (0,), streamed=True))
+        assert len(lengths) > 8
+        assert [token.id for token in streamed] == [token.id for token in in_runs]
+
+    def test_an_update_keeps_the_tokens_of_an_unfinished_run(self, rig, monkeypatch):
+        monkeypatch.setattr("baton.actors.rollout.engines.vllm.engine._RUN_TOKENS", 1000)
+        request, old = Request(PROMPT, 200, 1.0, (0,)), rig.model
+        rig.change_weights()
+        weights = rig.weights()
+
+        async def scenario():
+            sampling = asyncio.create_task(rig.collect(request))
+            states = rig.engine.llm.output_processor.request_states
+            async with asyncio.timeout(60):
+                while (held := sum(state.detokenizer.num_output_tokens() for state in states.values())) < 20:
+                    await asyncio.sleep(0.001)
+            await rig.send(weights)
+            return held, await sampling
+
+        held, tokens = rig.run(scenario())
+        is_old = torch.tensor([token.version != rig.version for token in tokens])
+        assert held <= is_old.sum() < len(tokens) == 200
+        assert rig.gap(request, tokens, old)[is_old].max() < rig.tolerance
+        assert rig.gap(request, tokens)[~is_old].max() < rig.tolerance
+
+    def test_its_limits_follow_the_run_and_a_dense_model_is_discarded_in_sleep(self, rig, monkeypatch):
+        assert rig.engine.llm.vllm_config.scheduler_config.max_num_seqs == 200  # vLLM would have taken 128
+        assert rig.engine.llm.model_config.max_model_len == 512
+        sleep, levels = rig.engine.llm.sleep, []
+        monkeypatch.setattr(rig.engine.llm, "sleep", lambda level: levels.append(level) or sleep(level))
+        rig.run(rig.engine.sleep())
+        rig.run(rig.send(rig.weights()))
+        assert levels == [2]
 
 
 def test_two_tensor_ranks_of_a_mixture_of_experts_get_the_weights_and_the_variables(model_folder, tmp_path):
@@ -103,10 +154,12 @@ def test_a_replica_whose_engine_dies_is_replaced_in_an_asynchronous_run(model_fo
     assert max(line["staleness/max"] for line in reference.records(tmp_path / "run/metrics.jsonl")) == 2
 
 
-def test_lora_reaches_the_engine_as_merged_weights_and_its_export_runs_in_plain_vllm(model_folder, tmp_path):
-    config = settings(tmp_path, model_folder(), rollout={"engine": "vllm"}, lora={"rank": 4}, train={"lr": 0.1})
+def test_lora_arrives_as_an_adapter_on_two_tensor_ranks_and_its_export_runs_in_plain_vllm(model_folder, tmp_path):
+    rollout = {"engine": "vllm", "tensor_parallel": 2}
+    config = settings(tmp_path, model_folder(), rollout=rollout, lora={"rank": 4}, train={"lr": 0.1})
     with baton("train", config) as run:
         assert run.status() == 0
+        assert ("cannot be float32" if torch.cuda.is_available() else "LlamaForCausalLM; LoRA unmerged") in run.output
     assert reference.records(tmp_path / "run/metrics.jsonl")[1]["logprob_error/max"] < 1e-3
     second = reference.records(tmp_path / "run/episodes/000002.jsonl")
     assert reference.sgd_step(reference.load(model_folder()), second, 0)[0] > 0.05  # not the base model's log-probs
@@ -123,6 +176,42 @@ def test_lora_reaches_the_engine_as_merged_weights_and_its_export_runs_in_plain_
         assert [token in stops for token in ids] == [False] * (len(ids) - 1) + [True]
         assert reference.logprobs(exported, prompt + ids)[-len(ids) :].tolist() == pytest.approx(logprobs, abs=1e-3)
     assert len({ids[0] for ids, _ in replies}) > 2  # the base model's top_k of 2 played no part in training
+
+
+@pytest.mark.parametrize(
+    ("family", "rank", "on_gpu", "engine_args", "obstacle"),
+    [
+        ("llama", 512, False, {}, None),
+        ("llama", 513, False, {}, "a rank of at most 512"),
+        ("llama", 16, False, {"max_lora_rank": 8}, "a rank of at most 8"),
+        ("llama", 4, True, {}, "cannot be float32"),
+        ("llama", 4, False, {"enable_lora": False}, "enable_lora is false"),
+        ("llama", 4, False, {"load_format": "dummy"}, "without the base model"),
+        ("gpt2", 4, False, {}, "for GPT2LMHeadModel"),
+    ],
+)
+def test_an_adapter_that_vllm_cannot_serve_is_known_before_it_starts(
+    model_folder, family, rank, on_gpu, engine_args, obstacle
+):
+    stored = StoredModel(ModelConfig(name=model_folder(family)))
+    found = VllmLora(stored, LoraConfig(rank=rank), torch.float32, on_gpu, engine_args).obstacle
+    assert obstacle in found if obstacle else found is None
+
+
+def test_weights_are_kept_in_sleep_if_an_update_would_not_restore_them_all(model_folder):
+    llama, mixture = (StoredModel(ModelConfig(name=model_folder(name))) for name in ("llama", "qwen3_moe"))
+    assert update_restores_everything(llama, {})
+    assert not update_restores_everything(mixture, {})
+    for extra in ({"enable_lora": True}, {"quantization": "fp8"}, {"kv_cache_dtype": "fp8"}, {"spec_model": "draft"}):
+        assert not update_restores_everything(llama, extra)
+
+
+def test_expandable_segments_are_turned_off_for_tensor_ranks_with_a_word(monkeypatch):
+    monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
+    monkeypatch.setenv("PYTORCH_ALLOC_CONF", "expandable_segments:True,max_split_size_mb:64")
+    assert set_variables(True, RolloutConfig()) == []
+    assert "expandable_segments off" in set_variables(True, RolloutConfig(tensor_parallel=2))[0]
+    assert os.environ["PYTORCH_ALLOC_CONF"] == "expandable_segments:False,max_split_size_mb:64"
 
 
 def test_engine_arguments_are_checked_before_a_worker_starts(model_folder, tmp_path):

@@ -1,13 +1,12 @@
 """vLLM's async engine behind the engine interface.
 
-A weight update cancels what vLLM is running, and each request is then sent again with its tokens so far. Every vLLM
+A weight update ends what vLLM is running, and each request is then sent again with its tokens so far. Every vLLM
 request thus sees one version, which makes the version of each token exact and lets the prefix cache be cleared.
 """
 
 from __future__ import annotations
 
 import asyncio
-import os
 import tempfile
 import time
 import uuid
@@ -19,16 +18,18 @@ import numpy as np
 import torch
 
 from baton.actors.rollout.engines.interface import EngineError, Request, Token
+from baton.actors.rollout.engines.vllm.arguments import engine_arguments, set_variables, usage_context
 from baton.actors.rollout.engines.vllm.experts import ExpertStream, VllmRecordLayout
-from baton.actors.rollout.engines.vllm.model import caches_prefixes_on_cpus, model_arguments
+from baton.actors.rollout.engines.vllm.lora import VllmLora
+from baton.actors.rollout.engines.vllm.model import update_restores_everything
 from baton.actors.weights.link import Address
-from baton.config.schema import ModelConfig, RolloutConfig
+from baton.config.schema import LoraConfig, ModelConfig, RolloutConfig
 from baton.errors import WeightUpdateError
 from baton.models.loading import compute_dtype
 from baton.models.stored.model import StoredModel
 from baton.types import Metrics, Receipt
 
-_CPU_VARIABLES = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind", "TORCHDYNAMO_DISABLE": "1"}
+_RUN_TOKENS = 16  # handed over at a time. Handing over each token alone can take longer than sampling it.
 _RESET_ATTEMPTS = 50
 
 
@@ -43,53 +44,36 @@ class VllmEngine:
         max_context: int,
         colocated: bool,
         record_experts: bool = False,
+        lora: LoraConfig | None = None,
     ) -> None:
+        """With `lora`, an update is an adapter if vLLM can serve it. With `colocated`, it can sleep on a GPU."""
         on_gpu = device.type == "cuda"
-        variables = {"VLLM_WORKER_MULTIPROC_METHOD": "spawn", **({} if on_gpu else _CPU_VARIABLES)}
-        os.environ |= {name: value for name, value in variables.items() if name not in os.environ}
+        self._notes = set_variables(on_gpu, rollout)
         from vllm import AsyncEngineArgs
-        from vllm.config import WeightTransferConfig
         from vllm.v1.engine.async_llm import AsyncLLM
 
         self.ranks = rollout.tensor_parallel * rollout.pipeline_parallel
-        self.takes_adapter = False
         self._scratch = tempfile.TemporaryDirectory(prefix="baton-vllm-")
         stored = StoredModel(model)
-        defaults = {"enable_prefix_caching": True} | model_arguments(stored, Path(self._scratch.name))
+        dtype = compute_dtype(model.dtype, device)
         self._record_layout = VllmRecordLayout(stored) if record_experts else None
-        if record_experts:
-            defaults["enable_return_routed_experts"] = True
-        if not on_gpu:  # there, a seeded request whose prompt is prefilled in chunks crashes vLLM
-            defaults |= {
-                "enforce_eager": True,
-                "enable_chunked_prefill": False,
-                "enable_prefix_caching": caches_prefixes_on_cpus(stored),
-                "compilation_config": {"custom_ops": ["all", "-rotary_embedding"]},  # its kernel gets some models wrong
-                "max_num_batched_tokens": max(max_context, 2048),
-            }
-        if colocated and on_gpu:
-            defaults |= {"enable_sleep_mode": True, "gpu_memory_utilization": 0.4}
-        arguments = AsyncEngineArgs(
-            model=model.name,
-            dtype=str(compute_dtype(model.dtype, device)).removeprefix("torch."),
-            trust_remote_code=model.trust_remote_code,
-            max_model_len=max_context,
-            tensor_parallel_size=rollout.tensor_parallel,
-            pipeline_parallel_size=rollout.pipeline_parallel,
-            distributed_executor_backend="mp" if self.ranks > 1 else "uni",
-            logprobs_mode="processed_logprobs",  # at the sampling temperature
-            generation_config="vllm",  # none of the model's own sampling defaults
-            skip_tokenizer_init=True,
-            worker_extension_cls="baton.actors.rollout.engines.vllm.worker.Extension",
-            weight_transfer_config=WeightTransferConfig(backend="baton"),
-            **{"disable_log_stats": True, **defaults, **rollout.engine_args},
-        )
-        self.llm = AsyncLLM.from_engine_args(arguments)
+        self._lora = self._choose_lora(VllmLora(stored, lora, dtype, on_gpu, rollout.engine_args)) if lora else None
+        self._lora_request: Any = None  # until the first update, the base model is served
+        self.takes_adapter = self._lora is not None
+        arguments = engine_arguments(stored, rollout, on_gpu, max_context, Path(self._scratch.name))
+        arguments["dtype"] = str(dtype).removeprefix("torch.")
+        arguments["enable_return_routed_experts"] = record_experts
+        arguments["enable_sleep_mode"] = colocated and on_gpu
+        arguments |= self._lora.arguments() if self._lora else {}
+        arguments |= rollout.engine_args
+        self._discards_weights = update_restores_everything(stored, arguments)
+        self.llm = AsyncLLM.from_engine_args(AsyncEngineArgs(**arguments), usage_context=usage_context())
         self._accepting = asyncio.Event()  # cleared during an update, after a failed one, and while asleep
         self._accepting.set()
         self._asleep = False
         self._prepared: asyncio.Future[Any] | None = None
-        self._streams: set[asyncio.Task[None]] = set()
+        self._streams: set[asyncio.Task[bool]] = set()
+        self._request_ids: dict[Any, str] = {}  # by stream, for those that have had their first token
         self._version = 0
         self._sampled = 0
         self._prefilled = 0
@@ -97,7 +81,7 @@ class VllmEngine:
         self._counted_to = time.perf_counter()
 
     def describe(self) -> str:
-        return f"vLLM's {self.llm.model_config.architecture}"
+        return "; ".join([f"vLLM's {self.llm.model_config.architecture}", *self._notes])
 
     async def generate(self, request: Request) -> AsyncGenerator[Token, None]:
         self._prepared = self._prepared or asyncio.ensure_future(self.llm.collective_rpc("baton_prepare"))
@@ -119,7 +103,8 @@ class VllmEngine:
                         return
             finally:
                 stream.cancel()
-            if not stream.cancelled():
+            was_paused = stream.cancelled() or (not stream.exception() and stream.result())
+            if not was_paused:
                 raise EngineError(f"vLLM ended a request early: {stream.exception()!r}") from stream.exception()
 
     async def connect(self, address: Address, host: str, timeout: float) -> None:
@@ -129,21 +114,17 @@ class VllmEngine:
         await self.llm.init_weight_transfer_engine(WeightTransferInitRequest(link))
 
     async def load_weights(self) -> list[Receipt]:
-        from vllm.distributed.weight_transfer.base import WeightTransferUpdateRequest
-
         await self._pause_requests()
         if self._asleep:
             await self.llm.wake_up(["weights"])
-        await self.llm.start_weight_update()
-        await self.llm.update_weights(WeightTransferUpdateRequest({}))
-        await self.llm.finish_weight_update()
-        reports = await self.llm.collective_rpc("baton_report")
+        reports = await self._receive()
         if problems := [report["problem"] for report in reports if report["problem"]]:
             raise WeightUpdateError(f"The weight update did not take in vLLM. {problems[0]}")
         if self._asleep:
             await self.llm.wake_up()
         await self._reset_cache()
         self._version = reports[0]["version"]
+        self._lora_request = self._lora.request() if self._lora else None
         self._asleep = False
         self._accepting.set()
         return [Receipt(report["version"], report["checksum"]) for report in reports]
@@ -152,7 +133,7 @@ class VllmEngine:
         if not self._asleep:
             await self._pause_requests()
             self._asleep = True
-            await self.llm.sleep(level=1)
+            await self.llm.sleep(level=2 if self._discards_weights else 1)  # level 1 copies them to the host
 
     def counters(self) -> Metrics:
         if self.llm.errored:  # calls that were under way when it died may never return
@@ -165,10 +146,34 @@ class VllmEngine:
         await asyncio.to_thread(self.llm.shutdown)
         self._scratch.cleanup()
 
+    def _choose_lora(self, lora: VllmLora) -> VllmLora | None:
+        if lora.obstacle:
+            self._notes.append(f"LoRA merged into the weights, which can round small updates away: {lora.obstacle}")
+            return None
+        self._notes.append("LoRA unmerged")
+        return lora
+
+    async def _receive(self) -> list[dict[str, Any]]:
+        """Each rank's report on the update."""
+        from vllm.distributed.weight_transfer.base import WeightTransferUpdateRequest
+
+        if self._lora:
+            return await self.llm.collective_rpc("baton_receive_adapter", args=(self._lora.layers, self._lora.rank))
+        await self.llm.start_weight_update()
+        await self.llm.update_weights(WeightTransferUpdateRequest({}))
+        await self.llm.finish_weight_update()
+        return await self.llm.collective_rpc("baton_report")
+
     async def _pause_requests(self) -> None:
+        """An abort makes vLLM hand over the tokens of an unfinished run.
+
+        Dropping them would favour short replies: a run is handed over at once if it has a stop token, and the others
+        would get a second chance to sample one.
+        """
         self._accepting.clear()
-        for stream in self._streams:
+        for stream in self._streams - self._request_ids.keys():  # vLLM may not know of these yet
             stream.cancel()
+        await self.llm.abort(list(self._request_ids.values()))
         await asyncio.gather(*self._streams, return_exceptions=True)
 
     async def _reset_cache(self) -> None:
@@ -179,7 +184,8 @@ class VllmEngine:
             await asyncio.sleep(0.1)
         raise WeightUpdateError("vLLM did not clear its prefix cache, so prompts would be served from old weights.")
 
-    async def _stream_tokens(self, request: Request, sampled: list[int], queue: asyncio.Queue[Token | None]) -> None:
+    async def _stream_tokens(self, request: Request, sampled: list[int], queue: asyncio.Queue[Token | None]) -> bool:
+        """Returns whether the request was aborted."""
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
         prompt = request.prompt + sampled
@@ -193,27 +199,33 @@ class VllmEngine:
             logprobs=request.top_logprobs,
             detokenize=False,
             output_kind=RequestOutputKind.DELTA,
+            stream_interval=1 if request.streamed else _RUN_TOKENS,
             routed_experts_prompt_start=experts_from,
         )
         request_id = uuid.uuid4().hex
         layout = self._record_layout
         experts = ExpertStream(layout, self.llm, request_id, len(prompt) - experts_from) if layout else None
         version = self._version
-        first = True
-        async for output in self.llm.generate({"prompt_token_ids": prompt}, settings, request_id):
-            if first:
+        stream = asyncio.current_task()
+        outputs = self.llm.generate({"prompt_token_ids": prompt}, settings, request_id, lora_request=self._lora_request)
+        finish_reason = None
+        async for output in outputs:
+            if stream not in self._request_ids:
+                self._request_ids[stream] = request_id
                 self._prefilled += len(prompt) - (output.num_cached_tokens or 0)
-            first = False
-            for token, entries in zip(output.outputs[0].token_ids, output.outputs[0].logprobs or []):
-                ranked = sorted(((other, entry.logprob) for other, entry in entries.items()), key=lambda pair: -pair[1])
-                top = tuple(ranked[: request.top_logprobs])
+            (run,) = output.outputs
+            for token, entries in zip(run.token_ids, run.logprobs or []):
+                top = _top(entries, request.top_logprobs)
                 routed = experts.take(output) if experts else None
                 queue.put_nowait(Token(token, entries[token].logprob, version, top, routed))
-                self._sampled += 1
+            self._sampled += len(run.token_ids)
+            finish_reason = run.finish_reason
+        return finish_reason == "abort"
 
-    def _stream_ended(self, stream: asyncio.Task[None], queue: asyncio.Queue[Token | None]) -> None:
+    def _stream_ended(self, stream: asyncio.Task[bool], queue: asyncio.Queue[Token | None]) -> None:
         self._count_time()
         self._streams.discard(stream)
+        self._request_ids.pop(stream, None)
         queue.put_nowait(None)
 
     def _count_time(self) -> None:
@@ -221,3 +233,10 @@ class VllmEngine:
         if self._streams:
             self._busy += now - self._counted_to
         self._counted_to = now
+
+
+def _top(entries: dict[int, Any], count: int) -> tuple[tuple[int, float], ...]:
+    if not count:
+        return ()
+    ranked = sorted(((token, entry.logprob) for token, entry in entries.items()), key=lambda pair: -pair[1])
+    return tuple(ranked[:count])

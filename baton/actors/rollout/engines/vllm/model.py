@@ -9,6 +9,19 @@ import transformers
 
 from baton.models.stored.model import StoredModel
 
+# In vLLM these hold no tensor but parameters, which an update replaces, and buffers, which vLLM saves as it sleeps.
+_ONLY_PARAMETERS_AND_BUFFERS = {"LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM"}
+# These add tensors that no update carries, or load the model in another way.
+_EXTRA_TENSORS = (
+    "speculative_config",
+    "spec_method",
+    "spec_model",
+    "quantization",
+    "quantization_config",
+    "enable_lora",
+    "model_impl",
+)
+
 
 def architecture(stored: StoredModel) -> str:
     """The name by which vLLM chooses its class."""
@@ -23,6 +36,14 @@ def caches_prefixes_on_cpus(stored: StoredModel) -> bool:
     kinds = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None) or ()
     is_recurrent = any(kind == "linear_attention" or not kind.endswith("attention") for kind in kinds)
     return not (is_recurrent or getattr(config, "kv_lora_rank", None))
+
+
+def update_restores_everything(stored: StoredModel, arguments: dict[str, Any]) -> bool:
+    """Whether vLLM may discard the model as it sleeps, given its engine arguments. An adapter's base is not sent."""
+    has_extras = (
+        any(arguments.get(name) for name in _EXTRA_TENSORS) or arguments.get("kv_cache_dtype", "auto") != "auto"
+    )
+    return architecture(stored) in _ONLY_PARAMETERS_AND_BUFFERS and not has_extras
 
 
 def model_arguments(stored: StoredModel, scratch: Path) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.utils._pytree import tree_map_only
 from vllm.distributed.weight_transfer.base import WeightTransferEngine
 from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
 from vllm.model_executor.layers import utils as layer_utils
@@ -17,6 +18,7 @@ from vllm.model_executor.model_loader.reload import layerwise, meta
 from vllm.platforms import current_platform
 
 from baton.actors.rollout.engines.vllm import loading
+from baton.actors.rollout.engines.vllm.adapter_slot import receive_adapter
 from baton.actors.weights.link import Address, Checksum, Link, NamedWeight, join_store
 from baton.errors import WeightUpdateError
 
@@ -43,7 +45,7 @@ class LinkTransfer(WeightTransferEngine):
     def init_transfer_engine(self, info: _LinkInfo) -> None:
         store = join_store(Address(info.store_host, info.store_port), info.timeout)
         device = torch.device(self.device)
-        self._link = Link(store, dist.get_rank() + 1, dist.get_world_size() + 1, info.host, device, info.timeout)
+        self.link = Link(store, dist.get_rank() + 1, dist.get_world_size() + 1, info.host, device, info.timeout)
 
     def start_weight_update(self) -> None:
         # vLLM fuses, shards and repacks what it loads, so the result cannot be compared with what was sent. A NaN in
@@ -66,13 +68,13 @@ class LinkTransfer(WeightTransferEngine):
         def load(bucket: list[NamedWeight]) -> None:
             for names, tensor in bucket:
                 checksum.add(names, tensor)
-            # A copy, since vLLM holds on to a tensor until its whole layer has come. A tied tensor goes in under
-            # each name, since on the last pipeline stage the head is a tensor of its own.
-            weights = ((name, tensor.clone()) for names, tensor in bucket for name in names)
+            # A tied tensor goes in under each name, since on the last pipeline stage the head is a tensor of its own.
+            weights = ((name, tensor) for names, tensor in bucket for name in names)
             self.model.load_weights(loading.for_reloading(weights, self.model_config.hf_config.model_type))
+            _copy_waiting_tensors(self.model, bucket[0][1].untyped_storage())
 
         try:
-            self.report |= vars(checksum.receipt(self._link.receive(load)))
+            self.report |= vars(checksum.receipt(self.link.receive(load)))
         except WeightUpdateError as error:
             self.report["problem"] = str(error)
 
@@ -88,8 +90,19 @@ class LinkTransfer(WeightTransferEngine):
             self.report["problem"] = f"Rank {dist.get_rank()} did not get all of {', '.join(missing[:5])}."
 
     def shutdown(self) -> None:
-        if hasattr(self, "_link"):
-            self._link.close()
+        if hasattr(self, "link"):
+            self.link.close()
+
+
+def _copy_waiting_tensors(model: torch.nn.Module, bucket: torch.UntypedStorage) -> None:
+    """vLLM holds on to a tensor until its whole layer has come, and the bucket is about to be overwritten."""
+
+    def outside_bucket(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.clone() if tensor.untyped_storage().data_ptr() == bucket.data_ptr() else tensor
+
+    for layer in model.modules():
+        for _, call in layerwise.get_layerwise_info(layer).loaded_weights:
+            call.arguments = tree_map_only(torch.Tensor, outside_bucket, call.arguments)
 
 
 def _partly_loaded(layer: torch.nn.Module) -> bool:
@@ -121,6 +134,14 @@ class Extension:
             runner.intermediate_tensors = runner.model.make_empty_intermediate_tensors(
                 batch_size=runner.max_num_tokens, dtype=runner.model_config.dtype, device=runner.device
             )
+
+    def baton_receive_adapter(self, layers: list[str], rank: int) -> dict[str, Any]:
+        """Returns a report like LinkTransfer's. vLLM's weight-transfer calls would drop the adapter as they finish."""
+        transfer = self.weight_transfer_engine
+        try:
+            return vars(receive_adapter(transfer.model, transfer.link, layers, rank)) | {"problem": None}
+        except WeightUpdateError as error:
+            return {"problem": str(error)}
 
     def baton_report(self) -> dict[str, Any]:
         return self.weight_transfer_engine.report

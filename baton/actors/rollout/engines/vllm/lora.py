@@ -1,0 +1,64 @@
+"""Whether vLLM can serve a run's LoRA adapter, and the engine arguments with which it does."""
+
+from __future__ import annotations
+
+from typing import Any, get_args
+
+import torch
+
+from baton.actors.rollout.engines.vllm.model import architecture
+from baton.actors.weights.adapters import adapted_names
+from baton.config.schema import LoraConfig
+from baton.models.loading import without_weights
+from baton.models.stored.model import StoredModel
+
+ADAPTER_ID = 1000  # vLLM's warm-up takes the ids from 1 on
+
+# vLLM accepts adapters for more classes, and ignores any part that it has no layer for. These are tested.
+_FAMILIES = ("Llama", "Mistral", "Ministral3", "Qwen2", "Qwen3", "Gemma2", "Gemma3", "Granite", "Phi3")
+_MIXTURES = ("Qwen3Moe", "GptOss")
+_ATTENTION = {"q_proj", "k_proj", "v_proj", "qkv_proj", "o_proj"}
+_MLP = {"gate_proj", "up_proj", "gate_up_proj", "down_proj"}
+_TARGETS = {f"{name}ForCausalLM": _ATTENTION | _MLP for name in _FAMILIES}
+_TARGETS |= {f"{name}ForCausalLM": _ATTENTION for name in _MIXTURES}
+
+
+class VllmLora:
+    """A LoRA run as vLLM sees it. If there is an `obstacle`, the trainers send merged weights instead."""
+
+    def __init__(
+        self, stored: StoredModel, lora: LoraConfig, dtype: torch.dtype, on_gpu: bool, engine_args: dict[str, Any]
+    ) -> None:
+        from vllm.config.lora import MaxLoRARanks
+
+        assert lora.rank
+        self.rank = lora.rank
+        self.layers = adapted_names(without_weights(stored), lora.targets)
+        self._kinds = sorted({name.rpartition(".")[2] for name in self.layers})
+        self._slot_ranks = get_args(MaxLoRARanks)
+        self.obstacle = self._find_obstacle(architecture(stored), dtype, on_gpu, engine_args)
+
+    def arguments(self) -> dict[str, Any]:
+        slot_rank = min(rank for rank in self._slot_ranks if rank >= self.rank)
+        return {"enable_lora": True, "max_lora_rank": slot_rank, "lora_target_modules": self._kinds}
+
+    def request(self) -> Any:
+        """Names the adapter that the workers already hold. vLLM requires a path, and this one cannot be read."""
+        from vllm.lora.request import LoRARequest
+
+        return LoRARequest("policy", ADAPTER_ID, "/dev/null/adapter")
+
+    def _find_obstacle(self, name: str, dtype: torch.dtype, on_gpu: bool, engine_args: dict[str, Any]) -> str | None:
+        if not engine_args.get("enable_lora", True):
+            return "rollout.engine_args.enable_lora is false"
+        if engine_args.get("load_format") == "dummy":
+            return "rollout.engine_args.load_format leaves vLLM without the base model"
+        if name not in _TARGETS:
+            return f"vLLM's adapters are not known to be right for {name}"
+        if others := [kind for kind in self._kinds if kind not in _TARGETS[name]]:
+            return f"vLLM's adapters are not known to be right for this model's {', '.join(others)}"
+        if self.rank > (most := engine_args.get("max_lora_rank", max(self._slot_ranks))):
+            return f"vLLM's adapters have a rank of at most {most}"
+        if on_gpu and dtype == torch.float32:
+            return "vLLM's adapters on GPUs cannot be float32"
+        return None
