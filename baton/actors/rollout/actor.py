@@ -134,14 +134,17 @@ class RolloutActor(Worker):
         config = self.setup.config
         chat = ChatFormat(config.model, config.data.chat_template_kwargs)
         record = config.algorithm.replay_routing
+        lora = config.lora if config.lora.rank else None
         if self.setup.engine == "vllm":
             from baton.actors.rollout.engines.vllm.engine import VllmEngine
 
             engine = VllmEngine(
-                config.model, config.rollout, self.device, chat.max_context, self.setup.colocated, record
+                config.model, config.rollout, self.device, chat.max_context, self.setup.colocated, record, lora
             )
             return engine, Prompter(chat)
         from baton.actors.rollout.engines.torch_engine import TorchEngine
 
-        built_in = TorchEngine(config.model, self.device, record_experts=record, **config.rollout.engine_args)
+        built_in = TorchEngine(
+            config.model, self.device, record_experts=record, lora=lora, **config.rollout.engine_args
+        )
         return built_in, Prompter(chat)

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from baton.actors.rollout.engines.adapters import with_adapters
 from baton.models.attention.packed import Attend, Layer
 from baton.models.cpu_linear import inference_linear
 from baton.models.recurrence.kernels import Recur
@@ -81,8 +82,11 @@ def _fused_linear(*layers: torch.nn.Linear) -> Callable[[Tensor], Tensor]:
             parameter.data = part
         return whole
 
-    bias = None if layers[0].bias is None else join([layer.bias for layer in layers])
-    return partial(inference_linear, weight=join([layer.weight for layer in layers]), bias=bias)
+    first: Any = layers[0]
+    if not hasattr(first, "baton_product"):  # joining them again would cut an earlier decoder off from updates
+        bias = None if first.bias is None else join([layer.bias for layer in layers])
+        first.baton_product = partial(inference_linear, weight=join([layer.weight for layer in layers]), bias=bias)
+    return with_adapters(first.baton_product, layers)
 
 
 def _norm(module: Any) -> Callable[[Tensor], Tensor]:
