@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 from dataclasses import replace
 
-from baton.config.schema import Config
+from baton.config.schema import Config, LoraConfig
 from baton.controller.cluster.launch import Connect
 from baton.controller.fleet.http_access import check_http_host, with_api_key
 from baton.controller.fleet.supervision import Fleet
@@ -28,7 +28,7 @@ def run(config: Config, connect: Connect) -> None:
         config.rollout, replicas=config.rollout.replicas or 1, http=True, tools=[], environment=None, agent=None
     )
     algorithm = replace(config.algorithm, replay_routing=False)
-    config, console = replace(config, rollout=rollout, rewards=[], algorithm=algorithm), Console()
+    config, console = replace(config, rollout=rollout, rewards=[], algorithm=algorithm, lora=LoraConfig()), Console()
     folder, health = RunFolder(config), Health(config, lambda _, message: console.say(message))
 
     def publish(urls: list[str]) -> None:
