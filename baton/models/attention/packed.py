@@ -101,8 +101,8 @@ def masked_attention(query: Tensor, key: Tensor, value: Tensor, visible: Tensor,
     if repeat > 1 and (query.is_cuda or layer.softcap):  # CUDA's kernels for masks need equal head counts
         key, value = key.repeat_interleave(repeat, 0), value.repeat_interleave(repeat, 0)
     if layer.softcap:
-        scores = layer.cap(query @ key.mT * layer.scale).masked_fill(~visible, -torch.inf)
-        return (scores.softmax(-1, dtype=torch.float32).to(value.dtype) @ value).transpose(0, 1)
+        scores = layer.cap(query.float() @ key.float().mT * layer.scale).masked_fill(~visible, -torch.inf)
+        return (scores.softmax(-1).to(value.dtype) @ value).transpose(0, 1)
     output = torch.nn.functional.scaled_dot_product_attention(
         query[None], key[None], value[None], visible, scale=layer.scale, enable_gqa=len(key) != len(query)
     )
