@@ -18,6 +18,7 @@ PROMPT = 16
 
 
 def save_random_model(folder, family, dtype="float32", **sizes):
+    transformers.logging.disable_progress_bar()
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(family, **sizes)
     transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).save_pretrained(folder)
@@ -60,11 +61,11 @@ def _peak_on_gpu(work):
 def _peak_on_cpu(work):
     """What is alive beforehand, plus the highest running sum of the allocator's own events."""
     before = _live_bytes()
-    every_thread = torch.profiler._ExperimentalConfig(profile_all_threads=True)  # gloo frees on threads of its own
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True, experimental_config=every_thread) as run:
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as run:
         work()
     events = [event for event in run.profiler.kineto_results.events() if event.name() == "[memory]"]
     changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+    print("drift",sum(changes)>>20,flush=True)
     return before + int(np.cumsum(changes).max())
 
 

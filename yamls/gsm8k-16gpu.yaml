@@ -10,7 +10,7 @@ data:
   prompt_template: "{question}\n\nReason step by step, and end with the final number."
 rewards: [gsm8k]
 rollout: {replicas: 8, max_new_tokens: 1024}
-train: {replicas: 8, steps: 120, prompts_per_step: 128, lr: 1e-6, warmup_steps: 10, max_tokens_per_microbatch: 8192}
+train: {replicas: 8, steps: 120, prompts_per_step: 128, lr: 1e-6, warmup_steps: 10}
 algorithm: {max_staleness: 1}
 eval: {every: 20, temperature: 0}
 checkpoint: {every: 20}  # on several nodes, also set checkpoint.dir to storage that they share

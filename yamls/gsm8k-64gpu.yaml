@@ -16,8 +16,6 @@ train:
   prompts_per_step: 256
   lr: 1e-6
   warmup_steps: 5
-  max_tokens_per_microbatch: 16384
-  activation_checkpointing: true
 algorithm: {max_staleness: 2}
 eval: {every: 20}
 checkpoint: {every: 10}  # on several nodes, also set checkpoint.dir to storage that they share

@@ -19,7 +19,6 @@ train:
   prompts_per_step: 64
   lr: 1e-6
   warmup_steps: 10
-  max_tokens_per_microbatch: 8192
 eval:
   every: 25
   temperature: 0

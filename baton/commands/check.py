@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import textwrap
+from contextlib import closing
+from dataclasses import replace
 
 from baton.actors.rollout.engines.decoding.choosing import proved_decoder
 from baton.actors.rollout.engines.vllm.model import architecture
@@ -10,31 +12,66 @@ from baton.commands.smoke import smoke_test
 from baton.config.schema import Config
 from baton.config.secrets import without_passwords
 from baton.controller.cluster.launch import Connect
-from baton.controller.cluster.placement import Placement
+from baton.controller.cluster.memory.hardware import Hardware, described
+from baton.controller.cluster.placement import Placement, on_enough_nodes
 from baton.controller.data import conversations
 from baton.controller.outputs import tracking
 from baton.controller.outputs.console import Console
 from baton.controller.preflight import model_checks, paths
 from baton.controller.preflight.inputs import Checked
-from baton.controller.preflight.readiness import place, ready
+from baton.controller.preflight.memory_checks import estimate_on_cpus, with_memory_plan
+from baton.controller.preflight.problems import Problems
+from baton.controller.preflight.readiness import check_task, place, ready
 from baton.controller.signals import run_stoppable
+from baton.errors import ConfigError
 from baton.models.probe import find_path
 
 
-def run(config: Config, connect: Connect, smoke: bool = False) -> None:
+def run(config: Config, connect: Connect, smoke: bool = False, device_memory: str | None = None) -> None:
     console = Console()
+    if device_memory is not None:
+        if smoke:
+            raise ConfigError("--smoke runs on the real devices, and --device-memory plans for others. Give only one.")
+        _plan_for_other_gpus(config, described(device_memory), console)
+        return
     with ready(config, connect, console, only_checking=True) as checked:
         config = checked.config
-        placement = place(config)
-        _show_first_row(checked, console)
-        if placement.rollout:
-            console.say(f"Engine: {placement.engine}.")
-        console.say("\n".join([*placement.describe(), *model_checks.memory_estimate(config, placement)]))
-        console.say(paths.describe(_probe_paths(checked, placement)))
+        # A smoke test settles the matter, so the estimate does not stand in its way.
+        placement = with_memory_plan(config, place(config), checked.lengths, refuses=not smoke)
+        _show_run(checked, placement, console)
         console.say(f"MLflow: {without_passwords(tracking.tracking_uri(config))}")
         if smoke:
             run_stoppable(lambda stop: smoke_test(config, checked, placement, console, stop))
     console.say("No problems found.")
+
+
+def _plan_for_other_gpus(config: Config, hardware: Hardware, console: Console) -> None:
+    """It needs no Ray, vLLM or weights, and leaves out the checks of folders, which may be on the cluster."""
+    if config.cluster.device == "cpu":
+        raise ConfigError("--device-memory plans for GPUs, but cluster.device is cpu. Set cluster.device=auto.")
+    problems = Problems()
+    checked = check_task(config, problems, needs_weights=False)
+    problems.raise_any()
+    assert checked is not None
+    with closing(checked.start):
+        config = checked.config
+        if config.rollout.engine == "auto":
+            engine = "torch" if "cache_gb" in config.rollout.engine_args else "vllm"
+            config = replace(config, rollout=replace(config.rollout, engine=engine))  # type: ignore[arg-type]
+        placement = with_memory_plan(config, on_enough_nodes(config), checked.lengths, hardware, refuses=True)
+        for note in checked.notes:
+            console.say(note)
+        _show_run(checked, placement, console)
+    console.say("No problems found. The cluster, the weights, the folders and MLflow were not checked.")
+
+
+def _show_run(checked: Checked, placement: Placement, console: Console) -> None:
+    _show_first_row(checked, console)
+    if placement.rollout:
+        console.say(f"Engine: {placement.engine}.")
+    on_cpus = [] if placement.slots[0].gpus else estimate_on_cpus(checked.config, placement)
+    console.say("\n".join([*placement.describe(), *on_cpus]))
+    console.say(paths.describe(_probe_paths(checked, placement)))
 
 
 def _probe_paths(checked: Checked, placement: Placement) -> dict[str, str]:

@@ -42,7 +42,7 @@ async def smoke_test(
                 raise BatonError(f"An episode failed.\n{error}")
             console.say(f"Sampled and scored a group of {len(batch.episodes)}.")
         for step in (1, 2):  # the optimizer's state exists only from the second on
-            await fleet.trainers.train(longest := _longest_batch(config, checked, step))
+            await fleet.trainers.train(longest := _longest_batch(placement.memory.apply(config), checked, step))
             await fleet.publish()
         console.say(f"Trained on sequences of {longest.episodes[0].total_tokens:,} tokens, and sent the weights.")
         try:
@@ -73,7 +73,7 @@ def _longest_batch(config: Config, checked: Checked, step: int) -> Batch:
     elif rows and rows.has_prompts and single_turn:
         length = min(rows.longest + rollout.max_new_tokens, context)
     else:
-        length = context
+        length = min(config.model.max_context or context, context)  # the plan may have lowered it
     count = max(2, config.train.replicas * max(1, config.train.microbatch_tokens // length))
     mask = np.arange(length) >= max(1, length - rollout.max_new_tokens * rollout.max_turns)
     episodes, transcripts = [], []

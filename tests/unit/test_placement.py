@@ -10,7 +10,7 @@ from baton.config.load import load_config
 from baton.controller.cluster import env_vars, ray_runtime
 from baton.controller.cluster.launchers import Launch, detect
 from baton.controller.cluster.placement import Node, plan
-from baton.controller.preflight.model_checks import memory_estimate
+from baton.controller.preflight.memory_checks import estimate_on_cpus
 from baton.errors import BatonError, ConfigError
 
 NO_SAMPLING = "rollout.replicas=0", "train.step=loop.py:step"
@@ -171,10 +171,13 @@ def test_the_memory_estimate_counts_the_reference_adapters_and_the_value_model(t
 
     def gib(*overrides):
         config = load_config(ROOT / "yamls/demo.yaml", [f"model.name={tmp_path}", *overrides])
-        line = memory_estimate(config, place([0]))[0]
+        line = estimate_on_cpus(config, place([0]))[0]
         return pytest.approx(float(line.split()[3]) * 2**30, abs=2**30 / 20)
 
     count, adapters = 6_738_415_616, 32 * 64 * (4 * 2 * 4096 + 3 * (4096 + 11008))
     assert gib() == 16 * count
-    assert gib("algorithm.kl_stop=1", "algorithm.name=ppo") == 36 * count
+    # A frozen reference, and a value model, which has its gradient only after the policy's is gone.
+    assert gib("algorithm.kl_stop=1", "algorithm.name=ppo") == (16 + 4 + 12) * count
     assert gib("lora.rank=64", "algorithm.kl_coef=0.1") == 4 * count + 16 * adapters
+    assert gib("lora.rank=64", "model.dtype=bfloat16") == 2 * count + 16 * adapters
+    assert gib("algorithm.kl_coef=0.1", "model.dtype=bfloat16") == (16 + 2) * count

@@ -15,7 +15,7 @@ from saved_runs import contents, save_run
 from baton.actors.train.backends.factory import open_backend
 from baton.config.load import load_config
 from baton.config.save import public_tree
-from baton.controller.preflight.model_checks import memory_estimate
+from baton.controller.preflight.memory_checks import estimate_on_cpus
 from baton.controller.preflight.starting_point import StartingPoint
 from baton.errors import ConfigError
 
@@ -158,5 +158,5 @@ def test_the_memory_estimate_counts_the_teacher(check, model_folder, tmp_path):
     settings.save_pretrained(tmp_path / "large")
     config, _, _ = check()
     config.teacher.name = str(tmp_path / "large")
-    (line,) = memory_estimate(config, SimpleNamespace(slots=[SimpleNamespace(gpus=0)], rollout=[]))
+    (line,) = estimate_on_cpus(config, SimpleNamespace(rollout=[]))
     assert "2.0 GiB of weights" in line and "537M in the teacher" in line  # 2**23 rows of 64 float32 values

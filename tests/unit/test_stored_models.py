@@ -22,7 +22,7 @@ from baton.actors.train.parallel.shard_files import load_tensors, save_tensors
 from baton.actors.weights.link import Link, host_store, join_store, receive_into, send_weights
 from baton.commands import export as export_command
 from baton.config.schema import ModelConfig
-from baton.controller.preflight.model_checks import memory_estimate
+from baton.controller.preflight.memory_checks import estimate_on_cpus
 from baton.models.loading import load_model, restore_float32
 from baton.models.stored.quantised import expanded
 
@@ -126,7 +126,7 @@ def test_the_memory_estimate_leaves_out_the_tower(check, copy_of):
     config, _, _ = check(model={"name": str(base)})
     vision = settings_in(base)["vision_config"] | {"intermediate_size": 2**24}
     (base / "config.json").write_text(json.dumps(settings_in(base) | {"vision_config": vision}))
-    (line,) = memory_estimate(config, SimpleNamespace(slots=[SimpleNamespace(gpus=0)], rollout=[]))
+    (line,) = estimate_on_cpus(config, SimpleNamespace(rollout=[]))
     assert "(0M parameters)" in line
 
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from baton.config.rules import needs_vllm
 from baton.config.schema import Config
+from baton.controller.cluster.memory.settings import MemoryPlan
 from baton.errors import ConfigError
 from baton.rewards.model import declared_models
 
@@ -51,6 +52,7 @@ class Placement:
     train: list[ActorSlot]
     colocated: bool
     reward: dict[int, ActorSlot] = field(default_factory=dict)  # reward models, by their place under `rewards`
+    memory: MemoryPlan = field(default_factory=MemoryPlan)  # empty on CPUs
 
     @property
     def slots(self) -> list[ActorSlot]:
@@ -65,7 +67,7 @@ class Placement:
         return len({(slot.bundle, *slot.gpus) for slot in self.train}) == len(self.train)
 
     def describe(self) -> list[str]:
-        """A line for each node, saying which actors it holds and on what."""
+        """A line for each node, saying which actors it holds and on what, and then the memory plan."""
         roles = [("train", self.train), ("rollout", self.rollout)]
         roles += [("reward", [slot]) for slot in self.reward.values()]
         lines = []
@@ -76,7 +78,7 @@ class Placement:
                     parts.append(_describe_slots(role, here))
             sharing = ", sharing GPUs" if self.colocated and node.gpus else ""
             lines.append(f"{node.host}: {'; '.join(parts)}{sharing}")
-        return lines
+        return lines + self.memory.lines
 
 
 def _describe_slots(role: str, slots: list[ActorSlot]) -> str:
@@ -109,6 +111,14 @@ def plan(config: Config, nodes: Sequence[Node], with_trainers: bool = True) -> P
         _place_reward_models(config, placement, nodes, gpus)
     _share_cpus(config, placement)
     return placement
+
+
+def on_enough_nodes(config: Config, with_trainers: bool = True) -> Placement:
+    """On an imagined cluster, with as many nodes of eight GPUs as the run needs."""
+    replica = config.rollout.tensor_parallel * config.rollout.pipeline_parallel
+    count = config.train.replicas + config.rollout.replicas + len(config.rewards)
+    nodes = [Node(str(i), f"node {i}", cpus=1 << 20, gpus=max(8, replica)) for i in range(count)]
+    return plan(config, nodes, with_trainers)
 
 
 def _choose_engine(config: Config, on_gpus: bool) -> str:

@@ -19,6 +19,7 @@ from baton.algorithms.parts import training_identity
 from baton.config.rules import needs_rewards
 from baton.config.schema import INTERACTIVE, Config
 from baton.controller.checkpoints.store import Checkpoints
+from baton.controller.cluster.memory.lengths import Lengths, run_lengths
 from baton.controller.data.draws import CheckedRows, PromptSource
 from baton.controller.preflight import model_checks, replay_checks
 from baton.controller.preflight.data_checks import Consumers, check_data
@@ -54,8 +55,12 @@ class Checked:
         """The first set whose rows are prompts."""
         return next((rows for rows in (self.train, self.eval) if rows and rows.has_prompts), None)
 
+    @property
+    def lengths(self) -> Lengths:
+        return run_lengths(self.config, self.chat.max_context, self.train, self.eval)
 
-def check_inputs(config: Config, problems: Problems) -> Checked | None:
+
+def check_inputs(config: Config, problems: Problems, needs_weights: bool = True) -> Checked | None:
     """The model's files, the user's code and every row. None if too much is wrong to go on."""
     prompter, task = None, None
     rewards: dict[str, Reward] = {}
@@ -66,9 +71,9 @@ def check_inputs(config: Config, problems: Problems) -> Checked | None:
         config = start.config
         warnings += start.notes
         prompter = Prompter(model_checks.open_model(config))
-        problems.extend(model_checks.misfits(config, prompter.chat))
+        problems.extend(model_checks.misfits(config, prompter.chat, needs_weights))
         if not problems:
-            warnings += model_checks.check_files(config, prompter.chat)
+            warnings += model_checks.check_files(config, prompter.chat) if needs_weights else []
             model_checks.adapter_parameters(config)
             replay_checks.check_model(config)
     with problems.collect():

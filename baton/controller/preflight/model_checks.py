@@ -16,9 +16,7 @@ from transformers.utils import find_adapter_config_file
 
 from baton.actors.train import lora
 from baton.actors.train.adapter_layout import AdapterLayout
-from baton.algorithms.parts import Algorithm
 from baton.config.schema import Config, ModelConfig
-from baton.controller.cluster.placement import Placement
 from baton.errors import ConfigError, nearest, one_line
 from baton.models.fingerprint import weight_files
 from baton.models.loading import load_language_model, without_weights
@@ -216,11 +214,11 @@ def _check_tokenizer(chat: ChatFormat) -> list[str]:
     return []
 
 
-def _unloadable(key: str, model: ModelConfig, chat: ChatFormat) -> Iterator[str]:
+def _unloadable(key: str, model: ModelConfig, chat: ChatFormat, needs_weights: bool = True) -> Iterator[str]:
     kind = chat.model_config.model_type
     if kind not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not model.trust_remote_code:
         yield f"{key}: a '{kind}' model is not a causal language model."
-    if Path(model.name).is_dir() and not weight_files(Path(model.name)):
+    if needs_weights and Path(model.name).is_dir() and not weight_files(Path(model.name)):
         yield f"{key}: {model.name} has no weights (.safetensors or .bin files)."
     if (quantisation := StoredModel(model).quantisation) and quantisation.get("quant_method") not in EXPANDABLE:
         yield (
@@ -229,11 +227,11 @@ def _unloadable(key: str, model: ModelConfig, chat: ChatFormat) -> Iterator[str]
         )
 
 
-def misfits(config: Config, chat: ChatFormat) -> Iterator[str]:
+def misfits(config: Config, chat: ChatFormat, needs_weights: bool = True) -> Iterator[str]:
     """The settings that this model cannot run with."""
     model = chat.model_config
     rollout = config.rollout
-    yield from _unloadable("model.name", config.model, chat)
+    yield from _unloadable("model.name", config.model, chat, needs_weights)
     if chat.model_limit and chat.max_context > chat.model_limit:
         yield f"model.max_context: {chat.max_context} is more than the model's own limit, {chat.model_limit}."
     if config.data.chat_template_kwargs and not chat.has_template:
@@ -284,51 +282,3 @@ def adapter_parameters(config: Config) -> int:
     model = skeleton(config.model)
     adapted = lora.trained_layers(AdapterLayout(model), config.lora.targets)
     return config.lora.rank * sum(sum(model.get_submodule(name).weight.shape) for name in adapted)
-
-
-def memory_estimate(config: Config, placement: Placement) -> list[str]:
-    """A line about the train ranks, and one about the rollout devices if there are any."""
-    policy = skeleton(config.model)
-    parameters = policy.num_parameters()
-    frozen = _frozen_parameters(config, parameters)
-    state_bytes = _trained_bytes(config, parameters) + 4 * sum(frozen.values())
-    on_gpu = bool(placement.slots[0].gpus)
-    is_bfloat16 = config.model.dtype == "bfloat16" or (config.model.dtype == "auto" and on_gpu)
-    value_bytes = 2 if is_bfloat16 else 4
-    activations = _activations_per_token(config, policy.config.get_text_config())
-    activation_bytes = activations * config.train.microbatch_tokens * value_bytes
-    counts = [f"{parameters / 1e6:,.0f}M parameters", *(f"{n / 1e6:,.0f}M in the {name}" for name, n in frozen.items())]
-    lines = [
-        f"Each train rank: {state_bytes / config.train.replicas / 2**30:.1f} GiB of weights, gradients and optimizer "
-        f"state ({', '.join(counts)}), and about {activation_bytes / 2**30:.1f} GiB for a full micro-batch."
-    ]
-    if placement.rollout:
-        devices = config.rollout.tensor_parallel * config.rollout.pipeline_parallel
-        weight_bytes = parameters * value_bytes / devices
-        lines.append(f"Each rollout device: {weight_bytes / 2**30:.1f} GiB of weights, and its cache.")
-    return lines
-
-
-def _trained_bytes(config: Config, parameters: int) -> int:
-    """Float32 weights, gradients and AdamW's two moments, over all ranks. A value model doubles them."""
-    per_trained = 16 if config.train.optimizer == "adamw" else 8
-    frozen, trained = (parameters, adapter_parameters(config)) if config.lora.rank else (0, parameters)
-    policy = 4 * frozen + per_trained * trained
-    return 2 * policy if Algorithm(config.algorithm, config.rollout).needs_values else policy
-
-
-def _frozen_parameters(config: Config, policy_parameters: int) -> dict[str, int]:
-    """With LoRA, the default reference shares the policy's weights."""
-    counts = {section: skeleton(model).num_parameters() for section, model in frozen_models(config).items()}
-    if config.algorithm.needs_reference and not config.lora.rank:
-        counts.setdefault("reference", policy_parameters)
-    return counts
-
-
-def _activations_per_token(config: Config, model_config: Any) -> int:
-    """Roughly how many values the forward pass keeps for the backward pass."""
-    hidden = getattr(model_config, "hidden_size", 0)
-    depth = getattr(model_config, "num_hidden_layers", 0)
-    intermediate = model_config.to_dict().get("intermediate_size") or 4 * hidden
-    per_layer = 14 * hidden + 4 * intermediate
-    return depth * hidden + per_layer if config.train.activation_checkpointing else depth * per_layer

@@ -54,9 +54,9 @@ def ready(config: Config, connect: Connect, console: Console, only_checking: boo
         yield checked
 
 
-def check_task(config: Config, problems: inputs.Problems) -> inputs.Checked | None:
+def check_task(config: Config, problems: inputs.Problems, needs_weights: bool = True) -> inputs.Checked | None:
     """The checks that need neither the run folder nor Ray."""
-    if checked := inputs.check_inputs(config, problems):
+    if checked := inputs.check_inputs(config, problems, needs_weights):
         with problems.collect():
             run_stoppable(lambda stop: inputs.try_rewards(config, checked, stop))
     with problems.collect():

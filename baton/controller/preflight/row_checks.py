@@ -28,6 +28,7 @@ from baton.rewards.calling import Reward
 from baton.rewards.conventions import extra_info
 from baton.types import Message, Row, TokenPrompt
 
+_ADDED_TOKENS = 8  # the most that a tokenizer adds to a text
 _MAX_PROBLEMS = 10
 _FOR_THE_MODEL = ("system", "system_prompt", "chat_template_kwargs", "images", "image")  # columns, in other trainers
 
@@ -126,7 +127,9 @@ class RowChecker:
         digest.update(usable)
         numbers, hashes = np.frombuffer(usable, np.int64), np.frombuffer(prompts, np.int64)
         fingerprint = digest.hexdigest()[:16]
-        return CheckedRows(rows, numbers, fingerprint, self._longest_tokens(), hashes, self._first_prompt, *self._uses)
+        longest = self._longest_tokens()
+        bound = max(longest, self._longest[0] + _ADDED_TOKENS)  # a token is at least a byte
+        return CheckedRows(rows, numbers, fingerprint, longest, hashes, self._first_prompt, *self._uses, bound)
 
     def _check_row(self, row: Row) -> tuple[bool, Any]:
         """Whether it fits in the context, and what makes it the same as another row."""
@@ -211,7 +214,7 @@ class RowChecker:
             size = len((text := self._prompter.tools.render(messages, schemas)).encode())
             # A token is at least a byte, so most prompts need no tokenising.
             if (
-                size + 8 >= chat.max_context
+                size + _ADDED_TOKENS >= chat.max_context
                 and len(self._prompter.text_ids(text, None, not chat.has_template)) >= chat.max_context
             ):
                 return False

@@ -35,6 +35,7 @@ class Block:
     trained: int = 0
     saved: float = 0  # bytes a token that the forward pass keeps for the backward pass
     largest_saved: float = 0  # bytes a token, in the largest of those tensors
+    attention: float = 0  # bytes a token, in the part of those that attention's own kernel saves
     saved_by_pair: float = 0  # bytes for each pair of tokens, where attention is not a fused kernel
     cache: int = 0  # bytes of keys and values a token
     window: int | None = None  # it caches only this many tokens
@@ -183,6 +184,7 @@ class _Trace:
         for tensor in (query, key, value, output):
             self._save(tensor)
         block = self._running[-1]
+        block.attention += sum(tensor.nbytes for tensor in (query, key, value, output)) / _TOKENS
         block.cache += (key.nbytes + value.nbytes) // _TOKENS
         block.window = layer.window
         return output

@@ -10,6 +10,7 @@ from baton.config.schema import Config
 from baton.controller.cluster.memory.sizes import Block, ModelSizes, measure
 
 _FLOAT32 = 4
+_PADDED_ABOVE = 2048
 
 
 class TrainerMemory:
@@ -40,15 +41,18 @@ class TrainerMemory:
         base_bytes = _FLOAT32 if self._is_composer else self._value_bytes
         policy = trained * _FLOAT32 + (self.policy.parameters - trained) * base_bytes
         frozen = sum(model.parameters for model in self.frozen.values()) * self._value_bytes
-        all_shards = self._config.train.shard_size or self._config.train.replicas
-        return policy * (1 + self.has_critic) / self._shards + frozen / all_shards
+        all_shards = self._config.train.shard_size or self._config.train.replicas  # DDP is only for the policy
+        return policy / self._shards + (frozen + policy * self.has_critic) / all_shards
+
+    def between_steps(self) -> float:
+        """The weights and the optimizers' moments."""
+        moments = 2 * self._gradient() if self._config.train.optimizer == "adamw" else 0
+        return self.weights() + moments * (1 + self.has_critic)
 
     def state(self) -> float:
-        """The weights, the optimizers' moments, and a gradient, which the policy and the critic have in turn."""
-        trained = self.policy.trained * _FLOAT32 / self._shards
-        moments = 2 * trained if self._config.train.optimizer == "adamw" else 0
-        ddp_buckets = trained if self._is_ddp and self._config.train.replicas > 1 else 0
-        return self.weights() + moments * (1 + self.has_critic) + trained + ddp_buckets
+        """That and a gradient, which the policy and the critic have in turn. DDP's buckets are a second one."""
+        has_buckets = self._is_ddp and self._config.train.replicas > 1
+        return self.between_steps() + self._gradient() * (1 + has_buckets)
 
     def on_device(self) -> float:
         """The part of the `state` that is not offloaded."""
@@ -83,9 +87,9 @@ class TrainerMemory:
         """Its backward pass comes while every other layer's activations are still there."""
 
         def working(layer: Block) -> float:
-            again = _saved_by(layer, tokens) if self._config.train.activation_checkpointing else 0
+            again = self._saved_by(layer, tokens) if self._config.train.activation_checkpointing else 0
             computing = again + 2 * layer.largest_saved * tokens + layer.trained * self._value_bytes / 2
-            reducing = self._reduction(layer) - (0 if again else _saved_by(layer, tokens))
+            reducing = self._reduction(layer) - (0 if again else self._saved_by(layer, tokens))
             earlier_reduction = layer.trained * _FLOAT32 if self._gathers and again else 0
             return max(computing + earlier_reduction, reducing)
 
@@ -106,13 +110,13 @@ class TrainerMemory:
         """AdamW is fused, and has no temporaries. SGD's weight decay copies the gradient."""
         train = self._config.train
         copies = train.optimizer == "sgd" and train.weight_decay and not self._offloads
-        return self.policy.trained * _FLOAT32 / self._shards if copies else 0
+        return self._gradient() if copies else 0
 
     def _in_frozen_pass(self, model: ModelSizes, tokens: float) -> float:
         """The policy may still be gathered from a pass of its own."""
         layer = max((layer.parameters for layer in model.layers), default=0)
         gathered = (model.root.parameters + max(3 * layer, model.root.parameters)) * self._value_bytes
-        activations = max((_saved_by(layer, tokens) for layer in model.layers), default=0)
+        activations = max((self._saved_by(layer, tokens) for layer in model.layers), default=0)
         logits = min(tokens, self._chunk_rows(model)) * model.vocabulary * self._logit_bytes(model)
         return self._gathered() + (gathered if self._gathers else 0) + max(activations, logits)
 
@@ -121,8 +125,17 @@ class TrainerMemory:
         if self._config.train.activation_checkpointing:
             in_layers = len(policy.layers) * tokens * policy.hidden * self._value_bytes
         else:
-            in_layers = sum(_saved_by(layer, tokens) for layer in policy.layers)
+            in_layers = sum(self._saved_by(layer, tokens) for layer in policy.layers)
         return in_layers + policy.root.saved * tokens
+
+    def _saved_by(self, layer: Block, tokens: float) -> float:
+        """`tokens` are this rank's. On GPUs, attention pads a long pack to a power of two."""
+        ranks = self._config.train.context_parallel
+        whole = round(tokens * ranks)
+        padded = 1 << (whole - 1).bit_length() if self._on_gpu and whole > _PADDED_ABOVE else whole
+        exchanged = layer.attention / 3 * tokens if ranks > 1 else 0  # its output, before and after the all-to-all
+        padding = layer.attention * (padded - whole) / ranks
+        return layer.saved * tokens + layer.saved_by_pair * tokens**2 + padding + exchanged
 
     def _gathered(self) -> float:
         """Whole weights in the compute dtype that last through a pass. The critic's stay from its last one."""
@@ -144,6 +157,9 @@ class TrainerMemory:
         gloo_copy = _FLOAT32 if self._config.train.replicas > 1 and not self._on_gpu else 0
         return block.trained * (_FLOAT32 + max(self._value_bytes, _FLOAT32 / self._shards + gloo_copy))
 
+    def _gradient(self) -> float:
+        return self.policy.trained * _FLOAT32 / self._shards
+
     def _head_gradient(self) -> float:
         policy = self.policy
         return policy.vocabulary * policy.hidden * self._value_bytes if policy.root.trained else 0
@@ -156,10 +172,6 @@ class TrainerMemory:
         copies = 6 if self._config.algorithm.entropy_coef else 2
         soft_cap = self._value_bytes if getattr(model.config, "final_logit_softcapping", None) else 0
         return copies * _FLOAT32 + soft_cap
-
-
-def _saved_by(layer: Block, tokens: float) -> float:
-    return layer.saved * tokens + layer.saved_by_pair * tokens**2
 
 
 def _frozen_models(config: Config, dtype: torch.dtype) -> dict[str, ModelSizes]:

@@ -1,0 +1,108 @@
+"""Adding up who is on each GPU, in the trainers' turn and in the engines'."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+
+from baton.config.schema import Config
+from baton.controller.cluster.memory.engine import EngineMemory, reward_model_bytes
+from baton.controller.cluster.memory.hardware import Hardware
+from baton.controller.cluster.memory.settings import GIB
+from baton.controller.cluster.memory.trainer import TrainerMemory
+from baton.controller.cluster.placement import Bundle, Placement
+from baton.rewards.model import declared_models
+
+# What a process holds outside torch's allocator. These are allowances, and were not measured.
+CUDA_CONTEXT = 0.75 * GIB
+_NCCL_BUFFERS = 1.0 * GIB
+_VLLM_ASLEEP = 1.5 * GIB  # its CUDA graphs and workspaces
+
+
+@dataclass
+class _Card:
+    trainers: int = 0
+    replicas: int = 0
+    reward_models: float = 0  # in bytes
+
+
+class Cards:
+    """The GPUs of one placement. Each figure is in bytes, and is that of the fullest card."""
+
+    def __init__(self, config: Config, placement: Placement, hardware: Hardware) -> None:
+        auto_dtype = torch.bfloat16 if hardware.has_bfloat16 else torch.float32
+        self.dtype = auto_dtype if config.model.dtype == "auto" else getattr(torch, config.model.dtype)
+        self.size = hardware.card
+        self.is_vllm = placement.engine == "vllm"
+        # With max_staleness, the built-in engine samples while the trainer on its card works.
+        self.work_at_once = placement.colocated and config.algorithm.max_staleness > 0
+        self._config = config
+        self._placement = placement
+
+        cards: dict[tuple[Bundle, int], _Card] = defaultdict(_Card)
+        for slot in placement.train:
+            cards[slot.bundle, slot.gpus[0]].trainers += 1
+        for slot in placement.rollout:
+            for gpu in slot.gpus:
+                cards[slot.bundle, gpu].replicas += 1
+        for index, slot in placement.reward.items():
+            for gpu in slot.gpus:
+                model = reward_model_bytes(declared_models(config.rewards)[index], auto_dtype)
+                cards[slot.bundle, gpu].reward_models += CUDA_CONTEXT + model
+        self._cards = list(cards.values())
+
+    @cached_property
+    def engine(self) -> EngineMemory:
+        return EngineMemory(self._config, self._placement.engine, self.dtype)
+
+    def reward_models(self) -> float:
+        return max(card.reward_models for card in self._cards)
+
+    def while_training(self, trainer: TrainerMemory, tokens: int, engine_bytes: float) -> float:
+        """`engine_bytes` is all that a replica takes of the card when it works. A weight update is part of this turn."""
+        in_step = trainer.peak(tokens)
+        in_sync = trainer.on_device() + self.engine.sync() if self._placement.rollout else 0
+
+        def used(card: _Card) -> float:
+            always = card.trainers * self._trainer_overhead() + card.reward_models
+            if not card.replicas:
+                return always + card.trainers * max(in_step, in_sync)
+            weights = self.engine.weights()
+            idle = self.engine_overhead() + (_VLLM_ASLEEP if self.is_vllm else weights)
+            loading = idle + self.engine.sync() + (weights if self.is_vllm else 0)
+            if self.work_at_once:
+                idle = loading = engine_bytes
+            stepping = card.trainers * in_step + card.replicas * idle
+            return always + max(stepping, card.trainers * in_sync + card.replicas * loading)
+
+        return max(used(card) for card in self._cards if card.trainers)
+
+    def left_for_engine(self, limit: float) -> float:
+        """What a replica can have of each of its cards for weights, passes and cache, if `limit` may be used in all."""
+
+        def left(card: _Card) -> float:
+            others = card.trainers * self._trainer_overhead() + card.reward_models
+            return (limit - others) / card.replicas - self.engine_overhead() - self.sync_buffers()
+
+        return min(left(card) for card in self._cards if card.replicas)
+
+    def sync_buffers(self) -> float:
+        return self.engine.sync() if self._placement.train else 0
+
+    def engine_overhead(self) -> float:
+        has_peers = len(self._cards) > 1 and (bool(self._placement.train) or len(self._placement.rollout[0].gpus) > 1)
+        return CUDA_CONTEXT + (_NCCL_BUFFERS if has_peers else 0)
+
+    def on_host(self, trainer: TrainerMemory) -> float:
+        """What the fullest node's trainers keep in its memory: what they offload, or set aside for an engine's turn."""
+        ranks = max(Counter(slot.bundle.node for slot in self._placement.train).values())
+        if not trainer.on_device():
+            return ranks * trainer.state()
+        takes_turns = self._placement.colocated and not self.work_at_once
+        return ranks * trainer.between_steps() if takes_turns else 0
+
+    def _trainer_overhead(self) -> float:
+        return CUDA_CONTEXT + (_NCCL_BUFFERS if len(self._cards) > 1 else 0)

@@ -1,0 +1,90 @@
+"""What one device of a rollout replica holds, and what a reward model does."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+import transformers
+
+from baton.config.schema import Config
+from baton.controller.cluster.memory.settings import GIB
+from baton.controller.cluster.memory.sizes import Block, measure
+from baton.rewards.model import RewardModel
+
+_BUCKET = 256 << 20  # of a weight update on GPUs
+_PREFILL_TOKENS = {"vllm": 16384, "torch": 2048}  # in one pass
+_LOGIT_BYTES = 16  # the sampler holds about four float32 copies
+_CUDA_GRAPHS = GIB
+_CLASSIFIER_VALUES = 24  # hidden sizes a token that one layer has alive at once
+
+
+class EngineMemory:
+    """Estimates for one device, in bytes. Tensor and pipeline ranks are taken to split the model evenly."""
+
+    def __init__(self, config: Config, engine: str, dtype: torch.dtype) -> None:
+        self._model = measure(config.model, dtype)
+        self._adapters = measure(config.model, dtype, config.lora).trained if config.lora.rank else 0
+        self._rollout = config.rollout
+        self._is_vllm = engine == "vllm"
+        self._prefill_tokens = config.rollout.engine_args.get("max_num_batched_tokens") or _PREFILL_TOKENS[engine]
+        self._ranks = config.rollout.tensor_parallel * config.rollout.pipeline_parallel
+
+    def weights(self) -> float:
+        return (self._model.parameters + self._adapters) * self._model.value_bytes / self._ranks
+
+    def working(self) -> float:
+        """One pass's activations and logits, and the CUDA graphs."""
+        model = self._model
+        widest = max((layer.largest_saved for layer in model.layers), default=0)
+        per_token = 3 * widest / self._rollout.tensor_parallel + 4 * model.hidden * model.value_bytes
+        logits = self._rollout.max_concurrent_episodes * model.vocabulary * _LOGIT_BYTES
+        return self._prefill_tokens * per_token + logits + _CUDA_GRAPHS
+
+    def sync(self) -> float:
+        """An update's buffers: a bucket, its tensors' clones, and a layer that is being reloaded.
+
+        A tensor that is larger than a bucket, such as an embedding, travels whole.
+        """
+        model = self._model
+        if self._adapters:
+            return 2 * self._adapters * 4
+        largest = model.largest_tensor * model.value_bytes
+        layer = max((layer.parameters for layer in model.layers), default=0) * model.value_bytes
+        reloaded = max(layer, largest) / self._rollout.tensor_parallel if self._is_vllm else 0
+        return 2 * max(_BUCKET, largest) + reloaded
+
+    def cache(self, tokens: int) -> float:
+        """For one sequence."""
+        layers = map(self._as_cached, self._model.layers)
+        total = sum(layer.state + layer.cache * min(tokens, layer.window or tokens) for layer in layers)
+        return total / self._rollout.pipeline_parallel / self._cache_splits()
+
+    def _as_cached(self, layer: Block) -> Block:
+        """The built-in engine caches all that attention is given. vLLM keeps latent attention's keys compressed."""
+        config = self._model.config
+        if not self._is_vllm:
+            return replace(layer, window=None)
+        if layer.cache and getattr(config, "kv_lora_rank", None):
+            return replace(layer, cache=(config.kv_lora_rank + config.qk_rope_head_dim) * self._model.value_bytes)
+        return replace(layer, window=layer.window and layer.window + self._prefill_tokens)
+
+    def _cache_splits(self) -> int:
+        """Tensor ranks beyond the number of key heads hold copies."""
+        config = self._model.config
+        heads = 1 if getattr(config, "kv_lora_rank", None) else config.to_dict().get("num_key_value_heads")
+        return min(self._rollout.tensor_parallel, heads or self._rollout.tensor_parallel)
+
+
+def reward_model_bytes(args: dict[str, Any], auto_dtype: torch.dtype) -> float:
+    """Its weights, and a batch's pass."""
+    settings = RewardModel(**args)
+    config = transformers.AutoConfig.from_pretrained(settings.model, **settings.hub_options)
+    with torch.device("meta"):
+        model = transformers.AutoModelForSequenceClassification.from_config(
+            config, trust_remote_code=settings.trust_remote_code
+        )
+    dtype = auto_dtype if settings.dtype == "auto" else getattr(torch, settings.dtype)
+    activations = settings.batch_tokens * _CLASSIFIER_VALUES * model.get_input_embeddings().weight.shape[1]
+    return (model.num_parameters() + activations) * dtype.itemsize
