@@ -9,6 +9,11 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
+
+from baton.models.loading import compute_dtype
+
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 from backend_suite import on_ranks
@@ -46,7 +51,25 @@ SETTINGS: dict[str, tuple[int, dict[str, Any]]] = {  # ranks, and the config
 }
 
 
+_OVERRIDES = torch.library.Library("aten", "IMPL")
+
+
+def multiply(left: torch.Tensor, right: torch.Tensor, *, out: torch.Tensor) -> torch.Tensor:
+    """Without bfloat16 instructions torch's product is up to 30 times slower. This one too allocates only its result."""
+
+    def widened(matrix: torch.Tensor) -> np.ndarray:
+        return (matrix.detach().view(torch.int16).numpy().astype(np.int32) << 16).view(np.float32)
+
+    out.resize_(len(left), right.shape[1])
+    if left.dtype == torch.bfloat16:
+        return out.copy_(torch.from_numpy(widened(left) @ widened(right)))
+    return out.copy_(torch.from_numpy(left.detach().numpy() @ right.detach().numpy()))
+
+
 def on_one_rank(cases: list[tuple[str, int, dict[str, Any]]], scratch: str) -> list[tuple[float, int]]:
+    if compute_dtype("auto", torch.device("cpu")) != torch.bfloat16 and "dtype" in cases[0][2]:
+        _OVERRIDES.impl("mm", lambda left, right: multiply(left, right, out=left.new_empty(0)), "CPU")
+        _OVERRIDES.impl("mm.out", multiply, "CPU")
     return [estimated_and_measured(folder, tokens, **settings) for folder, tokens, settings in cases]
 
 

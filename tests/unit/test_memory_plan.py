@@ -62,7 +62,7 @@ def size_after(words, memory):
 
 
 def fixes_in(error):
-    return [line.partition(" (on")[0].split() for line in str(error.value).splitlines() if line.startswith("  ")]
+    return [line.partition("#")[0].split() for line in str(error.value).splitlines() if line.startswith("  ")]
 
 
 ONE_GPU = "train.replicas=1", "rollout.replicas=1", "cluster.colocate=true"
@@ -122,13 +122,13 @@ def test_what_the_user_set_stays_and_their_config_is_not_changed(plan, load):
     ("overrides", "hardware", "cause", "fix"),
     [
         ((*ONE_GPU, f"{OFFLOAD}=false"), H100, "Training on a sequence of 17,000", f"{OFFLOAD}=null"),
-        ((f"{CHECKPOINTING}=false",), H100, "Training on a sequence", "train.context_parallel=4"),
+        ((f"{CHECKPOINTING}=false",), H100, "Training on a sequence", "train.context_parallel=2"),
         ((f"{MICROBATCH}=1000000",), H100, "Training on a micro-batch", f"{MICROBATCH}=null"),
         ((f"{SHARE}=0.99",), H100, "leave vLLM", f"{SHARE}=null"),
         ((f"{SHARE}=0.2",), H100, "vLLM needs", "rollout.tensor_parallel=2"),
         (("rollout.engine=torch", f"{CACHE}=70"), H100, "The built-in engine needs", f"{CACHE}=null"),
         (ONE_GPU, Hardware(H100.card, host=64 * GIB), "in the memory of a node that has 64.0 GiB", "lora.rank=32"),
-        (("train.backend=composer", "train.composer.fsdp=null"), H100, "Training on", "train.backend=torch"),
+        (("train.backend=composer", "train.composer.fsdp=null"), H100, "Training on", "train.composer.fsdp={}"),
     ],
 )
 def test_a_run_that_cannot_fit_is_refused_and_each_fix_that_is_named_fits(plan, overrides, hardware, cause, fix):
@@ -156,7 +156,7 @@ def test_a_context_that_only_might_be_filled_is_cut_to_the_cache_and_causes_no_o
     open_ended = Lengths(sampled=32768, trained=32768, likely=2048)
     memory = plan(f"{SHARE}=0.245", lengths=open_ended)
     assert 2048 < memory.settings["model.max_context"] < 32768
-    memory = plan("train.replicas=8", hardware=described("40GB"), lengths=open_ended)
+    memory = plan("train.replicas=8", hardware=described("36GB"), lengths=open_ended)
     assert (memory.settings[CHECKPOINTING], memory.settings[OFFLOAD]) == (True, False)
     assert "sequences may reach 32,768 tokens" in memory.lines[-1]
 

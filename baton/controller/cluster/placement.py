@@ -116,8 +116,13 @@ def plan(config: Config, nodes: Sequence[Node], with_trainers: bool = True) -> P
 def on_enough_nodes(config: Config, with_trainers: bool = True) -> Placement:
     """On an imagined cluster, with as many nodes of eight GPUs as the run needs."""
     replica = config.rollout.tensor_parallel * config.rollout.pipeline_parallel
-    count = config.train.replicas + config.rollout.replicas + len(config.rewards)
-    nodes = [Node(str(i), f"node {i}", cpus=1 << 20, gpus=max(8, replica)) for i in range(count)]
+    trainers = config.train.replicas if with_trainers else 0
+    sizes = [max(8, replica)] * (trainers + config.rollout.replicas + len(config.rewards))
+    if config.cluster.colocate and trainers and config.rollout.replicas:  # no GPU is left over for a reward model
+        total = max(trainers, replica * config.rollout.replicas)
+        per_node = max(1, 8 // replica) * replica
+        sizes = [min(per_node, total - taken) for taken in range(0, total, per_node)]
+    nodes = [Node(str(i), f"node {i}", cpus=1 << 20, gpus=size) for i, size in enumerate(sizes)]
     return plan(config, nodes, with_trainers)
 
 

@@ -25,23 +25,22 @@ def what_would_fit(
     engine = {"rollout.engine": placement.engine}
     base = with_settings(config, engine | {"cluster.colocate": placement.colocated})
 
-    def gpus_if_it_fits(changes: Settings) -> int | None:
+    def described_if_it_fits(changes: Settings) -> str | None:
         changed = with_settings(base, changes)
         shortened = lengths.at_most(changes.get("model.max_context", max(lengths.sampled, lengths.trained)))
         try:
             placed = on_enough_nodes(changed, bool(placement.train))
         except ConfigError:
             return None
-        if not is_valid(changed) or plan_memory(changed, placed, hardware, shortened).problems:
+        plan = plan_memory(changed, placed, hardware, shortened)
+        if plan.problems or not is_valid(changed):
             return None
-        return _gpus(placed)
+        costs = [f"on {_gpus(placed)} GPUs"] if _gpus(placed) > _gpus(placement) else []
+        costs += ["with offloading, which is slow"] if plan.settings.get("train.offload") else []
+        return as_overrides(changes) + (f"  # {', '.join(costs)}" if costs else "")
 
-    fixes = []
-    for ladder in _ladders(base, placement, lengths):
-        for changes in ladder:
-            if gpus := gpus_if_it_fits(changes):
-                fixes.append(as_overrides(changes) + (f" (on {gpus} GPUs)" if gpus > _gpus(placement) else ""))
-                break
+    mildest = (next(filter(None, map(described_if_it_fits, ladder)), None) for ladder in _ladders(base, placement, lengths))
+    fixes = [fix for fix in mildest if fix]
     if fixes:
         return "\n  ".join(["Any one of these lines would make it fit:", *fixes])
     for factor in _FACTORS:
@@ -66,7 +65,7 @@ def _ladders(config: Config, placement: Placement, lengths: Lengths) -> Iterator
     if unset:
         yield [*({key: None} for key in unset), unset]
     if placement.train and train.backend == "composer":
-        yield [{"train.backend": "torch"}]
+        yield [{"train.composer.fsdp": {}}, {"train.backend": "torch"}]
     if placement.train:
         yield [{"train.context_parallel": train.context_parallel * factor} for factor in _FACTORS]
         yield [{"train.replicas": train.replicas * factor} for factor in _FACTORS]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import torch
@@ -30,6 +31,7 @@ class EngineMemory:
         self._is_vllm = engine == "vllm"
         self._prefill_tokens = config.rollout.engine_args.get("max_num_batched_tokens") or _PREFILL_TOKENS[engine]
         self._ranks = config.rollout.tensor_parallel * config.rollout.pipeline_parallel
+        self._cached = [self._as_cached(layer) for layer in self._model.layers]
 
     def weights(self) -> float:
         return (self._model.parameters + self._adapters) * self._model.value_bytes / self._ranks
@@ -43,22 +45,19 @@ class EngineMemory:
         return self._prefill_tokens * per_token + logits + _CUDA_GRAPHS
 
     def sync(self) -> float:
-        """An update's buffers: a bucket, its tensors' clones, and a layer that is being reloaded.
+        """The most that either end of a weight update holds: a bucket, its clones, and a layer that is being reloaded.
 
-        A tensor that is larger than a bucket, such as an embedding, travels whole.
+        A tensor that is larger than a bucket, such as an embedding, travels whole. LoRA is counted as a full update,
+        which is what an engine gets if it cannot take the adapter alone.
         """
         model = self._model
-        if self._adapters:
-            return 2 * self._adapters * 4
-        largest = model.largest_tensor * model.value_bytes
+        largest = max(_BUCKET, model.largest_tensor * model.value_bytes)
         layer = max((layer.parameters for layer in model.layers), default=0) * model.value_bytes
-        reloaded = max(layer, largest) / self._rollout.tensor_parallel if self._is_vllm else 0
-        return 2 * max(_BUCKET, largest) + reloaded
+        return largest + (_BUCKET + 2 * max(layer, largest) if self._is_vllm else largest)
 
     def cache(self, tokens: int) -> float:
         """For one sequence."""
-        layers = map(self._as_cached, self._model.layers)
-        total = sum(layer.state + layer.cache * min(tokens, layer.window or tokens) for layer in layers)
+        total = sum(layer.state + layer.cache * min(tokens, layer.window or tokens) for layer in self._cached)
         return total / self._rollout.pipeline_parallel / self._cache_splits()
 
     def _as_cached(self, layer: Block) -> Block:
@@ -73,13 +72,18 @@ class EngineMemory:
     def _cache_splits(self) -> int:
         """Tensor ranks beyond the number of key heads hold copies."""
         config = self._model.config
-        heads = 1 if getattr(config, "kv_lora_rank", None) else config.to_dict().get("num_key_value_heads")
+        heads = 1 if getattr(config, "kv_lora_rank", None) else vars(config).get("num_key_value_heads")
         return min(self._rollout.tensor_parallel, heads or self._rollout.tensor_parallel)
 
 
 def reward_model_bytes(args: dict[str, Any], auto_dtype: torch.dtype) -> float:
     """Its weights, and a batch's pass."""
-    settings = RewardModel(**args)
+    return _reward_model_bytes(tuple(args.items()), auto_dtype)
+
+
+@cache
+def _reward_model_bytes(args: tuple[tuple[str, Any], ...], auto_dtype: torch.dtype) -> float:
+    settings = RewardModel(**dict(args))
     config = transformers.AutoConfig.from_pretrained(settings.model, **settings.hub_options)
     with torch.device("meta"):
         model = transformers.AutoModelForSequenceClassification.from_config(

@@ -9,6 +9,8 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -55,11 +57,11 @@ class ModelSizes:
     is_tied: bool  # the output head is the embedding
     largest_tensor: int  # in parameters
 
-    @property
+    @cached_property
     def parameters(self) -> int:
         return sum(block.parameters for block in [self.root, *self.layers])
 
-    @property
+    @cached_property
     def trained(self) -> int:
         return sum(block.trained for block in [self.root, *self.layers])
 
@@ -68,12 +70,12 @@ _measured: dict[Hashable, ModelSizes] = {}
 
 
 def measure(source: ModelConfig, dtype: torch.dtype, adapters: LoraConfig | None = None) -> ModelSizes:
-    """The result is kept, since a run asks again whenever it places its actors."""
-    stored = StoredModel(source)
+    """The result is kept, since planning tries many settings."""
     adapters = replace(adapters, adapter=None) if adapters and adapters.rank else None
-    key = source.name, repr(stored.settings), dtype, repr(adapters)
+    local = Path(source.name, "config.json")  # a folder's model may be replaced between two runs of one process
+    key = source.name, source.revision, local.is_file() and local.read_bytes(), dtype, repr(adapters)
     if key not in _measured:
-        model = without_weights(stored)
+        model = without_weights(StoredModel(source))
         if adapters:
             with torch.device("meta"):
                 lora.add_adapters(model, adapters, source, seed=0)
