@@ -55,15 +55,14 @@ _OVERRIDES = torch.library.Library("aten", "IMPL")
 
 
 def multiply(left: torch.Tensor, right: torch.Tensor, *, out: torch.Tensor) -> torch.Tensor:
-    """Without bfloat16 instructions torch's product is up to 30 times slower. This one too allocates only its result."""
+    """Without bfloat16 instructions, torch's product is up to 30 times slower. Like it, this allocates one result."""
 
-    def widened(matrix: torch.Tensor) -> np.ndarray:
-        return (matrix.detach().view(torch.int16).numpy().astype(np.int32) << 16).view(np.float32)
+    def in_float32(matrix: torch.Tensor) -> np.ndarray:
+        if matrix.dtype != torch.bfloat16:
+            return np.from_dlpack(matrix.detach())
+        return (np.from_dlpack(matrix.detach().view(torch.int16)).astype(np.int32) << 16).view(np.float32)
 
-    out.resize_(len(left), right.shape[1])
-    if left.dtype == torch.bfloat16:
-        return out.copy_(torch.from_numpy(widened(left) @ widened(right)))
-    return out.copy_(torch.from_numpy(left.detach().numpy() @ right.detach().numpy()))
+    return out.resize_(len(left), right.shape[1]).copy_(torch.from_numpy(in_float32(left) @ in_float32(right)))
 
 
 def on_one_rank(cases: list[tuple[str, int, dict[str, Any]]], scratch: str) -> list[tuple[float, int]]:

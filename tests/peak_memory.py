@@ -66,7 +66,7 @@ def _peak_on_cpu(work):
         work()
     events = [event for event in run.profiler.kineto_results.events() if event.name() == "[memory]"]
     changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
-    print("drift",sum(changes)>>20,flush=True)
+    print("drift", sum(changes) >> 20, flush=True)
     return before + int(np.cumsum(changes).max())
 
 

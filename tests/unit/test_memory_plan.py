@@ -10,6 +10,7 @@ from harness import ROOT
 
 from baton.commands import check as check_command
 from baton.config.load import load_config
+from baton.controller.cluster import placement, ray_runtime
 from baton.controller.cluster.memory import survey
 from baton.controller.cluster.memory.hardware import Hardware, described
 from baton.controller.cluster.memory.lengths import Lengths
@@ -21,7 +22,14 @@ from baton.errors import ConfigError
 GIB = 2**30
 H100 = described("80GB")
 SEVEN_B = "Qwen/Qwen2.5-7B-Instruct"
-_KEYS = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads vocab_size".split()
+_KEYS = [
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "vocab_size",
+]
 PUBLISHED = {  # the family, those sizes, anything else, and the parameters in millions
     "Qwen/Qwen2.5-1.5B-Instruct": ("qwen2", (1536, 8960, 28, 12, 2, 151936), {"tie_word_embeddings": True}, 1544),
     SEVEN_B: ("qwen2", (3584, 18944, 28, 28, 4, 152064), {}, 7616),
@@ -47,12 +55,13 @@ def folders(tmp_path_factory):
 def plan(folders):
     """plan(*overrides) is that of the 7B model on four GPUs for each side, with sequences of `tokens`."""
 
-    def make(*overrides, tokens=17000, hardware=H100, lengths=None, refuses=True):
+    def make(*overrides, tokens=17000, hardware=H100, lengths=None, refuses=True, nodes=None):
         base = [f"model.name={folders[SEVEN_B]}", "model.max_context=null", "algorithm.max_staleness=0"]
         base += ["rollout.engine=vllm", "rollout.replicas=4", "train.replicas=4"]
         config = load_config(ROOT / "yamls/gsm8k-16gpu.yaml", [*base, *overrides])
         lengths = (lengths or Lengths(tokens, tokens, tokens)).at_most(config.model.max_context or 32768)
-        return with_memory_plan(config, on_enough_nodes(config), lengths, hardware, refuses).memory
+        placed = placement.plan(config, nodes) if nodes else on_enough_nodes(config)
+        return with_memory_plan(config, placed, lengths, hardware, refuses).memory
 
     return make
 
@@ -147,7 +156,9 @@ def test_others_on_a_card_take_from_its_room(plan, folders):
     assert (alone.settings[SHARE] - judged.settings[SHARE]) * 80e9 > 2 * 7e9
 
     built_in = *ONE_GPU, "lora.rank=16", "rollout.engine=torch", f"{MICROBATCH}=4096"
-    in_turn, at_once = plan(*built_in), plan(*built_in, "algorithm.max_staleness=1")
+    in_turn = plan(*built_in)
+    one_gpu = [placement.Node("only", "host", cpus=8, gpus=1)]
+    at_once = plan(*built_in, "cluster.colocate=false", "algorithm.max_staleness=1", nodes=one_gpu)
     assert at_once.settings[CACHE] < in_turn.settings[CACHE] / 2
     assert size_after("a peak of", at_once) > size_after("a peak of", in_turn) + 2 * at_once.settings[CACHE] * GIB
 
@@ -194,8 +205,6 @@ def test_check_plans_for_described_cards_with_no_cluster_or_weights(folders, cap
 
 
 def test_the_smallest_card_decides_and_nodes_that_cannot_tell_get_a_warning(ray_cluster, load, monkeypatch):
-    from baton.controller.cluster import placement, ray_runtime
-
     config = load("train: {replicas: 1}")
     here = ray_runtime.nodes()[0]
     placed = placement.plan(config, [placement.Node(here.id, here.host, 2, gpus=2)])

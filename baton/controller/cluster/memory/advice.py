@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
+from itertools import islice
 
 from baton.config.schema import Config
 from baton.controller.cluster.memory.hardware import Hardware
 from baton.controller.cluster.memory.lengths import Lengths
 from baton.controller.cluster.memory.planning import CACHE, MICROBATCH, SHARE, plan_memory
 from baton.controller.cluster.memory.settings import Settings, as_overrides, with_settings
-from baton.controller.cluster.placement import Placement, on_enough_nodes
+from baton.controller.cluster.placement import Placement, on_enough_nodes, plan
 from baton.errors import ConfigError
 
 _FACTORS = 2, 4, 8, 16, 32
@@ -22,25 +24,22 @@ def what_would_fit(
     config: Config, placement: Placement, hardware: Hardware, lengths: Lengths, is_valid: Callable[[Config], bool]
 ) -> str:
     """`is_valid` says whether the model can run with a config at all."""
-    engine = {"rollout.engine": placement.engine}
-    base = with_settings(config, engine | {"cluster.colocate": placement.colocated})
+    base = with_settings(config, {"rollout.engine": placement.engine})
 
     def described_if_it_fits(changes: Settings) -> str | None:
         changed = with_settings(base, changes)
         shortened = lengths.at_most(changes.get("model.max_context", max(lengths.sampled, lengths.trained)))
-        try:
-            placed = on_enough_nodes(changed, bool(placement.train))
-        except ConfigError:
-            return None
-        plan = plan_memory(changed, placed, hardware, shortened)
-        if plan.problems or not is_valid(changed):
-            return None
-        costs = [f"on {_gpus(placed)} GPUs"] if _gpus(placed) > _gpus(placement) else []
-        costs += ["with offloading, which is slow"] if plan.settings.get("train.offload") else []
-        return as_overrides(changes) + (f"  # {', '.join(costs)}" if costs else "")
+        for placed in _placements(changed, placement):
+            memory = plan_memory(changed, placed, hardware, shortened)
+            if not memory.problems and is_valid(changed):
+                costs = [f"on {_gpus(placed)} GPUs"] if _gpus(placed) > _gpus(placement) else []
+                costs += ["with offloading, which is slow"] if memory.settings.get("train.offload") else []
+                return as_overrides(changes) + (f"  # {', '.join(costs)}" if costs else "")
+        return None
 
-    mildest = (next(filter(None, map(described_if_it_fits, ladder)), None) for ladder in _ladders(base, placement, lengths))
-    fixes = [fix for fix in mildest if fix]
+    fixes: list[str] = []
+    for ladder in _ladders(base, placement, lengths):
+        fixes += islice(filter(None, map(described_if_it_fits, ladder)), 1)
     if fixes:
         return "\n  ".join(["Any one of these lines would make it fit:", *fixes])
     for factor in _FACTORS:
@@ -48,6 +47,15 @@ def what_would_fit(
         if not plan_memory(config, placement, larger, lengths).problems:
             return f"No single change makes it fit. It would on machines with {factor} times the memory."
     return "No single change makes it fit. Choose a smaller model."
+
+
+def _placements(config: Config, former: Placement) -> Iterator[Placement]:
+    """On the nodes that the run had, and then on as many as it takes."""
+    nodes = list(dict.fromkeys(bundle.node for bundle in former.bundles))
+    with suppress(ConfigError):
+        yield plan(config, nodes, bool(former.train))
+    with suppress(ConfigError):
+        yield on_enough_nodes(config, bool(former.train))
 
 
 def _ladders(config: Config, placement: Placement, lengths: Lengths) -> Iterator[list[Settings]]:

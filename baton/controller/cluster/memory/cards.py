@@ -62,7 +62,7 @@ class Cards:
         return max(card.reward_models for card in self._cards)
 
     def while_training(self, trainer: TrainerMemory, tokens: int, engine_bytes: float) -> float:
-        """`engine_bytes` is all that a replica takes of the card when it works. A weight update is part of this turn."""
+        """`engine_bytes` is all that a replica takes of a card when it works. This turn ends with a weight update."""
         in_step = trainer.peak(tokens)
         in_sync = trainer.on_device() + self.engine.sync() if self._placement.rollout else 0
 

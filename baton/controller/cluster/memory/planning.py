@@ -121,7 +121,9 @@ class _Planner:
             self.plan.problems.append(
                 f"The built-in engine needs {gib(need)} for its weights, its passes and its cache, and has {gib(most)}."
             )
-        self.plan.lines.append(f"Each rollout GPU: {gib(engine.weights())} of weights and {self._describe_cache(cache)}.")
+        self.plan.lines.append(
+            f"Each rollout GPU: {gib(engine.weights())} of weights and {self._describe_cache(cache)}."
+        )
 
     def plan_trainers(self) -> None:
         cards, lengths, train = self._cards, self._lengths, self._config.train
