@@ -64,10 +64,25 @@ def _peak_on_cpu(work):
     before = _live_bytes()
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as run:
         work()
-    events = [event for event in run.profiler.kineto_results.events() if event.name() == "[memory]"]
-    changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
-    print("drift", sum(changes) >> 20, flush=True)
-    return before + int(np.cumsum(changes).max())
+    events = sorted(_allocations(run.profiler.kineto_results.experimental_event_tree()))
+    live, peak = 0, 0
+    next_size = {}  # of the following event at each address
+    is_seen_freed = []
+    for _, address, size in reversed(events):
+        is_seen_freed.append(next_size.get(address, 0) < 0)
+        next_size[address] = size
+    for (_, _, size), is_freed in zip(events, reversed(is_seen_freed)):
+        peak = max(peak, live + size)
+        if size < 0 or is_freed:  # gloo frees a collective's buffers when it ends, on a thread that is not recorded
+            live += size
+    return before + peak
+
+
+def _allocations(events):
+    for event in events:
+        if hasattr(event.extra_fields, "alloc_size"):
+            yield event.start_time_ns, event.extra_fields.ptr, event.extra_fields.alloc_size
+        yield from _allocations(event.children)
 
 
 def _live_bytes():

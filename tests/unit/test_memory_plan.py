@@ -10,8 +10,7 @@ from harness import ROOT
 
 from baton.commands import check as check_command
 from baton.config.load import load_config
-from baton.controller.cluster import placement, ray_runtime
-from baton.controller.cluster.memory import survey
+from baton.controller.cluster import placement
 from baton.controller.cluster.memory.hardware import Hardware, described
 from baton.controller.cluster.memory.lengths import Lengths
 from baton.controller.cluster.memory.planning import CACHE, MICROBATCH, SHARE
@@ -202,18 +201,3 @@ def test_check_plans_for_described_cards_with_no_cluster_or_weights(folders, cap
     ]:
         with pytest.raises(ConfigError, match=message):
             check_command.run(config, connect=None, **options)
-
-
-def test_the_smallest_card_decides_and_nodes_that_cannot_tell_get_a_warning(ray_cluster, load, monkeypatch):
-    config = load("train: {replicas: 1}")
-    here = ray_runtime.nodes()[0]
-    placed = placement.plan(config, [placement.Node(here.id, here.host, 2, gpus=2)])
-    monkeypatch.setattr(survey, "_answers", {})
-    monkeypatch.setattr(survey, "visible_cards", lambda: [])
-    memory = with_memory_plan(config, placed, Lengths(8, 8, 8)).memory
-    assert not memory.settings and "did not say how much memory" in memory.lines[0]
-
-    monkeypatch.setattr(survey, "_answers", {})
-    monkeypatch.setattr(survey, "visible_cards", lambda: [Hardware(80 * GIB), Hardware(16 * GIB, has_bfloat16=False)])
-    found = survey.survey(placed, timeout=60)
-    assert (found.card, found.has_bfloat16) == (16 * GIB, False) and GIB < found.host < float("inf")

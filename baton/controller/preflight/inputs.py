@@ -21,7 +21,7 @@ from baton.config.schema import INTERACTIVE, Config
 from baton.controller.checkpoints.store import Checkpoints
 from baton.controller.cluster.memory.lengths import Lengths, run_lengths
 from baton.controller.data.draws import CheckedRows, PromptSource
-from baton.controller.preflight import model_checks, replay_checks
+from baton.controller.preflight import mesh_checks, model_checks, replay_checks
 from baton.controller.preflight.data_checks import Consumers, check_data
 from baton.controller.preflight.problems import Problems
 from baton.controller.preflight.starting_point import StartingPoint
@@ -76,6 +76,7 @@ def check_inputs(config: Config, problems: Problems, needs_weights: bool = True)
             warnings += model_checks.check_files(config, prompter.chat) if needs_weights else []
             model_checks.adapter_parameters(config)
             replay_checks.check_model(config)
+            mesh_checks.check_models(config)
     with problems.collect():
         task = Task(config.rollout)
         warnings += task.notes

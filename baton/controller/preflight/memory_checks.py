@@ -17,7 +17,7 @@ from baton.controller.cluster.memory.sizes import measure
 from baton.controller.cluster.memory.survey import survey
 from baton.controller.cluster.memory.trainer import TrainerMemory
 from baton.controller.cluster.placement import Placement
-from baton.controller.preflight import model_checks
+from baton.controller.preflight import mesh_checks, model_checks
 from baton.errors import ConfigError
 from baton.models.loading import compute_dtype
 
@@ -44,6 +44,10 @@ def with_memory_plan(
         chat = model_checks.open_model(config)
 
         def is_valid(changed: Config) -> bool:
+            try:
+                mesh_checks.check_models(changed)
+            except ConfigError:
+                return False
             return not any([*broken_rules(changed), *model_checks.misfits(changed, chat, needs_weights=False)])
 
         advice = what_would_fit(config, placement, hardware, lengths, is_valid)
