@@ -79,12 +79,14 @@ def _parser() -> argparse.ArgumentParser:
         "check",
         _run_with_config,
         "check the config, data, rewards and resources",
-        "It reports every problem that it finds, shows the first prompt as the model will see it, and estimates the "
-        "memory that the run needs.",
+        "It reports every problem that it finds, shows the first prompt as the model will see it, and plans the "
+        "run's memory.",
         "config.yaml",
         "config.yaml --smoke train.replicas=8",
+        "config.yaml --device-memory 80GB",
     )
     check.add_argument("--smoke", action="store_true", help="also train, transfer and save once, at full length")
+    check.add_argument("--device-memory", metavar="SIZE", help="plan for GPUs of this size, with no cluster")
 
     add(
         "verify",
@@ -197,7 +199,7 @@ def _run_with_config(arguments: argparse.Namespace) -> None:
     from baton.config.load import load_config, platform_parameters
 
     config = load_config(arguments.config, arguments.overrides, platform_parameters())
-    flags = {name: value for name, value in vars(arguments).items() if name in ("smoke", "trained")}
+    flags = {name: value for name, value in vars(arguments).items() if name in ("smoke", "trained", "device_memory")}
     try:
         run_command("evaluate" if arguments.command == "eval" else arguments.command, config, **flags)
     except KeyboardInterrupt as interrupt:

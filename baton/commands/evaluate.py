@@ -24,6 +24,7 @@ from baton.controller.outputs.console import Console
 from baton.controller.outputs.metrics import eval_metrics
 from baton.controller.outputs.run_folder import RunFolder, episode_lines, finite
 from baton.controller.preflight import folder_checks, inputs
+from baton.controller.preflight.memory_checks import with_memory_plan
 from baton.controller.preflight.readiness import check_task, place
 from baton.controller.schedule.dispatch import WorkerLost
 from baton.controller.signals import first_of, run_stoppable, unless_stopped
@@ -59,9 +60,9 @@ def run(config: Config, connect: Connect, trained: bool = False) -> None:
             await fleet.close()
 
     with connect():
-        placement = place(config, with_trainers=False)
+        placement = with_memory_plan(loaded, place(config, with_trainers=False), checked.lengths)
         folder_checks.check_nodes(loaded, placement)
-        for note in checked.notes:
+        for note in checked.notes + placement.memory.lines:
             console.say(note)
         announce(config, len(data.usable), console)
         try:

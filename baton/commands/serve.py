@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from baton.config.schema import Config, LoraConfig
 from baton.controller.cluster.launch import Connect
+from baton.controller.cluster.memory.lengths import run_lengths
 from baton.controller.fleet.http_access import check_http_host, with_api_key
 from baton.controller.fleet.supervision import Fleet
 from baton.controller.health import Health
@@ -14,6 +15,7 @@ from baton.controller.outputs.console import Console
 from baton.controller.outputs.run_folder import RunFolder
 from baton.controller.outputs.run_lock import exclusive
 from baton.controller.preflight import folder_checks, model_checks
+from baton.controller.preflight.memory_checks import with_memory_plan
 from baton.controller.preflight.readiness import place
 from baton.controller.preflight.starting_point import StartingPoint
 from baton.controller.signals import first_of, run_stoppable
@@ -36,8 +38,11 @@ def run(config: Config, connect: Connect) -> None:
         console.say("\n".join(["Serving at:", *urls]))
 
     async def until_stopped(stop: asyncio.Event) -> None:
-        placement, keyed = place(config, with_trainers=False), with_api_key(config, console)
-        fleet = Fleet(keyed, placement, health.replacing, publish)
+        lengths = run_lengths(config, chat.max_context, train=None, held_out=None)
+        placement = with_memory_plan(config, place(config, with_trainers=False), lengths)
+        for line in placement.memory.lines:
+            console.say(line)
+        fleet = Fleet(with_api_key(config, console), placement, health.replacing, publish)
         try:
             await first_of(stop.wait(), fleet.supervise())
         finally:

@@ -13,6 +13,7 @@ from baton.controller.outputs.console import Console
 from baton.controller.outputs.recorder import Recorder
 from baton.controller.outputs.run_folder import RunFolder
 from baton.controller.preflight.inputs import Checked
+from baton.controller.preflight.memory_checks import with_memory_plan
 from baton.controller.preflight.readiness import place
 from baton.controller.recovery import Recovery
 from baton.controller.run import Run
@@ -43,7 +44,7 @@ def running(checked: Checked, recorder: Recorder) -> Iterator[Run]:
     """The fleet starts with the run's first `resume`, and ends with this block."""
     config = with_api_key(checked.config, recorder.console)
     saver = Saver(config, checked.identity, recorder)
-    recovery = Recovery(config, lambda: place(config), recorder, saver)
+    recovery = Recovery(config, lambda: with_memory_plan(config, place(config), checked.lengths), recorder, saver)
     with closing(ControllerLoop()) as loop:
         calls = FleetCalls(loop, recovery)
         try:

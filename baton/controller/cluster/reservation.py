@@ -27,7 +27,7 @@ class Reservation:
     of their bundle's to use, because Ray cannot share several GPUs between one actor and others."""
 
     def __init__(self, config: Config, placement: Placement) -> None:
-        self._config = _with_absolute_folders(config)
+        self._config = _with_absolute_folders(placement.memory.apply(config))
         self._placement = placement
         self._bundles = placement.bundles
         self._group = placement_group(
