@@ -87,7 +87,7 @@ class Policy(torch.nn.Module):
         """Ranks that share a context each compute a part of the pack, and all get the whole result."""
         split = ContextSplit(pack, self.mesh.context)
         results = self._values(pack, split) if self._gives_values else self._logprobs(pack, split)
-        return TokenOutputs(*split.gather(results))
+        return TokenOutputs(*(row.clone() for row in split.gather(results)))  # FSDP warns about views
 
     def _values(self, pack: Pack, split: ContextSplit) -> Tensor:
         states = self._states(pack, split)[torch.as_tensor(split.sources, device=self.model.device)]
