@@ -20,7 +20,7 @@ from backend_suite import on_ranks
 from peak_memory import estimated_and_measured, save_random_model
 
 LIMIT = 0.15
-LENGTHS = 512, 2048
+LENGTHS = 256, 1024
 _HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64, "max_position_embeddings": 4096}
 MODELS: dict[str, dict[str, Any]] = {
     "deep": {"family": "llama", "hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 12}

@@ -103,7 +103,7 @@ def test_a_7b_model_with_long_answers_fits_eight_gpus_split_or_shared_and_one_by
         assert 0.75 <= memory.settings[SHARE] <= 0.9
         assert memory.settings["model.max_context"] == 17000
     assert shared.settings[SHARE] < split.settings[SHARE]
-    assert size_after("keeps", single) == pytest.approx(16 * 7616e6, rel=0.01)
+    assert 16 * 7616e6 < size_after("keeps", single) < 24 * 7616e6  # pinning at most doubles weights and gradients
     # 28 layers x 4 heads x 128 values x 2 bytes, for keys and for values.
     sequences = int(size_after("weights and", split) / (17000 * 28 * 4 * 128 * 2 * 2))
     assert f"holds {sequences} sequences of 17,000 tokens" in split.lines[2]
@@ -166,6 +166,7 @@ def test_a_context_that_only_might_be_filled_is_cut_to_the_cache_and_causes_no_o
     open_ended = Lengths(sampled=32768, trained=32768, likely=2048)
     memory = plan(f"{SHARE}=0.245", lengths=open_ended)
     assert 2048 < memory.settings["model.max_context"] < 32768
+    assert any("cannot hold a sequence of 32,768 tokens" in line for line in memory.lines)
     memory = plan("train.replicas=8", hardware=described("36GB"), lengths=open_ended)
     assert (memory.settings[CHECKPOINTING], memory.settings[OFFLOAD]) == (True, False)
     assert "sequences may reach 32,768 tokens" in memory.lines[-1]

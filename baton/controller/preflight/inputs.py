@@ -49,15 +49,16 @@ class Checked:
     notes: list[str]
     start: StartingPoint  # holds the temporary files that `config` may name
     mlflow_run_id: str | None = None  # as the newest checkpoint has it
+    stands_in_for: Config | None = None  # a trial's memory is planned for the sequences of the run that it tests
+
+    @property
+    def lengths(self) -> Lengths:
+        return run_lengths(self.stands_in_for or self.config, self.chat.max_context, self.train, self.eval)
 
     @property
     def rows_to_sample(self) -> CheckedRows | None:
         """The first set whose rows are prompts."""
         return next((rows for rows in (self.train, self.eval) if rows and rows.has_prompts), None)
-
-    @property
-    def lengths(self) -> Lengths:
-        return run_lengths(self.config, self.chat.max_context, self.train, self.eval)
 
 
 def check_inputs(config: Config, problems: Problems, needs_weights: bool = True) -> Checked | None:

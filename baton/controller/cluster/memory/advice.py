@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
-from itertools import islice
 
 from baton.config.schema import Config
 from baton.controller.cluster.memory.hardware import Hardware
@@ -37,9 +36,14 @@ def what_would_fit(
                 return as_overrides(changes) + (f"  # {', '.join(costs)}" if costs else "")
         return None
 
-    fixes: list[str] = []
+    fixes: dict[str, Settings] = {}  # by the line that describes each
     for ladder in _ladders(base, placement, lengths):
-        fixes += islice(filter(None, map(described_if_it_fits, ladder)), 1)
+        for changes in ladder:
+            if any(milder.items() <= changes.items() for milder in fixes.values()):
+                break
+            if line := described_if_it_fits(changes):
+                fixes[line] = changes
+                break
     if fixes:
         return "\n  ".join(["Any one of these lines would make it fit:", *fixes])
     for factor in _FACTORS:

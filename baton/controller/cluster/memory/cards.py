@@ -36,7 +36,7 @@ class Cards:
         auto_dtype = torch.bfloat16 if hardware.has_bfloat16 else torch.float32
         self.dtype = auto_dtype if config.model.dtype == "auto" else getattr(torch, config.model.dtype)
         self.size = hardware.card
-        self.is_vllm = placement.engine == "vllm"
+        self._is_vllm = placement.engine == "vllm"
         # With max_staleness, the built-in engine samples while the trainer on its card works.
         self.work_at_once = placement.colocated and config.algorithm.max_staleness > 0
         self._config = config
@@ -62,21 +62,16 @@ class Cards:
         return max(card.reward_models for card in self._cards)
 
     def while_training(self, trainer: TrainerMemory, tokens: int, engine_bytes: float) -> float:
-        """`engine_bytes` is all that a replica takes of a card when it works. This turn ends with a weight update."""
-        in_step = trainer.peak(tokens)
-        in_sync = trainer.on_device() + self.engine.sync() if self._placement.rollout else 0
+        """`engine_bytes` is all that a replica takes of a card when it works. Between turns it keeps far less."""
+        own = trainer.peak(tokens)
+        beside = 0.0
+        if self._placement.rollout:
+            own = max(own, trainer.on_device() + self.sync_buffers())
+            idle = self.engine_overhead() + (_VLLM_ASLEEP if self._is_vllm else self.engine.weights())
+            beside = engine_bytes if self.work_at_once else idle
 
         def used(card: _Card) -> float:
-            always = card.trainers * self._trainer_overhead() + card.reward_models
-            if not card.replicas:
-                return always + card.trainers * max(in_step, in_sync)
-            weights = self.engine.weights()
-            idle = self.engine_overhead() + (_VLLM_ASLEEP if self.is_vllm else weights)
-            loading = idle + self.engine.sync() + (weights if self.is_vllm else 0)
-            if self.work_at_once:
-                idle = loading = engine_bytes
-            stepping = card.trainers * in_step + card.replicas * idle
-            return always + max(stepping, card.trainers * in_sync + card.replicas * loading)
+            return card.trainers * (own + self._trainer_overhead()) + card.replicas * beside + card.reward_models
 
         return max(used(card) for card in self._cards if card.trainers)
 
@@ -84,7 +79,8 @@ class Cards:
         """What a replica can have of each of its cards for weights, passes and cache, if `limit` may be used in all."""
 
         def left(card: _Card) -> float:
-            others = card.trainers * self._trainer_overhead() + card.reward_models
+            senders = card.trainers * (self._trainer_overhead() + self.sync_buffers())  # their state is on the host
+            others = senders + card.reward_models
             return (limit - others) / card.replicas - self.engine_overhead() - self.sync_buffers()
 
         return min(left(card) for card in self._cards if card.replicas)
@@ -100,7 +96,7 @@ class Cards:
         """What the fullest node's trainers keep in its memory: what they offload, or set aside for an engine's turn."""
         ranks = max(Counter(slot.bundle.node for slot in self._placement.train).values())
         if not trainer.on_device():
-            return ranks * trainer.state()
+            return ranks * trainer.offloaded()
         takes_turns = self._placement.colocated and not self.work_at_once
         return ranks * trainer.between_steps() if takes_turns else 0
 

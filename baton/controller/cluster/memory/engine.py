@@ -51,7 +51,7 @@ class EngineMemory:
         which is what an engine gets if it cannot take the adapter alone.
         """
         model = self._model
-        largest = max(_BUCKET, model.largest_tensor * model.value_bytes)
+        largest = max(_BUCKET, max(model.tensors) * model.value_bytes)
         layer = max((layer.parameters for layer in model.layers), default=0) * model.value_bytes
         return largest + (_BUCKET + 2 * max(layer, largest) if self._is_vllm else largest)
 

@@ -71,7 +71,7 @@ class _Planner:
         cards, engine, lengths = self._cards, self._cards.engine, self._lengths
         fixed = engine.weights() + engine.working()
         is_context_set = self._config.model.max_context is not None
-        least = lengths.sampled if is_context_set or lengths.likely == lengths.trained else lengths.likely
+        least = lengths.sampled if is_context_set else min(lengths.likely, lengths.sampled)
 
         share = self._config.rollout.engine_args.get("gpu_memory_utilization")
         if share is None:
@@ -97,6 +97,11 @@ class _Planner:
             context = lengths.sampled if longest == lengths.sampled else max(least, int(USABLE * longest))
             self.plan.settings["model.max_context"] = context
             self._lengths = lengths.at_most(context)
+            if least <= longest < lengths.sampled:
+                self.plan.lines.append(
+                    f"Warning: vLLM's cache cannot hold a sequence of {lengths.sampled:,} tokens, so each ends at "
+                    f"{context:,}."
+                )
         self.plan.lines.append(
             f"Each rollout GPU: vLLM has {gib(share * cards.size)}, with {gib(engine.weights())} of weights and "
             f"{self._describe_cache(cache)}."
@@ -175,8 +180,8 @@ class _Planner:
         Offloading is several times slower, so it is chosen only for a length that the run is likely to meet.
         """
         train, lengths, size = self._config.train, self._lengths, self._cards.size
-        options = self._options()
-        options = [option for option in options if self._cards.on_host(option.trainer) <= self._host] or options[:2]
+        every = self._options()
+        options = [option for option in every if self._cards.on_host(option.trainer) <= self._host] or every
         fastest_kind = [each for each in options if each.trainer.on_device() == options[0].trainer.on_device()]
         comfortable = max(lengths.trained, train.max_tokens_per_microbatch or _FEWEST_TOKENS * train.context_parallel)
         frugal = [each for each in options if each.settings["train.activation_checkpointing"]] or options
@@ -188,7 +193,7 @@ class _Planner:
         for option, tokens, limit in attempts:
             if self._cards.while_training(option.trainer, tokens, self._engine_bytes) <= limit:
                 return option, limit
-        return options[-1], size
+        return every[-1], size
 
     def _options(self) -> list[_Option]:
         """From the fastest to the most frugal."""

@@ -55,7 +55,7 @@ class ModelSizes:
     hidden: int
     vocabulary: int
     is_tied: bool  # the output head is the embedding
-    largest_tensor: int  # in parameters
+    tensors: list[int]  # how many values each parameter has
 
     @cached_property
     def parameters(self) -> int:
@@ -90,7 +90,7 @@ def _measure(model: Any, dtype: torch.dtype) -> ModelSizes:
     embedding = model.get_input_embeddings().weight
     hidden = embedding.shape[1]
     is_tied = getattr(model.get_output_embeddings(), "weight", None) is embedding
-    largest = max(parameter.numel() for parameter in model.parameters())
+    tensors = [parameter.numel() for parameter in model.parameters()]
 
     config = model.config.get_text_config()
     types = getattr(config, "layer_types", None) or []
@@ -104,7 +104,7 @@ def _measure(model: Any, dtype: torch.dtype) -> ModelSizes:
         for layer, block in blocks.items():
             _guess_activations(layer, block, hidden, dtype.itemsize)
     by_layer = [blocks[stack[i]] for i in first_of_kind]
-    return ModelSizes(root, by_layer, dtype.itemsize, config, hidden, len(embedding), is_tied, largest)
+    return ModelSizes(root, by_layer, dtype.itemsize, config, hidden, len(embedding), is_tied, tensors)
 
 
 def _block_of(parameters: list[torch.nn.Parameter]) -> Block:

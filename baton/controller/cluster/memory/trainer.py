@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 
 from baton.actors.train.policy import LOGITS_PER_CHUNK
@@ -57,6 +59,12 @@ class TrainerMemory:
     def on_device(self) -> float:
         """The part of the `state` that is not offloaded."""
         return 0 if self._offloads else self.state()
+
+    def offloaded(self) -> float:
+        """The `state` on the host. Each weight and gradient is pinned, which rounds it up to a power of two."""
+        shards = [math.ceil(size / self._shards) for size in self.policy.tensors]
+        waste = sum(map(_power_of_two, shards)) / sum(shards) - 1
+        return self.state() + waste * (self.weights() + self._gradient())
 
     def peak(self, tokens: int) -> float:
         """For a step of several micro-batches, whose largest has `tokens`. All of them may have a loss."""
@@ -132,7 +140,7 @@ class TrainerMemory:
         """`tokens` are this rank's. On GPUs, attention pads a long pack to a power of two."""
         ranks = self._config.train.context_parallel
         whole = round(tokens * ranks)
-        padded = 1 << (whole - 1).bit_length() if self._on_gpu and whole > _PADDED_ABOVE else whole
+        padded = _power_of_two(whole) if self._on_gpu and whole > _PADDED_ABOVE else whole
         exchanged = layer.attention / 3 * tokens if ranks > 1 else 0  # its output, before and after the all-to-all
         padding = layer.attention * (padded - whole) / ranks
         return layer.saved * tokens + layer.saved_by_pair * tokens**2 + padding + exchanged
@@ -172,6 +180,10 @@ class TrainerMemory:
         copies = 6 if self._config.algorithm.entropy_coef else 2
         soft_cap = self._value_bytes if getattr(model.config, "final_logit_softcapping", None) else 0
         return copies * _FLOAT32 + soft_cap
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
 
 
 def _frozen_models(config: Config, dtype: torch.dtype) -> dict[str, ModelSizes]:
