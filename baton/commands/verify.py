@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import torch
 
 from baton.config.schema import Config
@@ -20,7 +22,7 @@ def run(config: Config, connect: Connect) -> None:
     console = Console()
     with scratch_config(config) as trial_config, ready(trial_config, connect, console) as checked:
         failure = None
-        with scratch_run(checked) as running:
+        with scratch_run(replace(checked, stands_in_for=config)) as running:
             trial = Trial(running, checked)
             try:
                 trial.carry_out()
