@@ -40,10 +40,10 @@ class StepFailed(BatonError):
 
 
 class RolledBack(BatonError):
-    """A trainer or a node was lost, and the session has gone back to its checkpoint of `step`."""
+    """A trainer or a node was lost, or the run collapsed, and the session has gone back to its checkpoint of `step`."""
 
-    def __init__(self, step: int) -> None:
-        super().__init__(f"A worker was lost, so the weights, the draws and the state are back as after step {step}.")
+    def __init__(self, step: int, cause: str = "A worker was lost") -> None:
+        super().__init__(f"{cause}, so the weights, the draws and the state are back as after step {step}.")
         self.step = step
 
 
