@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
@@ -11,13 +11,15 @@ import torch
 from torch import Tensor
 
 from baton.actors.train.backends.interface import Backend
-from baton.actors.train.batching.rank_batch import Fetch, RankBatch, as_float64
+from baton.actors.train.batching.rank_batch import Fetch, Microbatch, RankBatch, as_float64
 from baton.actors.train.credit import Estimates
 from baton.actors.train.critic import Critic
+from baton.actors.train.memory.host import HostCopy
+from baton.actors.train.memory.retry import MicrobatchLimit
 from baton.actors.train.models import LogprobModel, Models
 from baton.actors.train.objective import Objective
 from baton.actors.train.parallel.collectives import refusing_together
-from baton.actors.train.parallel.sharding import load_policy
+from baton.actors.train.parallel.sharding import load_policy, reshard
 from baton.actors.train.plan import StepPlan, plan_step
 from baton.algorithms.advantages import weighted_rewards
 from baton.algorithms.parts import Algorithm
@@ -38,7 +40,8 @@ class Learner:
         self._settings = self._algorithm.settings
         self._backend = backend
         self._reward_weights = reward_weights(config.rewards)
-        self._microbatch_tokens = config.train.microbatch_tokens
+        self._limit = MicrobatchLimit(config.train, backend.device)
+        self._host = HostCopy(backend.device)
         self._sampling_temperature = config.rollout.temperature
         self._kl_factor = torch.ones((), dtype=torch.float64)  # by which kl_target has changed kl_coef
         self.updating = False  # whether the step in progress has already changed the weights
@@ -58,17 +61,34 @@ class Learner:
         critic = {f"value/{name}": tensor for name, tensor in self._critic.tensors().items()} if self._critic else {}
         return self._backend.tensors() | critic | ({"kl_factor": self._kl_factor} if self._settings.kl_target else {})
 
+    def leave_device(self) -> None:
+        """Moves all weights and optimizer state to the host, until the next `step` or `logprobs` brings them back.
+
+        Meanwhile the weights can still be sent, saved, loaded and exported.
+        """
+        policies = [model.policy for model in self._models.loaded().values()]
+        tensors = self._backend.optimizer_state()
+        if self._critic:
+            policies.append(self._critic.policy)
+            tensors += self._critic.optimizer_state()
+        for policy in policies:
+            reshard(policy)
+            tensors += policy.parameters()
+        self._host.move_out(tensors)
+
     def logprobs(self, episodes: Sequence[Episode], fetch: Fetch, model: str, temperature: float) -> list[np.ndarray]:
         """For each episode, the log-probs of its trained tokens under the policy, the reference or the teacher."""
+        self._host.move_back()
         source = self._models.get(model)
         chosen = [i for i, episode in enumerate(episodes) if episode.sampled_tokens]
         batch = self._distribute(episodes, [chosen], fetch, [source])
-        return batch.gather(source.logprobs(batch, temperature))
+        return batch.gather(self._logprobs(source, batch, temperature, batch.microbatches))
 
     def step(
         self, step: int, episodes: Sequence[Episode], fetch: Fetch, options: TrainOptions | None = None
     ) -> StepResult:
         """Raises StepRefused if the user's code or input fails while the weights are still unchanged."""
+        self._host.move_back()
         try:
             result = self._step(step, episodes, fetch, options or TrainOptions())
         except StepRefused as error:
@@ -87,7 +107,7 @@ class Learner:
         frozen = self._frozen_models(plan)
         minibatches = plan.minibatches if plan.has_gradient else [_one_to_compare(episodes)]
         batch = self._distribute(episodes, minibatches, fetch, [self._models.policy, *frozen.values()])
-        self._models.routing.count(microbatch.pack for microbatch in batch.microbatches())
+        self._models.routing.count([])
         estimates = self._estimate(plan, batch, frozen)
         compared = self._logprobs_to_compare(plan, batch, estimates)
         advantages = plan.credit.assign(batch, estimates)
@@ -98,7 +118,8 @@ class Learner:
         metrics |= objective.divergence_metrics() | objective.sampler_error_metrics(*compared)
         metrics |= self._models.routing.metrics()
         if self._critic and plan.has_gradient and estimates.values is not None and advantages.returns is not None:
-            metrics |= self._critic.fit(batch, as_float64(estimates.values), advantages.returns, step)
+            retrying = partial(self._limit.retrying, self._critic.policy, batch)
+            metrics |= self._critic.fit(batch, as_float64(estimates.values), advantages.returns, step, retrying)
         if self._settings.kl_target:
             metrics["kl_coef"] = kl_coef
             self._adapt_kl_coef(metrics["kl"] / self._settings.kl_target)
@@ -107,7 +128,7 @@ class Learner:
         reported = advantages.by_episode
         if plan.credit.teacher_coef and plan.has_gradient:
             reported = reported + batch.episode_means(as_float64(objective.teacher_advantages()))
-        metrics |= self._size_metrics(plan, batch, episodes)
+        metrics |= self._size_metrics(plan, batch, episodes) | self._limit.take_metrics()
         return StepResult(metrics, [None if math.isnan(r) else r for r in rewards.tolist()], reported.tolist())
 
     def _temperature(self, plan: StepPlan) -> float:
@@ -126,7 +147,7 @@ class Learner:
         self, episodes: Sequence[Episode], minibatches: list[list[int]], fetch: Fetch, models: Sequence[LogprobModel]
     ) -> RankBatch:
         """This rank's part of the batch, which is packed if all the `models` that will read it support that."""
-        budget = self._microbatch_tokens if all(model.policy.supports_packing for model in models) else 0
+        budget = self._limit.tokens if all(model.policy.supports_packing for model in models) else 0
 
         def regime(length: int) -> tuple[int, ...]:
             return tuple(model.policy.rope.regime(length) for model in models)
@@ -136,12 +157,27 @@ class Learner:
 
     def _estimate(self, plan: StepPlan, batch: RankBatch, frozen: dict[str, LogprobModel]) -> Estimates:
         temperature = self._temperature(plan)
-        # The first update's forward pass gives its own old log-probs, which saves a pass unless they are needed sooner.
-        first_minibatch = 1 if plan.has_gradient and not plan.credit.needs_old_logprobs else 0
-        old_logprobs = self._models.policy.logprobs(batch, temperature, batch.microbatches(first_minibatch))
-        found = {name: model.logprobs(batch, temperature) for name, model in frozen.items()}
-        values = batch.evaluate(self._critic.values) if self._critic and plan.credit.needs_values else None
+        first_minibatch = 1 if plan.first_update_gives_old_logprobs else 0
+        count_experts = self._models.routing.counter()
+
+        def before_updates() -> list[Microbatch]:
+            microbatches = batch.microbatches(first_minibatch)
+            count_experts(each.pack for each in microbatches)
+            return microbatches
+
+        old_logprobs = self._logprobs(self._models.policy, batch, temperature, before_updates)
+        found = {name: self._logprobs(model, batch, temperature, batch.microbatches) for name, model in frozen.items()}
+        values = None
+        if self._critic and plan.credit.needs_values:
+            values = self._limit.retrying(self._critic.policy, batch, partial(batch.evaluate, self._critic.values))
         return Estimates(old_logprobs, found.get("reference"), found.get("teacher"), values)
+
+    def _logprobs(
+        self, model: LogprobModel, batch: RankBatch, temperature: float, choose: Callable[[], list[Microbatch]]
+    ) -> Tensor:
+        """`choose` is called for each try, because running out of memory changes the batch's micro-batches."""
+        with model.weights_in_place():
+            return self._limit.retrying(model.policy, batch, lambda: model.logprobs(batch, temperature, choose()))
 
     def _logprobs_to_compare(self, plan: StepPlan, batch: RankBatch, estimates: Estimates) -> tuple[Tensor, Tensor]:
         """The policy's log-probs at the sampling temperature, and a mask of the sampled tokens for which they hold.
@@ -150,9 +186,11 @@ class Learner:
         """
         if self._temperature(plan) == self._sampling_temperature or not batch.total(batch.sampled.sum()):
             return estimates.old_logprobs, batch.sampled
-        microbatch = batch.microbatches()[0]
-        logprobs = self._models.policy.logprobs(batch, self._sampling_temperature, [microbatch])
-        return logprobs, batch.sampled & torch.zeros_like(batch.sampled).index_fill(0, microbatch.tokens, True)
+        logprobs = self._logprobs(
+            self._models.policy, batch, self._sampling_temperature, lambda: batch.microbatches()[:1]
+        )
+        tokens = batch.microbatches()[0].tokens
+        return logprobs, batch.sampled & torch.zeros_like(batch.sampled).index_fill(0, tokens, True)
 
     def _update(self, plan: StepPlan, batch: RankBatch, objective: Objective, step: int) -> Metrics:
         """Makes the step's optimizer updates, and returns the mean of what they report.
@@ -170,11 +208,19 @@ class Learner:
             failure = objective.failure()
             return failure is None and not latest["step_kl"] > kl_limit
 
-        # With no gradient the optimizer still steps, so that momentum and weight decay act as they otherwise would.
-        minibatches = batch.minibatches if plan.has_gradient else [[] for _ in plan.minibatches]
-        for number, minibatch in enumerate(minibatches * self._settings.epochs):
+        def update(number: int) -> Metrics:
+            # With no gradient the optimizer still steps, so that momentum and weight decay act as they otherwise would.
+            minibatch = batch.minibatches[number % len(batch.minibatches)] if plan.has_gradient else []
+            if number == 0 and plan.first_update_gives_old_logprobs:
+                count_experts(each.pack for each in minibatch)
+            objective.take_update_metrics()  # drops those of a try that ran out of memory
             passes = [(each.pack, partial(objective.loss, each, number == 0)) for each in minibatch]
-            reported = self._backend.update(passes, step, number, accept)
+            return self._backend.update(passes, step, number, accept)
+
+        count_experts = self._models.routing.counter()
+        planned = len(plan.minibatches) * self._settings.epochs
+        for number in range(planned):
+            reported = self._limit.retrying(self._backend.policy, batch, partial(update, number))
             if failure is not None:
                 raise StepRefused(failure)
             if latest["step_kl"] > kl_limit:
@@ -186,7 +232,7 @@ class Learner:
         for name in dict.fromkeys(name for update in updates for name in update):
             metrics[name] = float(np.mean([update[name] for update in updates if name in update]))
         metrics.pop("step_kl", None)
-        if plan.has_gradient and len(minibatches) * self._settings.epochs > 1:
+        if plan.has_gradient and planned > 1:
             metrics["step_kl"] = latest["step_kl"]
         skipped = not updates or not math.isfinite(metrics["grad_norm"])
         return metrics | {"updates": len(updates), "update/skipped": float(skipped)}

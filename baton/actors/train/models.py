@@ -36,18 +36,21 @@ class LogprobModel(ABC):
     def logprobs(
         self, batch: RankBatch, temperature: float, microbatches: Iterable[Microbatch] | None = None
     ) -> Tensor:
+        """The caller holds `weights_in_place`."""
+
         def one_pass(pack: Pack) -> Tensor:
             self._backend.before_pass()
             return self._forward(pack)
 
-        with self._weights_in_place(), self.policy.at_temperature(temperature):
+        with self.policy.at_temperature(temperature):
             return batch.evaluate(one_pass, microbatches)
 
     @abstractmethod
     def _forward(self, pack: Pack) -> Tensor: ...
 
     @contextmanager
-    def _weights_in_place(self) -> Iterator[None]:
+    def weights_in_place(self) -> Iterator[None]:
+        """For as long as the block lasts, `policy` computes this model."""
         yield
 
 
@@ -78,7 +81,7 @@ class WithoutAdapters(StartingPolicy):
     """The starting model of a LoRA run whose adapters were new."""
 
     @contextmanager
-    def _weights_in_place(self) -> Iterator[None]:
+    def weights_in_place(self) -> Iterator[None]:
         with lora.switched_off(self.policy):
             yield
 
@@ -91,7 +94,7 @@ class WithStartingAdapters(StartingPolicy):
         self._set_aside = [tensor.clone() for tensor in self._adapters()]
 
     @contextmanager
-    def _weights_in_place(self) -> Iterator[None]:
+    def weights_in_place(self) -> Iterator[None]:
         self._swap()
         try:
             yield
@@ -145,8 +148,12 @@ class Models:
 
     def paths(self) -> dict[str, str]:
         """For the policy, and for a reference or a teacher that has been loaded as a model of its own."""
+        return {name: str(model.policy.path) for name, model in self.loaded().items()}
+
+    def loaded(self) -> dict[str, LogprobModel]:
+        """Those that have weights of their own, by their role."""
         frozen = {name: model for name, model in vars(self).items() if isinstance(model, FrozenModel)}
-        return {name: str(model.policy.path) for name, model in {"policy": self.policy, **frozen}.items()}
+        return {"policy": self.policy, **frozen}
 
     @cached_property
     def reference(self) -> LogprobModel:

@@ -27,6 +27,11 @@ class StepPlan:
     def has_gradient(self) -> bool:
         return any(self.minibatches)
 
+    @property
+    def first_update_gives_old_logprobs(self) -> bool:
+        """Those of its own minibatch, which saves a pass unless the advantages need them sooner."""
+        return self.has_gradient and not self.credit.needs_old_logprobs
+
 
 def plan_step(
     algorithm: Algorithm, episodes: Sequence[Episode], rewards: np.ndarray, options: TrainOptions, kl_coef: float

@@ -3,7 +3,8 @@
 The whole run is one `fit`, so Composer's events fire as they do anywhere else, and durations such as `0.1dur` mean a
 fraction of the run; a `ba` is one optimizer step. The fit runs on a thread of its own, and its data loader waits for
 each batch. It takes turns with `update`, so only one of the two threads is ever in a collective call. An update past
-`train.steps` repeats the run's last batch number, in a new `fit`.
+`train.steps` repeats the run's last batch number, in a new `fit`. Running out of memory also ends a fit, and the update
+is made again in a new one.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ import math
 import os
 import queue
 import threading
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -21,7 +23,8 @@ import torch.distributed as dist
 
 from baton.actors.train.backends.composer_parts import build_parts, fsdp_settings, import_composer
 from baton.actors.train.backends.interface import Backend, PackAndLoss, filler_microbatch, learning_rate
-from baton.actors.train.parallel.collectives import world_size
+from baton.actors.train.parallel.agreement import AttemptFailed, commit, is_out_of_memory
+from baton.actors.train.parallel.collectives import all_reduce, world_size
 from baton.actors.train.parallel.sharding import layers
 from baton.actors.train.policy import Policy, TokenOutputs
 from baton.config.schema import TrainConfig
@@ -74,10 +77,15 @@ class ComposerBackend(Backend):
             spin_dataloaders=False,
             progress_bar=False,
         )
+        self._is_replicated = world_size() > 1 and not fsdp
+        if self._is_replicated:  # DDP's own collective calls take no vote, so `average_gradients` stands in for them
+            self.trainer.state.model.require_backward_grad_sync = False
+            self.trainer.state.model.require_forward_param_sync = False
 
     def update(
         self, microbatches: Sequence[PackAndLoss], step: int, number: int, accept: Callable[[], bool]
     ) -> Metrics:
+        self.allocate_optimizer_state()
         state = self.trainer.state
         done = (step - 1) * self._per_step + number
         position = min(done, self._total_updates - 1)
@@ -105,20 +113,32 @@ class ComposerBackend(Backend):
         """An exception would end the fit, so an update that was interrupted runs its remaining passes on fillers."""
         return self.microbatches[index] if self.interruption is None else filler_microbatch()
 
+    def average_gradients(self) -> None:
+        """Over the ranks, unless FSDP has done it."""
+        if not self._is_replicated:
+            return
+        for parameter in self.trained().values():
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+            all_reduce(parameter.grad).div_(world_size())
+
     def precision(self) -> AbstractContextManager[Any]:
         return composer.core.get_precision_context(self.trainer.state.precision)
 
     def _run_fit(self) -> None:
         try:
             self.trainer.fit()
-            self._fit = None
-            self._idle.put(None)
+            outcome = None
         except BaseException as error:
-            self._idle.put(error)
+            outcome = error
+            # The pass's graph goes now, and on this thread, where activation checkpointing has left its hooks.
+            self.trainer.state.outputs = self.trainer.state.loss = None
+            traceback.clear_frames(error.__traceback__)
+        self._fit = None
+        self._idle.put(outcome)
 
     def _wait(self) -> None:
         if error := self._idle.get():
-            self._idle.put(error)
             raise error
 
 
@@ -156,6 +176,8 @@ class _Model(composer.ComposerModel):  # type: ignore[name-defined]
             try:
                 self._backend.before_pass()
             except Exception as error:
+                if isinstance(error, AttemptFailed) or is_out_of_memory(error):  # some rank makes no more passes
+                    raise
                 self._backend.interruption = error
         pack, _ = self._backend.microbatch(batch["index"])
         return self.policy(pack)
@@ -176,9 +198,11 @@ class _Clip(composer.Algorithm):  # type: ignore[name-defined]
         return event == composer.Event.AFTER_TRAIN_BATCH
 
     def apply(self, event: Any, state: Any, logger: Any) -> None:
+        self._backend.average_gradients()
         norm = self._backend.metrics["grad_norm"] = self._backend.clip_gradients()
         if not (self._backend.interruption is None and self._backend.accept() and math.isfinite(norm)):
             self._backend.optimizer.zero_grad()  # the optimizer skips parameters that have no gradient
+        commit()  # even for a dropped gradient, since Composer's own collective calls follow
 
 
 class _Collect(composer.loggers.LoggerDestination):  # type: ignore[name-defined]

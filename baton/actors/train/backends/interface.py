@@ -56,7 +56,8 @@ class Backend(ABC):
 
         It is skipped if `accept`, called after the passes, says no, or if the gradient is not finite. Returns at least
         `lr` and `grad_norm`, which is from before clipping. If `before_pass` raises, the gradient so far is dropped
-        and the backend stays usable.
+        and the backend stays usable. The same goes for running out of memory before `agreement.commit`, which a
+        backend calls right before its optimizer's step.
         """
 
     def precision(self) -> AbstractContextManager[Any]:
@@ -94,7 +95,7 @@ class Backend(ABC):
         for _, block in groupby(aliases.items(), key=lambda item: item[1][0].rsplit(".", 2)[0]):
             untied = {}
             for tensor, names in block:
-                whole = gathered(tensor)
+                whole = gathered(tensor).to(self.device)  # it may be on the host, between the trainer's turns
                 if file_layout and len(names) == 1:
                     untied[names[0]] = whole
                 else:
@@ -108,16 +109,30 @@ class Backend(ABC):
 
     def tensors(self) -> dict[str, Tensor]:
         """The trained weights and optimizer state by name. Loading a checkpoint fills these in."""
+        self.allocate_optimizer_state()
         tensors = {}
         for name, parameter in self.trained().items():
             tensors[f"model/{name}"] = parameter.detach()
-            if isinstance(self.optimizer, torch.optim.AdamW):
-                state = self.optimizer.state[parameter]
-                if not state:
-                    state["step"] = torch.zeros((), device=local_shard(parameter).device)
-                    state["exp_avg"], state["exp_avg_sq"] = torch.zeros_like(parameter), torch.zeros_like(parameter)
-                tensors |= {f"optimizer/{name}/{part}": tensor for part, tensor in state.items()}
+            state = self.optimizer.state.get(parameter, {})
+            tensors |= {f"optimizer/{name}/{part}": tensor for part, tensor in state.items()}
         return tensors
+
+    def optimizer_state(self) -> list[Tensor]:
+        """The tensors that grow with the model, so not the step counts."""
+        self.allocate_optimizer_state()
+        return [tensor for state in self.optimizer.state.values() for tensor in state.values() if tensor.ndim]
+
+    def allocate_optimizer_state(self) -> None:
+        """AdamW would wait for its first step, where running out of memory leaves only some ranks updated."""
+        if not isinstance(self.optimizer, torch.optim.AdamW):
+            return
+        for parameter in (parameter for group in self.optimizer.param_groups for parameter in group["params"]):
+            if not self.optimizer.state.get(parameter):
+                self.optimizer.state[parameter] = {
+                    "step": torch.zeros((), device=local_shard(parameter).device),
+                    "exp_avg": torch.zeros_like(parameter),
+                    "exp_avg_sq": torch.zeros_like(parameter),
+                }
 
     def weights_are_finite(self) -> bool:
         """A sum is not finite if any of its terms is not, and takes one pass with no copy."""
@@ -127,8 +142,8 @@ class Backend(ABC):
     def make_optimizer(self) -> torch.optim.Optimizer:
         train = self.train
         parameters = list(self.trained().values())
-        if train.optimizer == "sgd":  # its fused form does not take sharded tensors
-            return torch.optim.SGD(parameters, train.lr, weight_decay=train.weight_decay)
+        if train.optimizer == "sgd":  # its fused form takes no sharded tensors, and `foreach` may copy the gradient
+            return torch.optim.SGD(parameters, train.lr, weight_decay=train.weight_decay, foreach=False)
         beta1, beta2 = train.betas
         return torch.optim.AdamW(parameters, train.lr, (beta1, beta2), train.eps, train.weight_decay, fused=True)
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from baton.actors.train.backends.interface import Backend, PackAndLoss, learning_rate
+from baton.actors.train.parallel.agreement import commit
 from baton.actors.train.parallel.collectives import world_size
 from baton.actors.train.parallel.sharding import shard
 from baton.actors.train.policy import Policy
@@ -25,12 +26,14 @@ class TorchBackend(Backend):
         self, microbatches: Sequence[PackAndLoss], step: int, number: int, accept: Callable[[], bool]
     ) -> Metrics:
         rate = learning_rate(self.train, step)
+        self.allocate_optimizer_state()
         try:
             for pack, loss in microbatches:
                 self.before_pass()
                 (loss(self.policy(pack)) * world_size()).backward()  # FSDP averages over ranks, and the loss is a sum
             norm = self.clip_gradients()
             if accept() and math.isfinite(norm):
+                commit()
                 self.set_learning_rate(rate)
                 self.optimizer.step()
         finally:
