@@ -1,23 +1,34 @@
 import pytest
 
-from baton.controller.fleet.microbatch_size import remember_size, with_remembered_size
+from baton.controller.cluster.memory.settings import MemoryPlan
+from baton.controller.cluster.placement import Placement
+from baton.controller.outputs.microbatch_size import MicrobatchSize
 from baton.controller.outputs.run_folder import RunFolder
 
 
 @pytest.mark.parametrize(
-    ("change", "tokens"),
+    ("change", "plan", "tokens"),
     [
-        ("train.lr=0.5", 300),
-        ("train.max_tokens_per_microbatch=900", 900),
-        ("train.replicas=2", 1000),
-        ("train.activation_checkpointing=true", 1000),
+        ("train.lr=0.5", {"train.max_tokens_per_microbatch": 1000}, 300),
+        ("train.max_tokens_per_microbatch=900", {}, 900),
+        ("train.replicas=2", {"train.max_tokens_per_microbatch": 1000}, 1000),
+        ("train.lr=0.5", {"train.max_tokens_per_microbatch": 2000}, 2000),  # on larger cards
     ],
 )
-def test_a_later_fleet_starts_with_the_size_that_fitted_unless_its_settings_differ(load, tmp_path, change, tokens):
-    settings = [f"output_dir={tmp_path / 'run'}", "train.max_tokens_per_microbatch=1000"]
+def test_a_later_fleet_gets_the_size_that_fitted_unless_its_settings_differ(load, tmp_path, change, plan, tokens):
     (tmp_path / "run").mkdir()
-    first, later = load("", *settings), load("", *settings, change)
-    assert with_remembered_size(first, RunFolder(first)) is first
-    message = remember_size(first, RunFolder(first), {"step": 7, "memory/microbatch_tokens": 300})
-    assert message.startswith("Step 7 ran out of memory") and "300 tokens" in message
-    assert with_remembered_size(later, RunFolder(later)).train.microbatch_tokens == tokens
+    said = []
+
+    def start_fleet(settings, *changes):
+        config = load("", f"output_dir={tmp_path / 'run'}", *changes)
+        size = MicrobatchSize(config, RunFolder(config), lambda kind, message: said.append(message))
+        placement = size.apply(Placement("torch", [], [], False, memory=MemoryPlan(settings)))
+        return size, placement.memory.apply(config).train.microbatch_tokens
+
+    size, first = start_fleet({"train.max_tokens_per_microbatch": 1000})
+    size.note_step({"step": 6})
+    assert first == 1000 and not said
+    size.note_step({"step": 7, "memory/retries": 2, "memory/microbatch_tokens": 300})
+    assert "ran out of memory at step 7" in said.pop()
+    assert start_fleet(plan, change)[1] == tokens
+    assert len(said) == (tokens == 300)

@@ -56,7 +56,7 @@ class MicrobatchLimit:
                 tokens = max(1, min(tokens, longest) // 2)
                 batch.repack(tokens)
             elif is_last_try:
-                raise StepRefused(f"{self._advice(longest)}\n{first_failure(cause, self._device)}")
+                raise StepRefused(f"{self._advice(policy, longest)}\n{first_failure(cause, self._device)}")
             else:
                 is_last_try = True  # the memory may have been there, but in pieces
             retries += 1
@@ -84,11 +84,12 @@ class MicrobatchLimit:
         longest, can_split = all_reduce(torch.tensor(mine, device=self._device), "MAX").tolist()
         return longest, bool(can_split)
 
-    def _advice(self, longest: int) -> str:
+    def _advice(self, policy: Policy, longest: int) -> str:
         train = self._train
         remedies = [] if train.activation_checkpointing else ["set train.activation_checkpointing: true"]
-        if train.backend == "torch":
-            remedies += [] if train.offload else ["set train.offload: true"]
+        if train.backend == "torch" and not train.offload:
+            remedies.append("set train.offload: true")
+        if train.backend == "torch" and policy.supports_packing:
             remedies.append("raise train.context_parallel, which splits a sequence between ranks")
         if train.shard_size not in (None, train.replicas):
             remedies.append("raise train.shard_size")
