@@ -135,7 +135,7 @@ class TrainActor(Worker):
 
     async def leave_device(self) -> None:
         """Frees the GPU for the replica that shares it, until this rank's next pass."""
-        await self._work(self._release_memory)
+        await self._work(self._learner.leave_device)
 
     def disconnect(self, replica: int) -> None:
         """Ends a transfer that is waiting for a lost replica."""
