@@ -34,8 +34,11 @@ class TrainerMemory:
         self._is_ddp = self._is_composer and train.composer.fsdp is None
         self._shards = 1 if self._is_ddp else train.shard_size or train.replicas
         self._offloads = bool(train.offload) and on_gpu
-        self._gathers = train.replicas > 1 or dtype != torch.float32 or self._offloads
+        # Whether a pass works on copies of the weights, and whether all of those last until its backward pass.
+        self._gathers = dtype != torch.float32 or self._offloads or (train.replicas > 1 and not self._is_ddp)
         self._keeps_copies = self._shards == 1 and not config.lora.rank and not self._offloads
+        if self._is_composer:  # unsharded, its autocast makes the copies
+            self._keeps_copies = self._shards == 1 or not (train.composer.fsdp or {}).get("reshard_after_forward", True)
 
     def weights(self) -> float:
         """This rank's shard of every model: float32 where it is trained, and the compute dtype where it is frozen."""
