@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import sys
+from typing import get_args
 
 import pytest
 import reference
@@ -15,7 +16,7 @@ from harness import LR, TASKS, Command, baton, is_running, settings, wait_for
 from baton.actors.rollout.engines.interface import Request
 from baton.actors.rollout.engines.vllm.arguments import set_variables
 from baton.actors.rollout.engines.vllm.engine import VllmEngine
-from baton.actors.rollout.engines.vllm.lora import VllmLora
+from baton.actors.rollout.engines.vllm.lora import SLOT_RANKS, VllmLora
 from baton.actors.rollout.engines.vllm.model import update_restores_everything
 from baton.config.load import load_config
 from baton.config.schema import LoraConfig, ModelConfig, RolloutConfig
@@ -179,7 +180,7 @@ def test_lora_arrives_as_an_adapter_on_two_tensor_ranks_and_its_export_runs_in_p
 
 
 @pytest.mark.parametrize(
-    ("family", "rank", "on_gpu", "engine_args", "obstacle"),
+    ("family", "rank", "float32_on_gpu", "engine_args", "obstacle"),
     [
         ("llama", 512, False, {}, None),
         ("llama", 513, False, {}, "a rank of at most 512"),
@@ -191,11 +192,17 @@ def test_lora_arrives_as_an_adapter_on_two_tensor_ranks_and_its_export_runs_in_p
     ],
 )
 def test_an_adapter_that_vllm_cannot_serve_is_known_before_it_starts(
-    model_folder, family, rank, on_gpu, engine_args, obstacle
+    model_folder, family, rank, float32_on_gpu, engine_args, obstacle
 ):
     stored = StoredModel(ModelConfig(name=model_folder(family)))
-    found = VllmLora(stored, LoraConfig(rank=rank), torch.float32, on_gpu, engine_args).obstacle
+    found = VllmLora(stored, LoraConfig(rank=rank), float32_on_gpu, engine_args).obstacle
     assert obstacle in found if obstacle else found is None
+
+
+def test_the_ranks_of_adapter_slots_are_vllms_own():
+    from vllm.config.lora import MaxLoRARanks
+
+    assert get_args(MaxLoRARanks) == SLOT_RANKS
 
 
 def test_weights_are_kept_in_sleep_if_an_update_would_not_restore_them_all(model_folder):

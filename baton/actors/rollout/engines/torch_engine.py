@@ -103,7 +103,7 @@ class TorchEngine:
             await self._call(torch.cuda.empty_cache)
 
     def describe(self) -> str:
-        return str(self.decoder) + (", and LoRA unmerged" if self.takes_adapter else "")
+        return str(self.decoder) + ("; LoRA unmerged" if self.takes_adapter else "")
 
     def counters(self) -> Metrics:
         tokens = {"sampled_tokens": self._sampled, "prefilled_tokens": self.decoder.prefilled}

@@ -57,7 +57,8 @@ class VllmEngine:
         stored = StoredModel(model)
         dtype = compute_dtype(model.dtype, device)
         self._record_layout = VllmRecordLayout(stored) if record_experts else None
-        self._lora = self._choose_lora(VllmLora(stored, lora, dtype, on_gpu, rollout.engine_args)) if lora else None
+        float32_on_gpu = on_gpu and dtype == torch.float32
+        self._lora = self._choose_lora(VllmLora(stored, lora, float32_on_gpu, rollout.engine_args)) if lora else None
         self._lora_request: Any = None  # until the first update, the base model is served
         self.takes_adapter = self._lora is not None
         arguments = engine_arguments(stored, rollout, on_gpu, max_context, Path(self._scratch.name))
@@ -147,11 +148,8 @@ class VllmEngine:
         self._scratch.cleanup()
 
     def _choose_lora(self, lora: VllmLora) -> VllmLora | None:
-        if lora.obstacle:
-            self._notes.append(f"LoRA merged into the weights, which can round small updates away: {lora.obstacle}")
-            return None
-        self._notes.append("LoRA unmerged")
-        return lora
+        self._notes.append(str(lora))
+        return None if lora.obstacle else lora
 
     async def _receive(self) -> list[dict[str, Any]]:
         """Each rank's report on the update."""

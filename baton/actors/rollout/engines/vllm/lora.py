@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, get_args
-
-import torch
+from typing import Any
 
 from baton.actors.rollout.engines.vllm.model import architecture
 from baton.actors.weights.adapters import adapted_names
@@ -13,6 +11,7 @@ from baton.models.loading import without_weights
 from baton.models.stored.model import StoredModel
 
 ADAPTER_ID = 1000  # vLLM's warm-up takes the ids from 1 on
+SLOT_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # vLLM's sizes, known here so that planning needs no vLLM
 
 # vLLM accepts adapters for more classes, and ignores any part that it has no layer for. These are tested.
 _FAMILIES = ("Llama", "Mistral", "Ministral3", "Qwen2", "Qwen3", "Gemma2", "Gemma3", "Granite", "Phi3")
@@ -27,19 +26,21 @@ class VllmLora:
     """A LoRA run as vLLM sees it. If there is an `obstacle`, the trainers send merged weights instead."""
 
     def __init__(
-        self, stored: StoredModel, lora: LoraConfig, dtype: torch.dtype, on_gpu: bool, engine_args: dict[str, Any]
+        self, stored: StoredModel, lora: LoraConfig, float32_on_gpu: bool, engine_args: dict[str, Any]
     ) -> None:
-        from vllm.config.lora import MaxLoRARanks
-
         assert lora.rank
         self.rank = lora.rank
         self.layers = adapted_names(without_weights(stored), lora.targets)
         self._kinds = sorted({name.rpartition(".")[2] for name in self.layers})
-        self._slot_ranks = get_args(MaxLoRARanks)
-        self.obstacle = self._find_obstacle(architecture(stored), dtype, on_gpu, engine_args)
+        self.obstacle = self._find_obstacle(architecture(stored), float32_on_gpu, engine_args)
+
+    def __str__(self) -> str:
+        if self.obstacle:
+            return f"LoRA merged into the weights, which can round small updates away: {self.obstacle}"
+        return "LoRA unmerged"
 
     def arguments(self) -> dict[str, Any]:
-        slot_rank = min(rank for rank in self._slot_ranks if rank >= self.rank)
+        slot_rank = min(rank for rank in SLOT_RANKS if rank >= self.rank)
         return {"enable_lora": True, "max_lora_rank": slot_rank, "lora_target_modules": self._kinds}
 
     def request(self) -> Any:
@@ -48,7 +49,7 @@ class VllmLora:
 
         return LoRARequest("policy", ADAPTER_ID, "/dev/null/adapter")
 
-    def _find_obstacle(self, name: str, dtype: torch.dtype, on_gpu: bool, engine_args: dict[str, Any]) -> str | None:
+    def _find_obstacle(self, name: str, float32_on_gpu: bool, engine_args: dict[str, Any]) -> str | None:
         if not engine_args.get("enable_lora", True):
             return "rollout.engine_args.enable_lora is false"
         if engine_args.get("load_format") == "dummy":
@@ -57,8 +58,8 @@ class VllmLora:
             return f"vLLM's adapters are not known to be right for {name}"
         if others := [kind for kind in self._kinds if kind not in _TARGETS[name]]:
             return f"vLLM's adapters are not known to be right for this model's {', '.join(others)}"
-        if self.rank > (most := engine_args.get("max_lora_rank", max(self._slot_ranks))):
+        if self.rank > (most := engine_args.get("max_lora_rank", max(SLOT_RANKS))):
             return f"vLLM's adapters have a rank of at most {most}"
-        if on_gpu and dtype == torch.float32:
+        if float32_on_gpu:
             return "vLLM's adapters on GPUs cannot be float32"
         return None
