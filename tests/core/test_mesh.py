@@ -105,6 +105,7 @@ def test_every_layout_makes_the_plain_update_and_counts_each_token_once(four_ran
     by_rank, model, alone, _ = four_ranks
     for metrics, weights, share in (results[layout] for results in by_rank):
         assert_weights(weights, model)
+        assert [each["grad_norm"] for each in metrics] == [each["grad_norm"] for each in by_rank[0][layout][0]]
         assert share == pytest.approx(1 / LAYOUTS[layout].get("shard_size", 4), abs=0.01)
         for found, expected in zip(metrics, alone):
             assert found["logprob_error/max"] < 1e-4

@@ -20,14 +20,14 @@ def rank() -> int:
     return dist.get_rank() if dist.is_initialized() else 0
 
 
-def all_reduce(values: torch.Tensor, op: str = "SUM", group: dist.ProcessGroup | None = None) -> torch.Tensor:
-    """In place, and by default over all ranks. A sum over episodes or shards belongs to a group of the mesh instead."""
+def all_reduce(values: torch.Tensor, op: str = "SUM") -> torch.Tensor:
+    """In place, over all ranks. A sum over episodes or shards belongs to a group of the mesh instead."""
     if world_size() == 1:
         return values
     if values.is_cpu and dist.get_backend() == "nccl":  # they come from offloaded weights, which NCCL cannot reach
-        return values.copy_(all_reduce(values.cuda(), op, group))
+        return values.copy_(all_reduce(values.cuda(), op))
     agree()
-    dist.all_reduce(values, getattr(dist.ReduceOp, op), group)
+    dist.all_reduce(values, getattr(dist.ReduceOp, op))
     return values
 
 

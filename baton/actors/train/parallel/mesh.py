@@ -42,8 +42,12 @@ class Group:
         return _process_group(dist.group.WORLD, self.size, self.stride)
 
     def sum(self, values: Tensor) -> Tensor:
-        """Collective over the group, and in place."""
-        return values if self.size == 1 else all_reduce(values, group=self.process_group())
+        """Collective over all ranks, and in place. It is for figures that every such group has alike.
+
+        All ranks get the first group's sum. Each group's own could differ by rounding, and they decide things by it.
+        """
+        is_in_first_group = rank() == self.rank * self.stride
+        return all_reduce(values if is_in_first_group else values.zero_())
 
 
 class Mesh:
@@ -52,6 +56,8 @@ class Mesh:
     def __init__(self, shard_size: int | None = None, context_parallel: int = 1) -> None:
         self.replicate, self.shard = _grid(shard_size or world_size())  # hold the same shard; hold one whole copy
         self.data, self.context = _grid(context_parallel)  # have different episodes; share each micro-batch
+        if self.context.size > 1:
+            self.context.process_group()  # now, so that no pass has to make it
 
     def for_weights(self, device: torch.device) -> DeviceMesh:
         """Collective. What FSDP shards over."""
@@ -67,11 +73,7 @@ def _grid(width: int) -> tuple[Group, Group]:
     if world_size() == 1:
         return Group(1), Group(1)
     assert world_size() % width == 0, "the config's rules refuse a row that does not divide train.replicas"
-    groups = Group(world_size() // width, stride=width), Group(width)
-    for group in groups:
-        if group.size > 1:
-            group.process_group()
-    return groups
+    return Group(world_size() // width, stride=width), Group(width)
 
 
 @cache
