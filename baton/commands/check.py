@@ -7,6 +7,7 @@ from contextlib import closing
 from dataclasses import replace
 
 from baton.actors.rollout.engines.decoding.choosing import proved_decoder
+from baton.actors.rollout.engines.vllm.lora import VllmLora
 from baton.actors.rollout.engines.vllm.model import architecture
 from baton.commands.smoke import smoke_test
 from baton.config.schema import Config
@@ -25,6 +26,7 @@ from baton.controller.preflight.readiness import check_task, place, ready
 from baton.controller.signals import run_stoppable
 from baton.errors import ConfigError
 from baton.models.probe import find_path
+from baton.models.stored.model import StoredModel
 
 
 def run(config: Config, connect: Connect, smoke: bool = False, device_memory: str | None = None) -> None:
@@ -83,7 +85,16 @@ def _probe_paths(checked: Checked, placement: Placement) -> dict[str, str]:
     if placement.rollout:
         on_vllm = placement.engine == "vllm"
         found["engine"] = f"vLLM's {architecture(policy.stored)}" if on_vllm else str(proved_decoder(policy))
+        if checked.config.lora.rank:
+            found["engine"] += f"; {_describe_lora(checked.config, policy.stored, placement)}"
     return found
+
+
+def _describe_lora(config: Config, stored: StoredModel, placement: Placement) -> str:
+    if placement.engine != "vllm":
+        return "LoRA unmerged"
+    float32_on_gpu = bool(placement.rollout[0].gpus) and config.model.dtype == "float32"
+    return str(VllmLora(stored, config.lora, float32_on_gpu, config.rollout.engine_args))
 
 
 def _show_first_row(checked: Checked, console: Console) -> None:
