@@ -18,6 +18,7 @@ from baton.errors import BatonError, RolledBack, StepRefused
 T = TypeVar("T")
 Work = Callable[[Fleet], Awaitable[T]]
 _STOP_SECONDS = 5
+_WORKER_LOST = "A worker was lost"
 
 
 class FleetCalls:
@@ -29,6 +30,7 @@ class FleetCalls:
         self._healing = threading.Lock()
         self._is_down = True  # there is no fleet that can be used
         self._restarted_from: Checkpoint | None = None
+        self._restart_cause = _WORKER_LOST
         self._fatal: BatonError | None = None  # why no further call can work
         self.postpone_stop = False  # the step has made its update, so a stop waits for the step to end
 
@@ -45,6 +47,7 @@ class FleetCalls:
         self._start_if_down()
         assert self._restarted_from is not None
         start, self._restarted_from = self._restarted_from, None
+        self._restart_cause = _WORKER_LOST
         self.postpone_stop = False
         return start
 
@@ -83,7 +86,13 @@ class FleetCalls:
         """Raises RolledBack if the fleet is no longer the one that the run was using."""
         self._start_if_down()
         if self._restarted_from:
-            raise RolledBack(self._restarted_from.step)
+            raise RolledBack(self._restarted_from.step, self._restart_cause)
+
+    def roll_back(self, cause: str) -> None:
+        """Gives up the fleet for one that holds the newest checkpoint, and raises RolledBack."""
+        self._restart_cause = cause
+        self._is_down = True
+        self.check()
 
     def close(self) -> None:
         self._fatal = self._fatal or BatonError("The session is closed.")

@@ -1,22 +1,33 @@
-"""Noticing that a run has gone wrong: what deserves a warning, and what ends it."""
+"""Noticing that a run is set up wrongly or is failing: what deserves a warning, and what ends it.
+
+A run that works and then goes bad is for collapse/ to notice.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable
 
 from baton.config.schema import Config
+from baton.controller.checkpoints.best import Ranking
 from baton.controller.schedule.dispatch import WorkerLost
-from baton.errors import BatonError, WeightUpdateError
+from baton.errors import BatonError, ConfigError, WeightUpdateError, nearest
 from baton.rewards.calling import reward_names
 from baton.types import Batch, Episode, Metrics
 
 _STEPS_BEFORE_WARNING = 3
+_ALL_FLAT = (
+    "Every group's rewards are equal, so there is nothing to learn from. Unless the task is solved, compare the reward "
+    "with the answers in episodes/, or use easier prompts or larger groups."
+)
 
 
 class Health:
     """Watches one run's episodes, metrics and worker failures. Each warning is given once."""
 
-    def __init__(self, config: Config, report: Callable[[str, str], None]) -> None:
+    def __init__(
+        self, config: Config, report: Callable[[str, str], None], has_collapsed: Callable[[], bool] = lambda: False
+    ) -> None:
         """`report` takes an event's kind and its message."""
+        self._has_collapsed = has_collapsed
         self._config = config
         self._report = report
         self._streaks: dict[str, int] = {}
@@ -26,6 +37,8 @@ class Health:
         self._failed_tools: set[str] = set()
         self._informative: set[str] = set()  # scores that have been something other than 0
         self._batches = 0
+        self._unchecked_ranking = Ranking.of(config.checkpoint)
+        self._last_varied_step = 0  # in which some group's rewards differed
         self._restarts = 0
         self._furthest_step = 0
         self._raised: set[str] = set()  # workers that have raised since the run last got further
@@ -98,7 +111,22 @@ class Health:
                 "what it looks for with the replies in episodes/.",
             )
 
+    def check_ranking(self, metrics: Metrics, is_held_out: bool) -> None:
+        """Looks for the metric that ranks checkpoints, in the first figures that should have it."""
+        ranking = self._unchecked_ranking
+        if ranking is None or ranking.is_held_out != is_held_out:
+            return
+        self._unchecked_ranking = None
+        if ranking.metric in metrics:
+            return
+        source = "the evaluation" if is_held_out else f"step {metrics['step']}"
+        problem = f"{ranking.key}: {source} has no metric '{ranking.metric}'.{nearest(ranking.metric, metrics)}"
+        if metrics["step"] == 0 and not ranking.metric.startswith("eval/extras/"):  # a reward may report one later
+            raise ConfigError(problem)
+        self._report("warning", f"{problem} No checkpoint is the best until it appears.")
+
     def check_step(self, metrics: Metrics) -> None:
+        """After a collapse, answers that are cut off or all wrong are its effects, and their advice would mislead."""
         metrics = defaultdict(float, metrics)  # a step that samples or scores nothing has fewer
         if metrics["step"] > self._furthest_step:
             self._furthest_step = int(metrics["step"])
@@ -112,6 +140,8 @@ class Health:
         if metrics["update/skipped"] and (metrics["tokens/in_loss"] or not metrics["groups/dropped"]):
             why = "its gradient was not finite" if metrics["tokens/in_loss"] else "it had no token to train on"
             self._report("skipped_update", f"Step {metrics['step']} left the weights as they were: {why}.")
+        if metrics["groups/flat"] < 1:
+            self._last_varied_step = int(metrics["step"])
         needs_spread = self._config.rollout.generations_per_prompt > 1 and "teacher_kl" not in metrics
         could_replay = "experts/idle" in metrics and not self._config.algorithm.replay_routing
         remedy = " In a mixture of experts, algorithm.replay_routing removes much of it." if could_replay else ""
@@ -123,19 +153,21 @@ class Health:
             "Every tool call fails. The errors are in the tool messages in episodes/.": (
                 0 < metrics["tools/calls"] == metrics["tools/errors"]
             ),
-            "Every group's rewards are equal, so there is nothing to learn from. Unless the task is solved, compare "
-            "the reward with the answers in episodes/, or use easier prompts or larger groups.": (
-                metrics["groups/flat"] == 1 and needs_spread
-            ),
+            _ALL_FLAT: metrics["groups/flat"] == 1 and needs_spread,
             "The sampler's and the trainer's log-probs differ widely on the same weights. Try model.dtype: float32 "
             f"to see whether rounding is the cause.{remedy}": metrics["logprob_error/mean"] > 0.1,
         }
         for message, present in symptoms.items():
             streak = self._streaks.get(message, 0)
             if streak < _STEPS_BEFORE_WARNING:
-                self._streaks[message] = streak + 1 if present else 0
+                self._streaks[message] = streak + 1 if present and not self._has_collapsed() else 0
                 if self._streaks[message] == _STEPS_BEFORE_WARNING:
-                    self._report("warning", message)
+                    self._report("warning", message + self._flat_since(message))
+
+    def _flat_since(self, message: str) -> str:
+        if message != _ALL_FLAT or not (step := self._last_varied_step):
+            return ""
+        return f" They differed until step {step}, so if the answers have got worse since then, lower train.lr."
 
 
 def _row_of(episode: Episode) -> str:

@@ -88,6 +88,7 @@ def _only_session_of(folder: Path) -> Iterator[None]:
 def _leave(run: Run, export: bool) -> None:
     with run.loop.stopping_on_signals():
         try:
+            run.wait_for_save()
             unsaved = run.drop_unsavable_state()
             if run.step and run.step.update:
                 run.end_step()

@@ -21,7 +21,10 @@ def train_to_the_end(run: Run, step: Callable[[Session], None]) -> None:
                 run.end_step()  # record, evaluate, save
             return run.finish()
         except RolledBack:
-            continue  # a trainer or a node was lost, and a new fleet holds the last checkpoint
+            continue  # a trainer was lost or the run collapsed, and a new fleet holds the last checkpoint
         except (Stopped, StepFailed, StepRefused):
             run.save_before_leaving()
+            raise
+        except Exception:
+            run.wait_for_save()
             raise

@@ -39,6 +39,7 @@ class Recovery:
 
     async def start(self) -> Checkpoint:
         """Ends any fleet that there is, and returns the checkpoint that the new one holds."""
+        await self._saver.wait()  # if the trainers are alive, the save that they are writing is the one to go on from
         while True:
             await self.close()
             self._spawn(await self._placement())

@@ -72,7 +72,8 @@ class Run:
         self.calls.check()
         if self.loop.signalled:
             raise Stopped
-        self.step = Step(self._context, self._scheduler, self.version + 1, self.last_step)
+        number = self.version + 1
+        self.step = Step(self._context, self._scheduler, number, self.last_step, number in self._progress.skipped_steps)
         return self.step
 
     def end_step(self) -> None:
@@ -93,6 +94,8 @@ class Run:
                 self._progress, step=self.version + 1, position=position, state=state, draws_cut=self._draws_cut
             )
             self.calls.run_to_completion(lambda fleet: self._record(update, fleet))
+            if self.calls.run_to_completion(lambda _: self._saver.review(self.version, update.metrics["grad_norm"])):
+                self.calls.roll_back("The run collapsed")
         self._progress = replace(self._progress, stopped_of=self.config.train.steps if self.wants_stop else None)
         self._end_early_if_due(update.metrics if update else {})
         self.evaluate_if_due()
@@ -157,6 +160,12 @@ class Run:
         if self.can_save:
             with suppress(RolledBack):
                 self.calls.run_to_completion(lambda fleet: self._saver.save_on_leaving(fleet.trainers, self._progress))
+        self.wait_for_save()
+
+    def wait_for_save(self) -> None:
+        """Lets a save in the background end before the fleet does. It works whatever state the fleet is in."""
+        with suppress(OSError):  # run.json could not be updated, which matters less than why the run is ending
+            self.loop.run(self._saver.wait())
 
     def export(self, target: Path) -> None:
         chat = self._checked.chat
@@ -167,7 +176,7 @@ class Run:
     def finish(self) -> None:
         self._recorder.amend_last_step(self.logged)
         self.export(self._recorder.folder.model)
-        self.calls.run_to_completion(lambda _: self._recorder.folder.flush())
+        self.calls.run_to_completion(lambda _: self._recorder.folder.episodes.flush())
         self.calls.run_to_completion(lambda _: self._saver.finish())
         self._recorder.folder.update_state(finished=self.version)
 
@@ -183,7 +192,6 @@ class Run:
         logged, self.logged = self.logged, {}
         last_step = None if self.is_interactive else self.config.train.steps
         await self._recorder.step(update.batch, update.result, update.metrics, logged, last_step)
-        await self._saver.note_gradient(self.version, update.metrics["grad_norm"])
         await fleet.replace_blocked()
 
     def _most_draws(self) -> float:

@@ -35,7 +35,8 @@ class Session:
                 session.train(session.sample(session.draw()))
 
     It takes the same arguments as `baton.train`, and resumes the run in `output_dir` in the same way. If a trainer is
-    lost, the session goes back to its last checkpoint and the verb raises RolledBack. It can then be used again.
+    lost, the session goes back to its last checkpoint and the verb raises RolledBack. It can then be used again. With
+    `health.max_rollbacks`, the same happens when the run collapses.
     """
 
     def __init__(self, config: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequence[str] = ()) -> None:
@@ -120,7 +121,7 @@ class Session:
             self._run.logged |= as_metrics(metrics)
 
     def save(self) -> None:
-        """Saves a checkpoint. In a step function it is saved when the step ends, with the state as it is then."""
+        """Saves a checkpoint, and waits until it is whole. A step function's is saved when the step ends."""
         with self._verb():
             if self._run.is_interactive:
                 self._end_trained_step()

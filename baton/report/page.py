@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Iterator
 from importlib.resources import files
 from itertools import islice
 from pathlib import Path
@@ -16,12 +17,15 @@ from baton.config.secrets import without_passwords
 from baton.errors import BatonError, ConfigError, without_colour
 from baton.report import curves
 from baton.report.groups import sampled_groups
-from baton.report.reading import SavedRun, read_run
+from baton.report.reading import Record, SavedRun, read_run
 from baton.report.timeline import timeline
 from baton.report.tokens import find_tokenizer
 from baton.support.storage import replace_file
 
 _MAX_EVENTS = 100
+_MAX_ALARMS = 4
+# The kinds of event that are also shown at the top of the page.
+_ALARMS = ("reward_fall", "entropy_collapse", "entropy_explosion", "gradient_spike", "logprob_drift", "rollback")
 # Characters that are invisible, or that reverse the direction of text, are shown as symbols.
 _VISIBLE = {code: 0x2400 + code for code in range(32) if chr(code) not in "\n\t"} | dict.fromkeys(
     [*range(0x7F, 0xA0), *range(0x202A, 0x202F), *range(0x2066, 0x206A), *range(0xD800, 0xE000)], 0xFFFD
@@ -51,7 +55,8 @@ def _render(run: SavedRun, tokenizer: Tokenizer | None, status: str | None) -> s
             "The model's tokenizer.json is not on this machine, so episodes are shown by message and not by token. "
             "Name it with --tokenizer."
         )
-    events = enumerate(run.records("events.jsonl"), 1)
+    alarms: deque[Record] = deque(maxlen=_MAX_ALARMS)
+    events = enumerate(_noting_alarms(run.records("events.jsonl"), alarms), 1)
     numbered = [*islice(events, _MAX_EVENTS // 2), *deque(events, _MAX_EVENTS // 2)]
     main, other = curves.charts(run.metrics)
     jinja = jinja2.Environment(autoescape=True, finalize=_visible, trim_blocks=True, lstrip_blocks=True)
@@ -63,6 +68,7 @@ def _render(run: SavedRun, tokenizer: Tokenizer | None, status: str | None) -> s
         status=status or run.status(),
         step=max(run.metrics.get("time/step", [0])),
         headlines=_headlines(run),
+        alarms=alarms,
         curves=curves,
         main=main,
         other=other,
@@ -72,6 +78,13 @@ def _render(run: SavedRun, tokenizer: Tokenizer | None, status: str | None) -> s
         steps=steps,
         open_step=next((step for step, groups in steps.items() if groups[0].rewards_differ), max(steps, default=None)),
     )
+
+
+def _noting_alarms(events: Iterator[Record], alarms: deque[Record]) -> Iterator[Record]:
+    for event in events:
+        if event.get("kind") in _ALARMS:
+            alarms.append(event)
+        yield event
 
 
 def _packaged(name: str) -> str:

@@ -12,6 +12,7 @@ from typing import Any
 from baton.config.load import load_saved_keys
 from baton.config.schema import Config
 from baton.config.secrets import without_passwords
+from baton.controller.checkpoints.best import Ranking
 from baton.controller.checkpoints.store import Checkpoints
 from baton.errors import ConfigError
 from baton.models.fingerprint import fingerprint
@@ -24,6 +25,8 @@ _KEYS = (
     "data.chat_template_kwargs",
     "rollout.temperature",
     "checkpoint.dir",
+    "checkpoint.keep_highest",
+    "checkpoint.keep_lowest",
     "env",
 )
 
@@ -53,6 +56,19 @@ class EarlierRun:
             where = without_passwords(checkpoints.url)
             raise ConfigError(" ".join([f"The run in {self.folder} has no whole checkpoint in {where}.", *hints]))
         return steps
+
+    def best_step(self) -> int:
+        """By the metric in the run's config. Raises ConfigError if it names none, or no checkpoint has a value."""
+        ranking = Ranking.of(self.config.checkpoint)
+        if ranking is None:
+            raise ConfigError(
+                f"--best: the run in {self.folder} set neither checkpoint.keep_highest nor checkpoint.keep_lowest. "
+                "Choose a checkpoint with --step."
+            )
+        best = ranking.best(each for each in self._checkpoints().newest_first() if self._is_own(each.identity))
+        if best is None:
+            raise ConfigError(f"--best: no checkpoint of the run in {self.folder} has a value for {ranking.metric}.")
+        return best.step
 
     def checkpoint(self, step: int) -> str:
         """The path or URL of that step's checkpoint. Raises ConfigError, which lists the kept steps, for any other."""

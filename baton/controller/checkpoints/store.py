@@ -43,6 +43,12 @@ class Checkpoint:
     state: dict[str, Any] = field(default_factory=dict)  # the step function's own
     draws_cut: int = 0  # by which batches were cut short, to end a run of train.passes exactly
     stopped_of: int | None = None  # if the step function stopped the run at this step: of how many train.steps
+    scores: dict[str, float] = field(default_factory=dict)  # by the metric that ranks checkpoints, if there is one
+    rollbacks: int = 0  # that the run has made after a collapse
+    skipped_steps: list[int] = field(default_factory=list)  # whose batches those left out, also later steps
+
+
+Spare = Callable[[list[Checkpoint]], Collection[int]]  # given the whole checkpoints, the steps that must stay
 
 
 class Checkpoints:
@@ -67,7 +73,7 @@ class Checkpoints:
         except Exception as error:  # each file system has its own
             raise unreadable(self.url, one_line(error)) from None
 
-    def commit(self, checkpoint: Checkpoint, spare: Collection[int] = (), damaged: Collection[int] = ()) -> list[str]:
+    def commit(self, checkpoint: Checkpoint, spare: Spare = lambda _: (), damaged: Collection[int] = ()) -> list[str]:
         """Makes the checkpoint count, and only then prunes. It raises only if the checkpoint does not count."""
         marker = self._marker(checkpoint)
         with durable_file(self._fs, f"{self._at(checkpoint.step)}/{_MARKER}") as file:
@@ -82,33 +88,40 @@ class Checkpoints:
         else:  # an object store replaces an object in one go
             with_retries(self._fs.pipe_file, path, self._marker(checkpoint))
 
-    def prune(self, newest: int, spare: Collection[int] = (), damaged: Collection[int] = ()) -> list[str]:
+    def prune(self, newest: int, spare: Spare = lambda _: (), damaged: Collection[int] = ()) -> list[str]:
         """Removes what is older than the `keep` whole checkpoints up to `newest`, and what was never committed.
 
-        `spare` stay all the same. `damaged` are known not to load. Returns what could not be read or removed.
+        Those that `spare` names stay all the same. `damaged` are known not to load. Returns what could not be read or
+        removed.
         """
-        kept, problems = 0, []
         try:
-            steps = self._steps()
+            found = self._open_all()
         except Exception as error:  # each file system has its own
             return [f"The folder could not be listed. {one_line(error)}"]
-        for step in steps:
+        whole = [each for each in _whole_through(found, newest) if each.step not in damaged]
+        staying = {*(each.step for each in whole[: self._keep]), *spare(whole)}
+        oldest_kept = whole[self._keep - 1].step if len(whole) >= self._keep else 0
+        problems = []
+        for step, outcome in found.items():
+            if isinstance(outcome, Checkpoint):
+                must_go = step in damaged or (step < newest and step not in staying)
+            elif isinstance(outcome, DamagedCheckpoint):
+                must_go = step < (newest if isinstance(outcome, _NeverCommitted) else oldest_kept)
+            else:
+                problems.append(f"Step {step}: {one_line(outcome)}")
+                continue
             try:
-                if step in spare and kept >= self._keep:
-                    continue
-                try:
-                    self._open(step)
-                except DamagedCheckpoint as why:
-                    if step < newest and (isinstance(why, _NeverCommitted) or kept >= self._keep):
-                        self.remove(step)
-                    continue
-                if step in damaged or (step < newest and kept >= self._keep):
+                if must_go:
                     self.remove(step)
-                elif step <= newest:
-                    kept += 1
             except Exception as error:  # each file system has its own
                 problems.append(f"Step {step}: {one_line(error)}")
         return problems
+
+    def readable_through(self, last: int) -> list[Checkpoint]:
+        """The whole checkpoints up to that step that can be read just now, newest first."""
+        with suppress(Exception):  # each file system has its own
+            return _whole_through(self._open_all(), last)
+        return []
 
     def remove(self, step: int) -> None:
         """The marker goes first. Files that Baton did not write stay."""
@@ -116,6 +129,11 @@ class Checkpoints:
             self._fs.rm_file(f"{self._at(step)}/{name}")
         with suppress(OSError):  # it holds other files, or the storage has no folders
             self._fs.rmdir(self._at(step))
+
+    def remove_after(self, last: int) -> None:
+        for step in self._steps():
+            if step > last:
+                self.remove(step)
 
     def remove_all(self) -> None:
         for step in self._steps():
@@ -147,6 +165,16 @@ class Checkpoints:
     def _sizes(self, step: int) -> dict[str, int]:
         return {name: size for name, size in self._list(self._at(step)).items() if _OWN_FILE.fullmatch(name)}
 
+    def _open_all(self) -> dict[int, Checkpoint | Exception]:
+        """By step, newest first: each checkpoint, or why it is damaged or could not be read."""
+        found: dict[int, Checkpoint | Exception] = {}
+        for step in self._steps():
+            try:
+                found[step] = self._open(step)
+            except Exception as error:  # each file system has its own
+                found[step] = error
+        return found
+
     def _open(self, step: int) -> Checkpoint:
         sizes = self._list(self._at(step))
         try:
@@ -168,6 +196,10 @@ class Checkpoints:
             )
         except (ValueError, KeyError, TypeError):
             raise DamagedCheckpoint(f"{_MARKER} is damaged") from None
+
+
+def _whole_through(found: dict[int, Checkpoint | Exception], last: int) -> list[Checkpoint]:
+    return [each for step, each in found.items() if isinstance(each, Checkpoint) and step <= last]
 
 
 def unreadable(url: str, reason: str) -> BatonError:

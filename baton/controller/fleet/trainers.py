@@ -12,6 +12,7 @@ import numpy as np
 import ray
 
 from baton.actors.train.actor import TrainActor
+from baton.actors.train.parallel.shard_index import write_index
 from baton.config.schema import ClusterConfig
 from baton.controller.cluster import ray_runtime
 from baton.controller.fleet.handles import Handle, despite_failures
@@ -38,6 +39,7 @@ class Trainers:
         self.version = 0  # of their weights: the number of steps trained
         self.lock = asyncio.Lock()  # held for each collective call
         self.started = asyncio.Event()
+        self._has_reserved = False
 
     async def supervise(self) -> None:
         """Starts the ranks, and raises WorkerLost once one of them is lost."""
@@ -77,9 +79,33 @@ class Trainers:
             await self._on_all(lambda rank: rank.call(TrainActor.load, folder))
 
     async def save(self, folder: str) -> None:
+        """Waits until the files are whole. Raises OSError if they could not be written."""
         async with self.lock:
             if problem := await self._on_all(lambda rank: rank.call(TrainActor.save, folder)):
                 raise OSError(problem)
+
+    async def reserve_snapshot(self) -> None:
+        """Has the ranks get their memory ready for `begin_save`, in the background."""
+        if not self._has_reserved:
+            self._has_reserved = True
+            async with self.lock:
+                await self._on_all(lambda rank: rank.call(TrainActor.reserve_snapshot, self._ranks_beside(rank)))
+
+    async def begin_save(self, folder: str) -> bool:
+        """Returns once training may go on, with whether every rank had room for a snapshot. `end_save` must follow."""
+        async with self.lock:
+            calls = (rank.call(TrainActor.begin_save, folder, self._ranks_beside(rank)) for rank in self.ranks)
+            return all(await asyncio.gather(*calls))
+
+    async def end_save(self, folder: str) -> None:
+        """Waits until the files are whole, and holds no lock. Raises OSError if they could not be written.
+
+        It watches the ranks itself, because a run that is failing still waits for its save.
+        """
+        written = asyncio.gather(*(rank.call(TrainActor.end_save) for rank in self.ranks))
+        parts = await first_of(written, *(rank.watch(self._limits.stuck_timeout) for rank in self.ranks))
+        if problem := await asyncio.to_thread(write_index, folder, parts):
+            raise OSError(problem)
 
     async def export(self, folder: Path) -> None:
         node = ray_runtime.this_node()
@@ -94,6 +120,10 @@ class Trainers:
         others = [rank for rank in self.ranks if rank.slot.name != failure.name]
         await despite_failures(rank.stalled_for(self._limits.stuck_timeout) for rank in others)
         return next((rank.failure for rank in others if rank.failure and not rank.failure.raised), failure)
+
+    def _ranks_beside(self, rank: Trainer) -> int:
+        """On its node, itself included."""
+        return sum(other.slot.bundle.node == rank.slot.bundle.node for other in self.ranks)
 
     async def _on_all(self, call: Callable[[Trainer], Awaitable[T]]) -> T:
         """Returns rank 0's answer."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import math
-from collections import deque
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from baton.config.schema import Config
 from baton.config.secrets import SecretFilter
 from baton.controller.cluster.placement import Placement
+from baton.controller.collapse.watch import Watch
 from baton.controller.health import Health
 from baton.controller.outputs.console import Console
 from baton.controller.outputs.run_folder import RunFolder
@@ -46,7 +46,8 @@ class Recorder:
         self._chat = chat
         self.tracker = tracker(config, folder, console.say, log_settings=trains)
         self._hide_secrets = SecretFilter(config)
-        self.health = Health(config, self.event)
+        self.watch = Watch(config)
+        self.health = Health(config, self.event, lambda: self.watch.collapse is not None)
         self._step = 0
         self._placement: list[str] = []
         self._caught_up = False
@@ -69,6 +70,7 @@ class Recorder:
     async def rewind(self, step: int) -> None:
         self._step = step
         await self.folder.rewind(step)
+        self.watch = await asyncio.to_thread(Watch, self._config, self.folder.records("metrics.jsonl"))
         if not self._caught_up:
             self.tracker.catch_up()
             self._caught_up = True
@@ -81,7 +83,7 @@ class Recorder:
         line = metrics | self._apart_from(metrics, logged)
         self.folder.append("metrics.jsonl", line)
         self.tracker.log_metrics(line)
-        await self.folder.write_episodes(batch, result)
+        await self.folder.episodes.write(batch, result)
         self.console.step(metrics, last_step)
         if not self.tracker.is_checked:  # a checkpoint must name the MLflow run, and a refusal must stop this one
             await asyncio.to_thread(self.tracker.check)
@@ -94,7 +96,10 @@ class Recorder:
             if last_step and step in (1, last_step) and is_sampled and self._config.data.eval is None:
                 self._show_sample(step == last_step, transcripts[0])
         self.health.check_episodes(batch)
+        for alarm in self.watch.add(metrics):
+            self.event(alarm.kind, alarm.message)
         self.health.check_step(metrics)
+        self.health.check_ranking(line, is_held_out=False)
 
     def amend_last_step(self, logged: Metrics) -> None:
         """For metrics that were logged when no further step came to carry them."""
@@ -112,6 +117,7 @@ class Recorder:
     async def evaluation(self, metrics: Metrics, batch: Batch | None, is_last: bool) -> None:
         """`batch` has the episodes, if the evaluation sampled any."""
         step = int(metrics["step"])
+        self.health.check_ranking(metrics, is_held_out=True)
         self.folder.append("eval.jsonl", metrics)
         self.tracker.log_metrics(metrics)
         if batch and (step == 0 or is_last):
@@ -141,8 +147,7 @@ class Recorder:
         return report
 
     def _last_record(self, name: str) -> Metrics:
-        last = deque(self.folder.records(name), maxlen=1)
-        return _with_nans(last[0]) if last else {}
+        return _with_nans(next(self.folder.records(name, last=1), {}))
 
     def _apart_from(self, own: Metrics, logged: Metrics) -> Metrics:
         """A user's metric never replaces one of Baton's, which the report and the health checks rely on."""

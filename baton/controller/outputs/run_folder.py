@@ -2,28 +2,25 @@
 
 from __future__ import annotations
 
-import asyncio
 import json
 import math
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from baton.actors.worker import on_node
 from baton.config.save import changed_keys, public_tree
 from baton.config.schema import Config
 from baton.config.tree import dump_yaml, parse_yaml
-from baton.controller.cluster.ray_runtime import this_node
+from baton.controller.outputs.episode_files import EpisodeFiles
+from baton.controller.outputs.episode_files import episode_lines as episode_lines
 from baton.errors import ConfigError
 from baton.support.storage import append_file, replace_file
-from baton.types import Batch, StepResult, fetch
 
 FORMAT = 1
 _OUR_NAMES = ("config.yaml", "metrics.jsonl", "eval.jsonl", "episodes", "checkpoints", "model")
-_MAX_PENDING_WRITES = 2
 
 
 class RunFolder:
@@ -34,7 +31,7 @@ class RunFolder:
         self.path = Path(config.output_dir)
         self.model = self.path / "model"
         self._state_lock = threading.Lock()
-        self._writes: deque[Any] = deque()
+        self.episodes = EpisodeFiles(config.episodes, self.path / "episodes")
 
     def state(self) -> dict[str, Any]:
         """`run.json`, or nothing for a new run. Refuses a folder with files that a new run would overwrite."""
@@ -86,35 +83,20 @@ class RunFolder:
     def add_event(self, step: int, kind: str, message: str) -> None:
         self.append("events.jsonl", {"time": time.time(), "step": step, "kind": kind, "message": message})
 
-    def records(self, name: str) -> Iterator[dict[str, Any]]:
-        """A last line that a crash cut short is left out."""
+    def records(self, name: str, last: int | None = None) -> Iterator[dict[str, Any]]:
+        """All of them, or only the `last` few. A last line that a crash cut short is left out."""
         if (self.path / name).exists():
             with (self.path / name).open("rb") as file:
-                yield from (json.loads(line) for line in file if line.endswith(b"\n"))
+                lines = (line for line in file if line.endswith(b"\n"))
+                yield from map(json.loads, lines if last is None else deque(lines, last))
 
     async def rewind(self, step: int) -> None:
         """Forgets the steps after `step`, which are about to be trained again."""
-        await asyncio.gather(*self._writes, return_exceptions=True)
-        self._writes.clear()
+        await self.episodes.rewind(step)
         for name in ("metrics.jsonl", "eval.jsonl"):
             if (self.path / name).exists():
                 kept = (json.dumps(record) + "\n" for record in self.records(name) if record["step"] <= step)
                 replace_file(self.path / name, "".join(kept).encode())
-        for file in (self.path / "episodes").iterdir():
-            if file.suffix == ".partial" or (file.stem.isdecimal() and int(file.stem) > step):
-                file.unlink()
-
-    async def write_episodes(self, batch: Batch, result: StepResult) -> None:
-        """In a Ray task on this node, so that the controller never holds the tokens."""
-        every, keep = self._config.episodes.every, self._config.episodes.keep
-        if every and batch.step % every == 0:
-            await self.flush(_MAX_PENDING_WRITES - 1)
-            folder = (self.path / "episodes").absolute()
-            self._writes.append(on_node(_write_episodes, this_node()).remote(folder, batch, result, keep))
-
-    async def flush(self, leave: int = 0) -> None:
-        while len(self._writes) > leave:
-            await self._writes.popleft()
 
     def publish_endpoints(self, urls: list[str] | None) -> None:
         if urls is None:
@@ -136,21 +118,5 @@ def finite(record: dict[str, Any]) -> dict[str, Any]:
     return {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in record.items()}
 
 
-def episode_lines(batch: Batch, rewards: Sequence[float | None], advantages: Sequence[float | None]) -> Iterator[bytes]:
-    """Fetches the transcripts a few hundred at a time."""
-    parts = (batch.transcripts[start : start + 256] for start in range(0, len(batch.episodes), 256))
-    transcripts = (transcript for part in parts for transcript in fetch(part))
-    for episode, transcript, reward, advantage in zip(batch.episodes, transcripts, rewards, advantages):
-        yield json.dumps(episode.as_json(transcript, reward=reward, advantage=advantage), default=str).encode() + b"\n"
-
-
 def _holds_something(path: Path) -> bool:
     return any(path.iterdir()) if path.is_dir() else path.exists()
-
-
-def _write_episodes(folder: Path, batch: Batch, result: StepResult, keep: int | None) -> None:
-    lines = episode_lines(batch, result.rewards, result.advantages)
-    replace_file(folder / f"{batch.step:06d}.jsonl", lines)
-    files = sorted((file for file in folder.glob("*.jsonl") if file.stem.isdecimal()), key=lambda file: int(file.stem))
-    for old in files[:-keep] if keep else []:
-        old.unlink(missing_ok=True)

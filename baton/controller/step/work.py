@@ -29,6 +29,8 @@ from baton.models.text.messages import BadRow
 from baton.rewards.calling import reward_weights
 from baton.types import Batch, Code, Metrics, Row, StepResult, TrainOptions, Transcript
 
+SKIPPED = "skipped"  # why an episode is dropped whose batch was blamed for a collapse
+
 
 @dataclass
 class Context:
@@ -52,7 +54,9 @@ class Update(NamedTuple):
 class Step:
     """It lasts from the step's first verb until the step is recorded. `Session` documents the verbs."""
 
-    def __init__(self, context: Context, scheduler: Scheduler, number: int, last_step: float) -> None:
+    def __init__(self, context: Context, scheduler: Scheduler, number: int, last_step: float, is_skipped: bool) -> None:
+        """A step that a rollback has skipped runs like any other, but all its episodes are dropped from the update."""
+        self._is_skipped = is_skipped
         self._context = context
         self._config = context.checked.config
         self._calls = context.calls
@@ -140,6 +144,9 @@ class Step:
         if advantages is not None:
             options.advantages = arranged.in_batch_order(given.column("advantages", advantages))
         options.columns = {name: arranged.in_batch_order(given.column(name, v)) for name, v in columns.items()}
+        if self._is_skipped:
+            for record in arranged.batch.episodes:
+                record.dropped = record.dropped or SKIPPED
 
         with self._watch("train"):
             result = self._calls.run_model(lambda fleet: fleet.trainers.train(arranged.batch, options))
