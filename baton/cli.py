@@ -130,7 +130,15 @@ def _parser() -> argparse.ArgumentParser:
     )
     export.add_argument("run", type=_path, metavar="RUN", help="the run's output_dir")
     export.add_argument("-o", "--output", type=_path, metavar="DIR", required=True, help="the folder to write")
-    export.add_argument("--step", type=int, metavar="N", help="a kept step; the newest by default")
+    which = export.add_mutually_exclusive_group()
+    which.add_argument("--step", type=int, metavar="N", help="a kept step; the newest by default")
+    which.add_argument(
+        "--best",
+        dest="step",
+        action="store_const",
+        const="best",
+        help="the best step, by checkpoint.keep_highest or checkpoint.keep_lowest",
+    )
     export.add_argument(
         "--dtype",
         choices=("float32", "bfloat16"),

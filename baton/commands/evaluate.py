@@ -21,8 +21,9 @@ from baton.controller.fleet.http_access import with_api_key
 from baton.controller.fleet.supervision import Fleet
 from baton.controller.health import Health
 from baton.controller.outputs.console import Console
+from baton.controller.outputs.episode_files import episode_lines
 from baton.controller.outputs.metrics import eval_metrics
-from baton.controller.outputs.run_folder import RunFolder, episode_lines, finite
+from baton.controller.outputs.run_folder import RunFolder, finite
 from baton.controller.preflight import folder_checks, inputs
 from baton.controller.preflight.memory_checks import with_memory_plan
 from baton.controller.preflight.readiness import check_task, place

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
+from typing import Literal
 
 from baton.config.schema import Config
 from baton.controller.checkpoints.earlier_run import EarlierRun
@@ -12,13 +13,13 @@ from baton.controller.cluster import env_vars
 from baton.controller.outputs.console import Console
 from baton.errors import BatonError, ConfigError, DamagedCheckpoint, StorageError
 
-_ATTEMPTS = 3  # at the newest step, which a run in progress may prune while it is being read
+_ATTEMPTS = 3  # at the newest or the best step, which a run in progress may prune while it is being read
 
 
 def run(
     folder: Path,
     target: Path,
-    step: int | None = None,
+    step: int | Literal["best"] | None = None,
     dtype: str = "float32",
     adapter: bool = False,
     base_model: str | None = None,
@@ -39,13 +40,15 @@ def run(
                 break
             except (DamagedCheckpoint, StorageError, ConfigError) as error:
                 kept = earlier.kept_steps()
-                if chosen in kept or step is not None or not attempts_left:
+                if chosen in kept or isinstance(step, int) or not attempts_left:
                     raise _explained(error, chosen, kept) from None
     kind = f"a PEFT adapter for {config.model.name}" if adapter else "a whole model"
     console.say(f"Exported step {chosen} to {target}, as {kind}, in {dtype}.")
 
 
-def _choose(earlier: EarlierRun, step: int | None) -> int:
+def _choose(earlier: EarlierRun, step: int | Literal["best"] | None) -> int:
+    if step == "best":
+        return earlier.best_step()
     return earlier.kept_steps()[-1] if step is None else step
 
 

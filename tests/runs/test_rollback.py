@@ -7,6 +7,7 @@ import reference
 from harness import episodes_of, mlflow_run, settings
 
 import baton
+from baton.commands import export
 
 LR = 0.02
 ONE_THREAD = {"OMP_NUM_THREADS": "1"}
@@ -42,6 +43,8 @@ def test_a_step_of_ones_own_goes_back_skips_the_batch_across_a_resume_and_does_s
     assert reference.largest_difference(reference.load(run / "model").state_dict(), model.state_dict()) < 1e-5
     assert sorted(folder.name for folder in (run / "checkpoints").iterdir()) == ["step-000005", "step-000014"]
     assert json.loads((run / "checkpoints/step-000014/commit.json").read_text())["skipped_steps"] == [12]
+    export.run(run, tmp_path / "best", "best")
+    assert json.loads((tmp_path / "best/.baton-export.json").read_text())["step"] == 5
     top = (run / "report.html").read_text().partition('class="headlines"')[0]
     assert "The gradient has spiked" in top and "Going back to the checkpoint of step 10" in top
     assert {"events/gradient_spike", "events/rollback"} <= mlflow_run(config)[1].data.metrics.keys()

@@ -73,7 +73,7 @@ class World:
         self.dispatcher, self.has_diverged, self.killed_replicas = None, False, False
         self.prepare_to_sample = self.publish
         self.wait = self.review = nothing
-        self.usage = self.replace_blocked = self.account_for = self.note_gradient = self.abandon = nothing
+        self.usage = self.replace_blocked = self.account_for = self.abandon = nothing
 
     async def start(self):
         await self.close()

@@ -15,7 +15,6 @@ from baton.config.save import changed_keys, public_tree
 from baton.config.schema import Config
 from baton.config.tree import dump_yaml, parse_yaml
 from baton.controller.outputs.episode_files import EpisodeFiles
-from baton.controller.outputs.episode_files import episode_lines as episode_lines
 from baton.errors import ConfigError
 from baton.support.storage import append_file, replace_file
 
