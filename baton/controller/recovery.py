@@ -92,6 +92,7 @@ class Recovery:
 
     def _spawn(self, placement: Placement) -> None:
         self._recorder.show_placement(placement)
+        placement = self._recorder.microbatch_size.apply(placement)
         self.fleet = Fleet(
             self._config, placement, self._recorder.health.replacing, self._recorder.folder.publish_endpoints
         )

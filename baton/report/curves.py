@@ -47,7 +47,7 @@ _NOT_DRAWN = re.compile(r"(train|rollout)-\d+/.*|eval/.*/stderr|(eval/)?episodes
 # Baton's metrics that have no main chart. Any name outside these and `_MAIN` is taken to be the user's own.
 _MINOR = re.compile(
     r"(eval/)?(lr|updates|kl_coef|microbatches|reward/std|turns/mean|update/skipped|correction/clipped"
-    r"|(endings|episodes|experts|extras|groups|logprob_error|scores|staleness|time|tokens|tools|value)/.*|step_kl)",
+    r"|(endings|episodes|experts|extras|groups|logprob_error|memory|scores|staleness|time|tokens|tools|value)/.*|step_kl)",
     re.S,
 )
 

@@ -14,6 +14,7 @@ from baton.controller.cluster.placement import Placement
 from baton.controller.collapse.watch import Watch
 from baton.controller.health import Health
 from baton.controller.outputs.console import Console
+from baton.controller.outputs.microbatch_size import MicrobatchSize
 from baton.controller.outputs.run_folder import RunFolder
 from baton.controller.outputs.tracking import Tracker
 from baton.errors import one_line
@@ -46,6 +47,7 @@ class Recorder:
         self._chat = chat
         self.tracker = tracker(config, folder, console.say, log_settings=trains)
         self._hide_secrets = SecretFilter(config)
+        self.microbatch_size = MicrobatchSize(config, folder, self.event)
         self.watch = Watch(config)
         self.health = Health(config, self.event, lambda: self.watch.collapse is not None)
         self._step = 0
@@ -82,6 +84,7 @@ class Recorder:
         step = self._step = batch.step
         line = metrics | self._apart_from(metrics, logged)
         self.folder.append("metrics.jsonl", line)
+        self.microbatch_size.note_step(metrics)
         self.tracker.log_metrics(line)
         await self.folder.episodes.write(batch, result)
         self.console.step(metrics, last_step)
