@@ -91,7 +91,7 @@ class TrainerMemory:
         forward = logits * self._logit_bytes(policy)
         backward = logits * self._value_bytes + head_gradient
         states = 2 * tokens * policy.hidden * self._value_bytes  # the rows with a loss, and their gradient
-        held = self._gathered() + self._in_flight(2) + self._saved(tokens) + states
+        held = self._gathered() + self._in_flight(in_use=0) + self._saved(tokens) + states
         return held + earlier_chunks + max(forward, backward)
 
     def _in_last_layer(self, tokens: float) -> float:
@@ -104,7 +104,7 @@ class TrainerMemory:
             earlier_reduction = layer.trained * _FLOAT32 if self._gathers and again else 0
             return max(computing + earlier_reduction, reducing)
 
-        held = self._gathered() + self._in_flight(2) + self._saved(tokens) + self._head_gradient()
+        held = self._gathered() + self._in_flight(in_use=1) + self._saved(tokens) + self._head_gradient()
         return held + max(map(working, self.policy.layers), default=0)
 
     def _at_root(self) -> float:
@@ -155,8 +155,9 @@ class TrainerMemory:
         kept = self.policy.parameters if self._keeps_copies else self.policy.root.parameters
         return kept * self._value_bytes * (1 + self.has_critic)
 
-    def _in_flight(self, layers: int) -> float:
-        """Layers that are in use or being fetched."""
+    def _in_flight(self, in_use: int) -> float:
+        """Gathered layers. Sharded ranks have two at any time, since they fetch ahead."""
+        layers = 2 if self._shards > 1 else in_use
         if not self._gathers or self._keeps_copies:
             return 0
         return layers * max((layer.parameters for layer in self.policy.layers), default=0) * self._value_bytes
@@ -179,8 +180,8 @@ class TrainerMemory:
         return max(1, LOGITS_PER_CHUNK * (4 if self._on_gpu else 1) // model.vocabulary)
 
     def _logit_bytes(self, model: ModelSizes) -> int:
-        """Logits and log-probs in float32. The entropy and its gradient take four more tensors of that size."""
-        copies = 6 if self._config.algorithm.entropy_coef else 2
+        """Logits and log-probs in float32. The entropy and its gradient take three more tensors of that size."""
+        copies = 5 if self._config.algorithm.entropy_coef else 2
         soft_cap = self._value_bytes if getattr(model.config, "final_logit_softcapping", None) else 0
         return copies * _FLOAT32 + soft_cap
 
