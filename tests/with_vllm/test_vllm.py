@@ -188,6 +188,7 @@ def test_lora_arrives_as_an_adapter_on_two_tensor_ranks_and_its_export_runs_in_p
         ("llama", 4, True, {}, "cannot be float32"),
         ("llama", 4, False, {"enable_lora": False}, "enable_lora is false"),
         ("llama", 4, False, {"load_format": "dummy"}, "without the base model"),
+        ("qwen3_moe", 4, False, {}, "for Qwen3MoeForCausalLM"),
         ("gpt2", 4, False, {}, "for GPT2LMHeadModel"),
     ],
 )

@@ -30,15 +30,15 @@ from baton.config.schema import LoraConfig, ModelConfig, RolloutConfig
 
 # What is sent: every weight, a LoRA adapter, or a LoRA run's merged weights because vLLM cannot serve its adapter.
 RUN = [("gemma3", "adapter"), ("glm4_moe", "merged"), ("gpt_oss", "weights"), ("gemma4+experts", "weights")]
-WITH_ADAPTERS = ("llama", "mistral", "mistral3", "qwen2", "qwen3", "gemma2", "gemma3", "granite", "phi3", "qwen3_moe")
+WITH_ADAPTERS = ("llama", "mistral", "mistral3", "qwen2", "qwen3", "gemma2", "gemma3", "granite", "phi3")
 if os.environ.get("ALL_FAMILIES"):
     RUN = [(name, "weights") for name in families.WITH_SIBLINGS] + [("glm4_moe", "merged")]
-    RUN += [(name, "adapter") for name in (*WITH_ADAPTERS, "gpt_oss")]
+    RUN += [(name, "adapter") for name in WITH_ADAPTERS]
 # vLLM's CPU kernels take only some sizes of head, and its gated delta nets only bfloat16.
 WIDE_HEADS = {"num_attention_heads": 2, "num_key_value_heads": 1}
 DELTA_NETS = ("qwen3_5", "qwen3_5_moe", "qwen3_next")
 CHANGES = {
-    **dict.fromkeys(("olmo3", "smollm3", "phi3", "lfm2", "lfm2_moe", "granitemoehybrid"), WIDE_HEADS),
+    **dict.fromkeys(("qwen2", "olmo3", "smollm3", "phi3", "lfm2", "lfm2_moe", "granitemoehybrid"), WIDE_HEADS),
     **dict.fromkeys(("deepseek_v3", "glm4_moe_lite"), families.WIDE_LATENT),
     **{name: {"linear_key_head_dim": 128, "linear_value_head_dim": 128} for name in DELTA_NETS},
 }

@@ -13,13 +13,10 @@ from baton.models.stored.model import StoredModel
 ADAPTER_ID = 1000  # vLLM's warm-up takes the ids from 1 on
 SLOT_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # vLLM's sizes, known here so that planning needs no vLLM
 
-# vLLM accepts adapters for more classes, and ignores any part that it has no layer for. These are tested.
+# These are tested. vLLM accepts adapters for more, but ignores any part that it has no layer for. With adapters on, it
+# also runs a mixture's experts on other kernels.
 _FAMILIES = ("Llama", "Mistral", "Ministral3", "Qwen2", "Qwen3", "Gemma2", "Gemma3", "Granite", "Phi3")
-_MIXTURES = ("Qwen3Moe", "GptOss")
-_ATTENTION = {"q_proj", "k_proj", "v_proj", "qkv_proj", "o_proj"}
-_MLP = {"gate_proj", "up_proj", "gate_up_proj", "down_proj"}
-_TARGETS = {f"{name}ForCausalLM": _ATTENTION | _MLP for name in _FAMILIES}
-_TARGETS |= {f"{name}ForCausalLM": _ATTENTION for name in _MIXTURES}
+_TARGETS = {"q_proj", "k_proj", "v_proj", "qkv_proj", "o_proj", "gate_proj", "up_proj", "gate_up_proj", "down_proj"}
 
 
 class VllmLora:
@@ -54,9 +51,9 @@ class VllmLora:
             return "rollout.engine_args.enable_lora is false"
         if engine_args.get("load_format") == "dummy":
             return "rollout.engine_args.load_format leaves vLLM without the base model"
-        if name not in _TARGETS:
+        if name.removesuffix("ForCausalLM") not in _FAMILIES:
             return f"vLLM's adapters are not known to be right for {name}"
-        if others := [kind for kind in self._kinds if kind not in _TARGETS[name]]:
+        if others := [kind for kind in self._kinds if kind not in _TARGETS]:
             return f"vLLM's adapters are not known to be right for this model's {', '.join(others)}"
         if self.rank > (most := engine_args.get("max_lora_rank", max(SLOT_RANKS))):
             return f"vLLM's adapters have a rank of at most {most}"
