@@ -10,12 +10,8 @@ from harness import ROOT, settings
 from baton.actors.train.backends.factory import open_backend
 from baton.actors.train.export import model_files
 from baton.actors.train.parallel.shard_files import save_tensors
-from baton.config.load import load_config
-from baton.config.save import public_tree
 from baton.config.tree import dump_yaml
-from baton.controller.checkpoints.store import Checkpoint, Checkpoints
 from baton.models.fingerprint import fingerprint
-from baton.models.text.chat import ChatFormat
 
 
 def contents(folder):
@@ -36,6 +32,11 @@ def export(backend, folder, dtype=torch.float32):
 
 def save_run(folder, model, /, steps=(1, 2), **changes):
     """Returns the run folder. The trainer's own export of each step is beside it, in `expected-STEP`."""
+    from baton.config.load import load_config  # it needs pydantic, and `export` is used on machines without it
+    from baton.config.save import public_tree
+    from baton.controller.checkpoints.store import Checkpoint, Checkpoints
+    from baton.models.text.chat import ChatFormat
+
     folder.mkdir(exist_ok=True)
     config = load_config(settings(folder, model, **changes))
     run, identity = Path(config.output_dir), {"model.name": fingerprint(config.model)}

@@ -61,7 +61,7 @@ def test_packs_are_cut_between_groups_rather_than_through_one():
 
 @pytest.mark.parametrize("device", tiny.DEVICES)
 @pytest.mark.parametrize("layer", [Layer(0.2, None, None), Layer(0.2, 150, 1.5)], ids=["plain", "window and cap"])
-@pytest.mark.parametrize(("count", "longest"), [(6, 500), (60, 20), (30, 120)])  # one compiled kernel takes them all
+@pytest.mark.parametrize(("count", "longest"), [(6, 500), (60, 20), (30, 120)])
 def test_block_sparse_attention_equals_the_dense_mask(device, layer, count, longest):
     torch.manual_seed(0)
     (pack,) = pack_sequences(random_sequences(np.random.default_rng(0), count, longest), 10**6)
