@@ -4,6 +4,7 @@ PIP := -m pip install --quiet --constraint constraints.txt
 # Tests write their MDS data with this. Its pins conflict with Baton's, so it goes in a folder of its own, without them.
 MDS_WRITER := mosaicml-streaming brotli catalogue cramjam python-snappy zstd
 FIRST_RUN := tests/runs/test_first_run.py
+FIGURES ?= runs/gpu-figures.md
 # What a plain install takes, and what that needs beyond .venv. In constraints.txt, vLLM holds transformers back.
 NEWEST := transformers==5.27.1 kernels==0.19.3 tomlkit==0.15.3
 LOWEST = $(shell sed -nE 's/^    "([a-z0-9-]+)>=([0-9.]+).*/\1==\2/p' pyproject.toml)
@@ -12,7 +13,7 @@ MODEL_TESTS := $(patsubst %,tests/core/test_%.py,families probe recurrence repla
 MODEL_TESTS += $(patsubst %,tests/unit/test_%.py,models stored_models tool_forms)
 
 .PHONY: install demo lint test test-slow test-runs test-sessions test-faults test-cluster test-vllm test-composer
-.PHONY: test-newest test-lowest test-highest install-composer
+.PHONY: test-newest test-lowest test-highest test-gpu install-composer
 
 install: .venv/.installed
 
@@ -34,10 +35,10 @@ lint: install
 
 # The tier to run all day. The targets that .ci/run calls together cover the rest.
 test: install
-	$(BIN)/python -m pytest tests/unit tests/core $(FIRST_RUN) -m "not slow"
+	$(BIN)/python -m pytest tests/unit tests/core tests/gpu $(FIRST_RUN) -m "not slow"
 
 test-slow: install
-	$(BIN)/python -m pytest tests/unit tests/core $(FIRST_RUN) -m slow
+	$(BIN)/python -m pytest tests/unit tests/core tests/gpu $(FIRST_RUN) -m slow
 
 test-runs: install
 	$(BIN)/python -m pytest tests/runs --ignore $(FIRST_RUN)
@@ -47,6 +48,10 @@ test-sessions: install
 
 test-faults: install
 	$(BIN)/python -m pytest tests/faults
+
+# A GPU machine may have no network, so this installs nothing. Without .venv it uses the machine's own packages.
+test-gpu:
+	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) tests/gpu/run.py $(FIGURES)
 
 # Needs root and iproute2, to make network namespaces.
 test-cluster: install

@@ -9,6 +9,7 @@ import reference
 import tiny
 import torch
 
+from baton.actors.rollout.engines.adapters import attach_adapters
 from baton.actors.rollout.engines.decoding import cache, graph
 from baton.actors.rollout.engines.decoding.cached_pass import CachedPass
 from baton.actors.rollout.engines.decoding.choosing import choose_decoder
@@ -101,6 +102,22 @@ def test_a_replay_sees_weights_written_in_place_and_clearing_frees_the_cache_and
     held = [weakref.ref(each) for each in (decoder.graph._replay, decoder._tail_rows.by_token[0])]
     decoder.clear()
     assert [each() for each in held] == [None, None]
+
+
+@pytest.mark.parametrize("family", ["llama", "granite"])
+def test_a_replay_applies_an_adapter_that_arrives_after_the_proof(model_folder, family):
+    config, plain = tiny.config(model_folder(family), lora={"rank": 2}), reference.load(model_folder(family))
+    model = load_model(config.model, torch.float32)
+    factors = attach_adapters(model, config.lora)
+    decoder = choose_decoder(model, 1 << 30)
+    use_graph(decoder, recorded_ops.capture, CPU)
+    for name, a in factors.items():
+        if "lora_A" in name:
+            b = factors[name.replace("lora_A", "lora_B")]
+            plain.get_parameter(name.replace(".lora_A", "")).add_(b.normal_(0, 0.1) @ a.normal_(0, 0.1))
+    samples = script(3, 8, 1)
+    assert largest_gap(plain, samples, play(decoder, samples)) < 1e-4
+    assert decoder.graph.captures
 
 
 def test_long_answers_take_few_captures_and_the_cache_moves_rarely(model_folder, monkeypatch):
