@@ -116,7 +116,7 @@ def test_slurm_heals_a_lost_node_and_resumes_without_its_disk_after_the_head_is_
         return [job.start(node, variables | {"SLURM_NODEID": node}, *ENDLESS, *overrides) for node in range(nodes)]
 
     head, lost, worker = srun(3, "train.replicas=2")
-    head.wait_for_steps(3)
+    head.wait_for_steps(5)  # the save of step 4 has waited for that of step 2
     assert lost.children("TrainActor")
     lost.kill()
     head.wait_for("Resuming after step")
