@@ -1,8 +1,10 @@
 """What every backend and layout must do when the last rank runs out of memory, and when it lends out its device."""
 
+import gc
 import itertools
 import weakref
 from contextlib import ExitStack, contextmanager
+from functools import cache
 
 import numpy as np
 import pytest
@@ -21,8 +23,21 @@ TOKENS = 48
 DEPEND_ON_PACKING = ("memory/", "microbatches", "tokens/packed", "composer/")
 
 
-def episodes_of(folder, seed=0):
-    return make_episodes(reference.load(folder), REWARDS, lengths=(2, 12, 7, 3), seed=seed)
+@cache
+def episodes_of(folder):
+    return make_episodes(reference.load(folder), REWARDS, lengths=(2, 12, 7, 3))
+
+
+@cache
+def reference_weights(folder):
+    model = reference.load(folder)
+    reference.sgd_step(model, episodes_of(folder), 0.1, clip=1.0)
+    return model.state_dict()
+
+
+def collect_faster():
+    """For a rank's own process. Each retry runs the garbage collector, which then passes over the imports."""
+    gc.freeze()
 
 
 def run_out():
@@ -82,8 +97,6 @@ def check_updates(folder, **settings):
     trial = Trial(folder, **settings)
     with failing(trial.backend.policy) as passes:
         undisturbed = trial.step()
-    model = reference.load(folder)
-    reference.sgd_step(model, trial.episodes, 0.1, clip=1.0)
     last = len(passes) - 1
     assert last > 0
     for number, layer, backward in [(0, 0, False), (1, 1, True), (last, 1, False), (last, 0, True)]:
@@ -93,7 +106,7 @@ def check_updates(folder, **settings):
             trial.backend.before_pass = lambda: live_at_retry.append(any(each() for each in passes[: number + 1]))  # noqa: B023
             disturbed = trial.step()
         assert_same_step(disturbed, undisturbed, retries=1)
-        assert reference.largest_difference(weights_of(trial.backend), model.state_dict()) < 1e-5
+        assert reference.largest_difference(weights_of(trial.backend), reference_weights(folder)) < 1e-5
         assert not live_at_retry[number + 1]
         assert disturbed[0]["memory/microbatch_tokens"] <= TOKENS // 2
 
@@ -180,6 +193,8 @@ def check_leaving(folder, scratch, **settings):
         reshard(model)
     held = [*learner.tensors().values(), *(parameter for model in models for parameter in model.parameters())]
     storages = [local_shard(tensor).untyped_storage() for tensor in held if tensor.ndim]
+    if settings.get("backend") == "composer":  # on CPUs, weights that it does not shard stay mapped from their files
+        storages = [storage for storage in storages if storage.resizable()]
     sizes = [storage.nbytes() for storage in storages]
     buffer = learner._host._buffer.data_ptr()
     learner.leave_device()

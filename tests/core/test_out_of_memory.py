@@ -9,6 +9,7 @@ from memory_suite import (
     check_leaving,
     check_limits,
     check_updates,
+    collect_faster,
     failing,
     state_of,
 )
@@ -53,15 +54,16 @@ def check_starting_adapter(folder, adapter):
 def on_two_ranks(folder, adapter, scratch):
     from torch.distributed.fsdp import FSDPModule
 
+    collect_faster()
     check_updates(folder)
     check_every_pass(folder)
     check_limits(folder)
     check_starting_adapter(folder, adapter)
     check_leaving(folder, scratch)
-    check_updates(folder, shard_size=1)
+    check_updates(folder, shard_size=1, offload=True)
     if hasattr(FSDPModule, "reset_iter_state"):  # as before torch 2.13
         del FSDPModule.reset_iter_state
-    check_updates(folder, activation_checkpointing=True)
+    check_updates(folder, activation_checkpointing=True, context_parallel=2)
 
 
 @pytest.mark.slow
