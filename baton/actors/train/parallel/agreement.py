@@ -11,7 +11,7 @@ A rank that has failed votes once, which meets whichever vote the others reach n
 - All ranks make the same number of votes, also where their collective calls are in different groups.
 - Nothing is allocated on the device between a vote and its collective call.
 
-Votes travel between the hosts, so none waits for the GPU.
+Votes travel between the hosts, so none waits for the GPU, and each wait has the train group's time limit.
 """
 
 from __future__ import annotations
@@ -92,22 +92,34 @@ def is_out_of_memory(error: BaseException | None) -> bool:
 
 
 def _any_rank(failed: bool) -> bool:
-    """Collective. Each round doubles the ranks that one has heard from. gloo's all-reduce would go round a ring."""
+    """Collective."""
     if not dist.is_initialized() or dist.get_world_size() == 1:
         return failed
-    group = _host_group(dist.group.WORLD)
-    rank, size = group.rank(), group.size()
-    distance = 1
-    while distance < size:
-        mine, theirs = torch.tensor([failed]), torch.tensor([False])
-        receiving = group.recv([theirs], (rank - distance) % size, 0)
-        group.send([mine], (rank + distance) % size, 0).wait()
-        receiving.wait()
-        failed = failed or bool(theirs)
-        distance *= 2
-    return failed
+    return _ballot_box(dist.group.WORLD).vote(failed)
+
+
+class _BallotBox:
+    """Counts votes in the train group's store. A gloo call would spin, which takes milliseconds on busy cores."""
+
+    def __init__(self, ranks: int) -> None:
+        self._ranks = ranks
+        self._store = dist.PrefixStore("votes", dist.distributed_c10d._get_default_store().clone())
+        self._number = 0
+
+    def vote(self, failed: bool) -> bool:
+        """Waits for all ranks, and returns whether any has failed. The last to vote announces that, and tidies up."""
+        self._number += 1
+        tally, result = f"tally/{self._number}", f"result/{self._number}"
+        base = self._ranks + 1  # the tally has two digits: the failures, and the votes
+        failures, votes = divmod(self._store.add(tally, base * failed + 1), base)
+        if votes < self._ranks:
+            return int(self._store.get(result)) > 0
+        self._store.set(result, str(failures))
+        self._store.delete_key(tally)
+        self._store.delete_key(f"result/{self._number - 1}")  # every rank has read it, since all have voted again
+        return failures > 0
 
 
 @cache
-def _host_group(world: Any) -> Any:
-    return dist.new_group(backend="gloo")
+def _ballot_box(world: Any) -> _BallotBox:
+    return _BallotBox(world.size())
