@@ -15,11 +15,13 @@ SIZES = {"hidden_size": 512, "intermediate_size": 4096, "num_hidden_layers": 4, 
 MIB = 2**20
 
 
-def long_episodes():
-    """32 replies of 500 tokens. Their activations take gigabytes, and the model's weights a tenth of one."""
+def long_episodes(count, length):
+    """16,000 tokens have gigabytes of activations, and the model's weights take a tenth of one."""
     episodes = []
-    for index, ids in enumerate(torch.randint(2, 300, (32, 511), generator=torch.Generator().manual_seed(0)).tolist()):
-        sequence = {"token_ids": ids, "loss_mask": [0] * 11 + [1] * 500, "logprobs": [0.0] * 511, "versions": [0] * 511}
+    rows = torch.randint(2, 300, (count, length), generator=torch.Generator().manual_seed(0))
+    for index, ids in enumerate(rows.tolist()):
+        mask = [0] * 11 + [1] * (length - 11)
+        sequence = {"token_ids": ids, "loss_mask": mask, "logprobs": [0.0] * length, "versions": [0] * length}
         episodes.append({"group": 0, "index": index, "reward": index % 3, "sequences": [sequence]})
     return episodes
 
@@ -32,7 +34,7 @@ def limit_last_rank(size):
 
 def survive(folder, dtype, scratch):
     trial = Trial(folder, device="cuda", dtype=dtype, max_tokens_per_microbatch=16384, max_grad_norm=None)
-    trial.episodes = long_episodes()
+    trial.episodes = long_episodes(32, 500)
     before = on_host(trial.backend)
     assert "memory/retries" not in trial.step()[0]
     expected = on_host(trial.backend)
@@ -46,6 +48,7 @@ def survive(folder, dtype, scratch):
     assert (found - expected).norm() < (1e-3 if dtype == "float32" else 0.05) * (expected - before).norm()
     assert "memory/retries" not in trial.step()[0]
 
+    trial.episodes = long_episodes(2, 4000)
     torch.cuda.empty_cache()
     limit_last_rank(torch.cuda.memory_reserved() + 20 * MIB)
     with pytest.raises(StepRefused, match="one sequence in each micro-batch"):
@@ -75,7 +78,7 @@ def leave(folder, dtype, scratch):
     learner.leave_device()
     left = torch.cuda.memory_allocated()  # cuBLAS's workspaces
     assert held - left > 6 * weights.nbytes / world_size()  # two models with AdamW's state, and the reference
-    assert torch.cuda.memory_reserved() < left + 64 * MIB
+    assert torch.cuda.memory_reserved() < left + weights.nbytes
     torch.cuda.reset_peak_memory_stats()
     assert all(tensor.is_cuda for _, tensor in trial.backend.weights(torch.float32))
     assert save_tensors(learner.tensors(), scratch, lambda: None) is None

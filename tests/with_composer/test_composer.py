@@ -6,6 +6,7 @@ import tiny
 import torch
 from backend_suite import check_backend, on_ranks, start
 from harness import LR, ROOT, baton, settings
+from memory_suite import check_leaving, check_limits, check_updates, collect_faster
 from post_training_suite import check_refusals, check_starting_adapter, save_adapter
 from preset_suite import check_case, check_lora
 
@@ -41,6 +42,11 @@ def conformance(folders, device, fsdp, scratch):
     check_refusals(folders[0], device=device, lr=0.1, **options)
     adapter = save_adapter(folders[0], f"{scratch}/adapter-{torch.distributed.get_rank()}")
     check_starting_adapter(folders[0], adapter, device=device, lr=0.1, **options)
+    if torch.distributed.get_world_size() > 1:
+        collect_faster()
+        check_updates(folders[0], **options)
+        check_limits(folders[0], **options)
+        check_leaving(folders[0], f"{scratch}/leaving", **options)
     parameters = list(start(folders[0], device, **options)[0].policy.parameters())
     return sum(local_shard(p).numel() for p in parameters) / sum(p.numel() for p in parameters)
 

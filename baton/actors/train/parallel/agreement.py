@@ -103,7 +103,8 @@ class _BallotBox:
 
     def __init__(self, ranks: int) -> None:
         self._ranks = ranks
-        self._store = dist.PrefixStore("votes", dist.distributed_c10d._get_default_store().clone())
+        shared: Any = dist.distributed_c10d._get_default_store()
+        self._store = dist.PrefixStore("votes", shared.clone())  # a wait holds the connection, which NCCL also uses
         self._number = 0
 
     def vote(self, failed: bool) -> bool:
