@@ -66,6 +66,14 @@ def test_lora_with_no_sampler_passes(verify, model_folder):
     assert (status, verdicts) == (0, dict.fromkeys(set(CHECKS) - {"sampler log-probs", "weight sync"}, "ok"))
 
 
+def test_a_checkpoint_dir_that_cannot_be_used_is_refused_and_nothing_is_left(model_folder, tmp_path, capsys):
+    config = settings(tmp_path, model_folder(), checkpoint={"dir": "nosuch://bucket/run"})
+    (tmp_path / "config.yaml").write_text(json.dumps(config))
+    assert main(["verify", str(tmp_path / "config.yaml")]) == 2
+    assert "checkpoint.dir: cannot be read" in capsys.readouterr().err
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["config.yaml", "rows.jsonl"]
+
+
 @pytest.mark.parametrize(
     ("fault", "failed", "message"),
     [

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from baton.config.health import HealthConfig
 from baton.config.schema import INTERACTIVE, CheckpointConfig, ComposerConfig, Config, EpisodesConfig, EvalConfig
+from baton.config.secrets import without_passwords
 from baton.controller.checkpoints.store import Checkpoints
 from baton.controller.health import Health
 from baton.controller.opening import running
@@ -20,7 +21,7 @@ from baton.controller.outputs.run_folder import RunFolder
 from baton.controller.outputs.tracking import Tracker
 from baton.controller.preflight.inputs import Checked
 from baton.controller.run import Run
-from baton.errors import BatonError, ConfigError
+from baton.errors import BatonError, ConfigError, one_line
 from baton.models.stored.model import StoredModel
 from baton.types import Metrics
 
@@ -46,9 +47,18 @@ def scratch_config(config: Config) -> Iterator[Config]:
             raise BatonError(f"{error}\nThe workers' logs are in {kept}.") from None
         raise
     finally:
-        if checkpoints.dir:
-            Checkpoints(trial).remove_all()
+        has_begun = (folder / "run.json").exists()  # if not, checkpoint.dir may be what was refused
         shutil.rmtree(folder, ignore_errors=True)
+        if checkpoints.dir and has_begun:
+            _remove_checkpoints(trial)
+
+
+def _remove_checkpoints(trial: Config) -> None:
+    """A failure must not hide the trial's outcome."""
+    try:
+        Checkpoints(trial).remove_all()
+    except Exception as error:  # each file system has its own
+        Console().say(without_passwords(f"Warning: {trial.checkpoint.dir} could not be removed. {one_line(error)}"))
 
 
 def _with_a_plain_update(config: Config) -> Config:
