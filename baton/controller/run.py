@@ -60,6 +60,7 @@ class Run:
         self.state |= snapshot(start.state)
         self.logged: Metrics = {}  # for the next line of metrics.jsonl
         self._draws_cut = start.draws_cut
+        self._considered_for_saving = start.step  # the last step that has had its turn to be saved
         self.wants_save = False
         self.wants_stop = False
         self._prompts = PromptSource(self.config, self._checked.train, start.position)
@@ -129,6 +130,8 @@ class Run:
         metrics, batch = evaluate(self._checked, self.calls)
         is_last = metrics["step"] == self.last_step
         self.calls.run_to_completion(lambda _: self._recorder.evaluation(metrics, batch, is_last))
+        if metrics["step"] == self._considered_for_saving == self.version:
+            self.calls.run_to_completion(lambda fleet: self._saver.note_late_evaluation(fleet.trainers, self._progress))
         return dict(metrics)
 
     @property
@@ -215,6 +218,7 @@ class Run:
 
     def _save_if_due(self) -> None:
         is_asked_for, self.wants_save = self.wants_save, False
+        self._considered_for_saving = self.version
         if is_asked_for:
             self.calls.run_to_completion(lambda fleet: self._saver.save(fleet.trainers, self._progress))
         else:

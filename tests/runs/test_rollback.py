@@ -8,6 +8,7 @@ from harness import episodes_of, mlflow_run, settings
 
 import baton
 from baton.commands import export
+from baton.controller.checkpoints.earlier_run import EarlierRun
 
 LR = 0.02
 ONE_THREAD = {"OMP_NUM_THREADS": "1"}
@@ -67,3 +68,28 @@ def test_a_session_that_collapses_before_any_checkpoint_is_back_at_the_start(ray
         second = list(twelve_steps())
     assert [line["loss"] for line in second[:11]] == pytest.approx([line["loss"] for line in first[:11]])
     assert (second[11]["updates"], second[11]["groups/dropped"]) == (0, 1)
+
+
+def test_an_evaluation_that_comes_after_its_steps_save_still_ranks_the_checkpoint(ray_cluster, model_folder, tmp_path):
+    """As when a run is stopped during an evaluation, and makes it again when it resumes."""
+    (held_out := tmp_path / "held-out.jsonl").write_text(json.dumps({"messages": CHAT}) + "\n")
+    changes = {"rollout": {"replicas": 0}, "algorithm": {"name": "sft"}, "train": {"lr": LR}, "env": ONE_THREAD}
+    changes |= {"checkpoint": {"every": 9, "keep": 1, "keep_lowest": "eval/loss"}, "rewards": []}
+    config = settings(tmp_path, model_folder(), data={"train": str(held_out), "eval": str(held_out)}, **changes)
+    with baton.Session(config) as session:
+
+        def step(sign):
+            session.train([session.episode(CHAT)], loss=lambda logprobs, w: -w * logprobs, w=[sign])
+
+        step(1.0)
+        session.save()
+        first = session.evaluate()["eval/loss"]
+        assert json.loads((tmp_path / "run/checkpoints/step-000001/commit.json").read_text())["scores"] == {
+            "eval/loss": first
+        }
+        step(1.0)
+        session.draw()  # this ends step 2, for which no save is due
+        assert session.evaluate()["eval/loss"] < first
+        step(-1.0)
+        session.evaluate()
+    assert EarlierRun(tmp_path / "run").best_step() == 2

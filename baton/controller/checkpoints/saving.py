@@ -103,6 +103,17 @@ class Saver:
         elif self._will_soon_save_in_background(progress.step, every):
             await trainers.reserve_snapshot()
 
+    async def note_late_evaluation(self, trainers: Trainers, progress: Checkpoint) -> None:
+        """For one that came after its step's turn to be saved, as when a stop cut the first attempt short."""
+        if not self._ranking or not self._ranking.is_held_out or not progress.step:
+            return
+        await self.wait()
+        if (saved := self._writer.saved) and saved.step == progress.step:
+            await self._writer.save(trainers, replace(saved, scores=saved.scores | self._scores(saved.step)))
+            self._retention.whole = await asyncio.to_thread(self._checkpoints.readable_through, saved.step)
+        elif not self._bad_steps and await self._is_best_held_out(progress):
+            await self._writer.save_in_background(trainers, self._completed(progress))
+
     async def save_on_leaving(self, trainers: Trainers, progress: Checkpoint) -> None:
         saved_before = self._writer.saved
         await self.wait()
