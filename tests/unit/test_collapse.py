@@ -130,3 +130,34 @@ def test_a_misspelt_metric_for_the_best_checkpoint_is_refused_before_training_or
     for step in (1, 2):
         health.check_ranking({"step": step, "loss": 1}, is_held_out=False)
     assert len(said) == 1 and "Did you mean 'loss'" in said[0]
+
+
+def test_the_first_success_on_a_sparse_reward_is_no_spike():
+    """Until then only the KL penalty has a gradient, and that grows once the weights have moved."""
+    lines = curves.made_up(0, after(40, -30, -5), groups=4)
+    norm = 1e-5
+    for line in lines:
+        line["grad_norm"], norm = (line["grad_norm"], 1e-3) if line["groups/flat"] < 1 else (norm, norm)
+    assert norm == 1e-3 and alarms(lines) == []
+
+
+def test_a_supervised_step_among_rewarded_ones_is_no_spike():
+    lines = curves.made_up(0, 0 * LEVEL, grad_norm=0.02)
+    lines[49::50] = [{"step": step, "grad_norm": 2.0} for step in (50, 100, 150)]
+    assert alarms(lines) == []
+
+
+def test_groups_that_are_larger_than_the_configs_are_not_counted_as_many():
+    for seed in range(30):
+        lines = curves.made_up(seed, np.zeros(12), groups=2)
+        assert alarms([line | {"episodes/count": 128, "groups/scored": 2} for line in lines]) == []
+
+
+def test_a_slight_dip_on_a_solved_task_is_no_collapse():
+    assert alarms(curves.made_up(0, after(80, 9, 5.3), groups=128)) == []
+
+
+def test_a_run_that_is_rewarded_only_on_some_steps_can_recover():
+    lines = curves.made_up(0, np.where((STEPS > 40) & (STEPS <= 70), -6, 1))
+    lines = [line if line["step"] % 3 == 0 else {"step": line["step"], "grad_norm": 1.0} for line in lines]
+    assert Watch(CONFIG, lines[:70]).collapse and not Watch(CONFIG, lines).collapse

@@ -30,6 +30,10 @@ def test_a_group_is_flat_when_its_scored_episodes_have_one_reward(groups, share)
     assert measure(groups)["groups/flat"] == share
 
 
+def test_a_group_is_scored_when_any_of_its_episodes_is():
+    assert measure([[0, 1], [None, 1], [None, None]])["groups/scored"] == 2
+
+
 def test_given_conversations_have_no_flat_share_unless_they_are_given_rewards():
     assert "groups/flat" not in measure([[None, None]], NOT_SAMPLED)
     assert measure([[0, 1]], NOT_SAMPLED)["groups/flat"] == 0

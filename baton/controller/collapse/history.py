@@ -30,6 +30,10 @@ class Reading:
     logprob_error: float
     stale_logprob_error: float
 
+    @property
+    def is_scored(self) -> bool:
+        return math.isfinite(self.reward)
+
     @classmethod
     def of(cls, line: dict[str, Any], group_size: int) -> Reading:
         """From a line of metrics.jsonl, in which null stands for a value that is not finite."""
@@ -39,11 +43,12 @@ class Reading:
             return math.nan if found is None else found
 
         scored = value("episodes/count", 0) - value("episodes/unscored", 0)
+        groups = min(scored / group_size, value("groups/scored", math.inf))  # a user's step may sample larger ones
         return cls(
             step=int(line["step"]),
             reward=value("reward/mean"),
             reward_std=value("reward/std", 0),
-            groups=max(scored / group_size, 1),
+            groups=max(groups, 1),
             flat_share=value("groups/flat"),
             entropy=value("entropy"),
             grad_norm=value("grad_norm", 0),
@@ -65,7 +70,7 @@ class History:
     def add(self, reading: Reading) -> None:
         self.first = [*self.first, reading][:_FIRST_STEPS]
         self.recent = [*self.recent, reading][-_RECENT_STEPS:]
-        if math.isfinite(reading.reward):
+        if reading.is_scored:
             self.scored = [*self.scored, reading][-_RECENT_STEPS:]
             stretch = self.scored[-STRETCH:]
             if len(self.best) < STRETCH or mean_reward(stretch) > mean_reward(self.best):

@@ -186,11 +186,14 @@ SIGNS: tuple[Sign, ...] = (
 
 
 def _has_fallen(before: Sequence[Reading], after: Sequence[Reading], standard_errors: float) -> bool:
-    """Beyond the noise, and by enough to matter: half the spread of the episodes' rewards, or half the reward."""
+    """Beyond the noise, and by enough to matter: half the spread of the episodes' rewards, or half the reward.
+
+    On a solved task there is hardly any spread, so the fall must also be a tenth of the reward.
+    """
     level = mean_reward(before)
     if (fall := level - mean_reward(after)) <= 0:
         return False
-    enough = min(reward_std(before), level if level > 0 else math.inf) / 2
+    enough = max(min(reward_std(before), level if level > 0 else math.inf) / 2, abs(level) / 10)
     return fall > enough and rise(before, after) < -standard_errors
 
 
@@ -208,7 +211,7 @@ def _fall(history: History, readings: Sequence[Reading], config: Config) -> Alar
         f"{message}, probably from the update of step {likeliest[-1]}. {_lower_the_rate(history, config)} If the "
         "answers in episodes/ still look sound, check the prompts and the rewards instead.",
         range(min(suspects), max(suspects) + 1),
-        lambda later: fmean([each.reward > (high + low) / 2 for each in later]) >= 0.5,
+        lambda later: fmean([each.reward > (high + low) / 2 for each in later if each.is_scored] or [0]) >= 0.5,
     )
 
 
@@ -236,20 +239,32 @@ def _first_beyond(readings: Sequence[Reading], is_beyond: Callable[[float], bool
 
 def _usual_norm_before_spike(readings: Sequence[Reading]) -> float | None:
     """None unless the last reading is a spike. Norms have a long tail, so it must also dwarf the largest so far."""
-    earlier = positive(readings[:-1], "grad_norm")
+    earlier = positive(_comparable(readings[:-1], readings[-1]), "grad_norm")
     if len(earlier) < 10:
         return None
     usual = median(earlier)
     return usual if max(_SPIKE * usual, 5 * sorted(earlier)[-2]) < readings[-1].grad_norm < math.inf else None
 
 
+def _comparable(earlier: Sequence[Reading], latest: Reading) -> list[Reading]:
+    """The steps whose gradients should be of the same size as the latest one's.
+
+    A step without rewards has another loss than one with them. Where rewards are sparse, a step whose groups are all
+    flat has only the small gradient of a KL penalty or an entropy bonus.
+    """
+    alike = [reading for reading in earlier if reading.is_scored == latest.is_scored]
+    varied = [reading for reading in alike if reading.flat_share < 1]
+    return varied if varied or latest.flat_share < 1 else alike
+
+
 def _has_learned(history: History, latest: Sequence[Reading]) -> bool:
-    first = [reading for reading in history.first if math.isfinite(reading.reward) and reading.step < latest[0].step]
+    first = [reading for reading in history.first if reading.is_scored and reading.step < latest[0].step]
     return bool(first) and rise(first, latest) > 1
 
 
 def _is_solved(readings: Sequence[Reading], config: Config) -> bool:
-    return mean_reward(readings) >= _SOLVED * config.eval.pass_reward
+    scored = [reading for reading in readings if reading.is_scored]
+    return bool(scored) and mean_reward(scored) >= _SOLVED * config.eval.pass_reward
 
 
 def _is_large(lr: float, config: Config) -> bool:

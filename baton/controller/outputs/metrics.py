@@ -47,6 +47,7 @@ def step_metrics(batch: Batch, result: StepResult, times: Metrics, rollout_idle:
         metrics |= _reward_metrics(episodes, rewards[has_reward])
         flat = [np.ptp(rewards[members]) == 0 for members in scored_groups(rewards, [e.group for e in episodes])]
         metrics["groups/flat"] = _mean(flat) if flat else 1.0
+        metrics["groups/scored"] = len({episode.group for episode in compress(episodes, ~np.isnan(rewards))})
     if sampled:
         metrics |= _sampling_metrics(sampled) | {"time/rollout_idle": min(rollout_idle, times["time/step"])}
     return {

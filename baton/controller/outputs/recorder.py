@@ -99,7 +99,7 @@ class Recorder:
             if last_step and step in (1, last_step) and is_sampled and self._config.data.eval is None:
                 self._show_sample(step == last_step, transcripts[0])
         self.health.check_episodes(batch)
-        for alarm in self.watch.add(metrics):
+        for alarm in self.watch.add(line):  # as a resumed run will read it
             self.event(alarm.kind, alarm.message)
         self.health.check_step(metrics)
         self.health.check_ranking(line, is_held_out=False)
