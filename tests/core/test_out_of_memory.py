@@ -14,8 +14,11 @@ from memory_suite import (
     state_of,
 )
 from post_training_suite import save_adapter
+from torch._subclasses.fake_tensor import FakeTensorMode
 
+from baton.actors.train.memory.host import HostCopy
 from baton.actors.train.parallel.agreement import is_out_of_memory
+from baton.actors.train.parallel.sharding import full_tensor
 
 
 def test_one_rank_makes_the_same_update_after_running_out_of_memory(model_folder):
@@ -51,6 +54,18 @@ def check_starting_adapter(folder, adapter):
     torch.testing.assert_close(state_of(trial.learner), trained, rtol=0, atol=0)
 
 
+def check_leaving_a_gpu(folder):
+    """A DTensor that says it is on a GPU needs none. With its shard on the host, it is what a move must not leave."""
+    sharded = next(iter(Trial(folder).backend.trained().values()))
+    with FakeTensorMode():
+        moved = torch.Tensor._make_wrapper_subclass(type(sharded), sharded.shape, device="cuda:0", requires_grad=True)
+    moved._spec, moved._local_tensor = sharded._spec, sharded._local_tensor.clone()
+    host = HostCopy(torch.device("cpu"))
+    host.move_out([moved])
+    assert moved.is_cpu and moved.requires_grad
+    assert torch.equal(full_tensor(moved, torch.float32), full_tensor(sharded, torch.float32))
+
+
 def on_two_ranks(folder, adapter, scratch):
     from torch.distributed.fsdp import FSDPModule
 
@@ -60,6 +75,7 @@ def on_two_ranks(folder, adapter, scratch):
     check_limits(folder)
     check_starting_adapter(folder, adapter)
     check_leaving(folder, scratch)
+    check_leaving_a_gpu(folder)
     check_updates(folder, shard_size=1, offload=True)
     if hasattr(FSDPModule, "reset_iter_state"):  # as before torch 2.13
         del FSDPModule.reset_iter_state

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,6 +25,7 @@ class HostCopy:
         self._buffer = torch.empty(0, dtype=torch.uint8)
         self._copies: dict[torch.UntypedStorage, Tensor] = {}  # the bytes of each storage that was released
         self._moved: list[tuple[Tensor, Tensor]] = []  # each tensor, and what it was on the device
+        self._sharded: list[Any] = []  # the DTensors among those that were given
 
     @property
     def is_in_use(self) -> bool:
@@ -33,6 +35,7 @@ class HostCopy:
         """Does nothing if they are already out. Those on another device, such as offloaded weights, stay there."""
         if self.is_in_use:
             return
+        tensors = list(tensors)
         shards = [shard for shard in dict.fromkeys(map(_own_shard, tensors)) if self._can_release(shard)]
         self._copies = self._make_room(list(dict.fromkeys(shard.untyped_storage() for shard in shards)))
         for storage, copy in self._copies.items():
@@ -42,8 +45,12 @@ class HostCopy:
             self._moved.append((shard, shard.data))
             copy = self._copies[shard.untyped_storage()].view(shard.dtype)
             shard.data = copy.as_strided(shard.shape, shard.stride(), copy.storage_offset() + shard.storage_offset())
+        self._sharded = [tensor for tensor in tensors if _own_shard(tensor) is not tensor]
+        self._follow_shards()
         for storage in self._copies:
             storage.resize_(0)
+        if self._device.type == "cuda":  # a workspace may lie in a large cached block, which it would keep on the card
+            torch._C._cuda_clearCublasWorkspaces()
         torch.cuda.empty_cache()
 
     def move_back(self) -> None:
@@ -56,8 +63,15 @@ class HostCopy:
         self._wait_for_device()
         for shard, on_device in self._moved:
             shard.data = on_device
+        self._follow_shards()
         self._copies = {}
         self._moved = []
+        self._sharded = []
+
+    def _follow_shards(self) -> None:
+        """A DTensor has a device of its own. If that is not its shard's, any view of it raises, even `detach`."""
+        for tensor in self._sharded:
+            tensor.data = type(tensor)(_own_shard(tensor).detach(), tensor._spec, requires_grad=False)
 
     def _can_release(self, shard: Tensor) -> bool:
         storage = shard.untyped_storage()
