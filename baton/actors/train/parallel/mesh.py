@@ -84,4 +84,6 @@ def _process_group(world: Any, size: int, stride: int) -> dist.ProcessGroup:
     members = torch.arange(world.size()).view(-1, size, stride).mT.reshape(-1, size)
     device = torch.device("cuda" if dist.get_backend() == "nccl" else "cpu")
     mine, _ = dist.new_subgroups_by_enumeration(members.tolist(), timeout=world._get_backend(device).options._timeout)
+    # NCCL takes its memory at a group's first call. For some groups that would be at the peak of a backward pass.
+    dist.all_reduce(torch.zeros(1, device=device), group=mine)
     return mine
