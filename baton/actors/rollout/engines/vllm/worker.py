@@ -16,6 +16,7 @@ from vllm.model_executor.layers import utils as layer_utils
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.model_executor.model_loader.reload import layerwise, meta
 from vllm.platforms import current_platform
+from vllm.utils.nccl import unpinned_nccl_env
 
 from baton.actors.rollout.engines.vllm import loading
 from baton.actors.rollout.engines.vllm.adapter_slot import receive_adapter
@@ -45,7 +46,8 @@ class LinkTransfer(WeightTransferEngine):
     def init_transfer_engine(self, info: _LinkInfo) -> None:
         store = join_store(Address(info.store_host, info.store_port), info.timeout)
         device = torch.device(self.device)
-        self.link = Link(store, dist.get_rank() + 1, dist.get_world_size() + 1, info.host, device, info.timeout)
+        with unpinned_nccl_env():  # VLLM_BATCH_INVARIANT sets NCCL variables that the trainer lacks, which would hang
+            self.link = Link(store, dist.get_rank() + 1, dist.get_world_size() + 1, info.host, device, info.timeout)
 
     def start_weight_update(self) -> None:
         # vLLM fuses, shards and repacks what it loads, so the result cannot be compared with what was sent. A NaN in
