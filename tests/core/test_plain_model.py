@@ -36,3 +36,18 @@ def test_its_log_probs_and_gradient_are_those_of_plain_transformers(model_folder
     assert gradient[embedding] == pytest.approx(sketch(model.get_input_embeddings().weight.grad), abs=1e-4 * length)
     rounded, _ = plain.differentiate(episodes, torch.bfloat16)
     assert 1e-5 < np.abs(rounded - logprobs).mean() < 0.2
+
+
+def test_attention_gets_as_many_key_heads_as_query_heads(model_folder, monkeypatch):
+    heads, attend = [], torch.nn.functional.scaled_dot_product_attention
+
+    def noting(query, key, *others, **options):
+        heads.append((query.shape[1], key.shape[1]))
+        return attend(query, key, *others, **options)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", noting)
+    plain = PlainModel(tiny.config(model_folder()), torch.device("cpu"))
+    sequences = [TokenSequence(IDS, MASK, IDS * 0.0, IDS * 0)]
+    plain.logprobs(sequences)
+    plain.differentiate([(sequences, np.ones(9))], torch.float32)
+    assert set(heads) == {(4, 4)}

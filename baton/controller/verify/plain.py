@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -17,6 +18,7 @@ import torch
 from torch import Tensor
 from torch.func import functional_call
 from torch.utils.checkpoint import checkpoint
+from transformers.integrations import sdpa_attention
 
 from baton.actors.train.lora import add_adapters
 from baton.actors.train.parallel.shard_files import load_tensors
@@ -25,6 +27,7 @@ from baton.config.schema import Config
 from baton.models.loading import load_language_model, restore_float32, stays_in_float32
 from baton.models.recurrence.kernels import wrap_kernels
 from baton.models.stored.model import StoredModel
+from baton.support.imports import replaced
 from baton.types import TokenSequence
 
 _SKETCH_SIZE = 4093  # a prime, so that no weight's rows line up with it
@@ -38,6 +41,13 @@ def sketch(tensor: Tensor) -> np.ndarray:
     rows = torch.nn.functional.pad(flat, (0, -len(flat) % _SKETCH_SIZE)).view(-1, _SKETCH_SIZE)
     signs = np.random.default_rng(0).choice([-1.0, 1.0], len(rows))
     return (torch.as_tensor(signs).to(rows) @ rows).double().cpu().numpy()
+
+
+@contextmanager
+def _repeating_key_heads() -> Iterator[None]:
+    """No fused CUDA kernel takes float32 with fewer key heads than query heads, so torch would hold all the scores."""
+    with replaced(sdpa_attention, "use_gqa_in_sdpa", lambda *_: False):
+        yield
 
 
 class PlainModel:
@@ -67,11 +77,13 @@ class PlainModel:
             block.forward = partial(checkpoint, partial(self._run_block, _Block(block)), use_reentrant=False)
 
     @torch.no_grad()
+    @_repeating_key_heads()
     def logprobs(self, sequences: Sequence[TokenSequence]) -> np.ndarray:
         """Of an episode's trained tokens, in float32."""
         self._dtype = torch.float32
         return torch.cat([self._logprobs(sequence) for sequence in sequences]).cpu().numpy()
 
+    @_repeating_key_heads()
     def differentiate(
         self, episodes: Iterable[tuple[Sequence[TokenSequence], np.ndarray]], dtype: torch.dtype
     ) -> tuple[np.ndarray, Gradient]:
