@@ -36,6 +36,8 @@ def broken_rules(config: Config) -> Iterator[str]:
     yield from _broken_by_mesh(config.train)
     yield from _remote_paths(config)
     yield from _broken_by_best_checkpoint(config)
+    if config.health.max_rollbacks and config.checkpoint.every is None and config.train.step is None:
+        yield "health.max_rollbacks: checkpoint.every is null, so a rollback would lose the whole run. Set it."
     yield from _broken_by_environment_kind(rollout)
     if not all(mark.strip() for mark in config.model.thinking_marks or []):
         yield "model.thinking_marks: a mark cannot be empty. Give two, such as [<reasoning>, </reasoning>]."

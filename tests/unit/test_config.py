@@ -106,6 +106,7 @@ def test_references_follow_overrides_and_anchors_are_not_shared(load, monkeypatc
         ("seed: ${output_dir}\noutput_dir: ${seed}", "form a loop"),
         ("seed: ${env:NOT_SET_ANYWHERE}", "NOT_SET_ANYWHERE is not set"),
         ("rollout: {engine: torch, pipeline_parallel: 2}", "rollout.pipeline_parallel needs vLLM's async engine"),
+        ("health: {max_rollbacks: 1}\ncheckpoint: {every: null}", "a rollback would lose the whole run"),
         ("cluster: {colocate: true}\nalgorithm: {max_staleness: 1}", "cannot be combined with algorithm.max_staleness"),
         ("rollout: {tools: ['a.py:f']}", "rollout.max_turns"),
         ("train: {composer: {callbacks: {LRMonitor: {}}}}", "Set train.backend: composer"),
