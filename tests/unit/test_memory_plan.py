@@ -149,6 +149,11 @@ def test_a_run_that_cannot_fit_is_refused_and_each_fix_that_is_named_fits(plan, 
     assert any(line.startswith("Warning: the run is unlikely to fit") for line in warned.lines)
 
 
+def test_a_card_that_its_overheads_alone_fill_leaves_the_engine_nothing(plan):
+    with pytest.raises(ConfigError, match="its cache, and has 0.0 GiB"):
+        plan(*ONE_GPU, "rollout.engine=torch", hardware=described("2GB"))
+
+
 def test_others_on_a_card_take_from_its_room(plan, folders):
     alone = plan(*ONE_GPU, "lora.rank=16")
     judged = plan(*ONE_GPU, "lora.rank=16", f"rewards=[{{fn: reward_model, args: {{model: {folders[SEVEN_B]}}}}}]")

@@ -83,7 +83,7 @@ class Cards:
             others = senders + card.reward_models
             return (limit - others) / card.replicas - self.engine_overhead() - self.sync_buffers()
 
-        return min(left(card) for card in self._cards if card.replicas)
+        return max(0.0, min(left(card) for card in self._cards if card.replicas))
 
     def sync_buffers(self) -> float:
         return self.engine.sync() if self._placement.train else 0
