@@ -1,6 +1,8 @@
 """Decoding by graph. On CPUs, recorded_ops.py stands in for the capture and the replay, and the rest is the same."""
 
+import gc
 import weakref
+from unittest.mock import MagicMock
 
 import numpy as np
 import pytest
@@ -166,6 +168,13 @@ def test_a_capture_that_fails_in_a_run_costs_no_sample(model_folder, caplog):
     decoder.graph, samples = graph.DecodeGraph(refused, CPU), script(3, 8, 2)
     assert largest_gap(reference.load(model_folder("lfm2")), samples, play(decoder, samples)) < 1e-4
     assert caplog.text.count("no room for the graph") == 1
+
+
+def test_no_garbage_is_collected_during_a_capture(monkeypatch):
+    for name in ("Stream", "CUDAGraph", "current_stream", "stream", "graph"):
+        monkeypatch.setattr(torch.cuda, name, MagicMock())
+    replay = graph.CudaCapture(CPU)(gc.isenabled)
+    assert (replay(), gc.isenabled()) == (False, True)
 
 
 @tiny.needs_gpu

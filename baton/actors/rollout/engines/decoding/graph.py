@@ -16,6 +16,7 @@ from torch import Tensor
 from baton.actors.rollout.engines.decoding.cache import CacheRows, round_up
 from baton.actors.rollout.engines.decoding.tails import Shape, Tail, encode, least_shape
 from baton.errors import one_line
+from baton.support.imports import no_collections
 
 Pass = Callable[[], Tensor]
 Capture = Callable[[Pass], Pass]  # records a pass without running it, and returns what replays it
@@ -91,7 +92,9 @@ class CudaCapture:
         graph = torch.cuda.CUDAGraph()
         # The outer block restores this thread's stream, which torch leaves changed when a capture fails.
         # With "thread_local", other threads may go on using the GPU, as NCCL's watchdog does.
+        # The collector might free some other graph, which CUDA refuses during a capture, and which spoils it.
         with (
+            no_collections(),
             torch.cuda.stream(torch.cuda.current_stream(self._stream.device)),
             torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"),
         ):
