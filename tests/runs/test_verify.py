@@ -31,6 +31,22 @@ from baton.actors.train.objective import Objective
 loss = Objective.loss
 Objective.loss = lambda *args: loss(*args) / 2
 """
+OUT_OF_MEMORY_IN_STEP_2 = """
+from baton.actors.train.backends.torch_backend import TorchBackend
+update, failures = TorchBackend.update, [MemoryError()] * 3
+def failing(self, microbatches, step, *args):
+    if step == 2 and failures:
+        raise failures.pop()
+    return update(self, microbatches, step, *args)
+TorchBackend.update = failing
+"""
+
+
+def planted(fault, folder):
+    """The `algorithm` section that makes each worker run this code."""
+    code = f"import dataclasses, os\nfrom baton.algorithms.losses import k3\nif os.getpid() != {os.getpid()}:"
+    (folder / "fault.py").write_text(code + fault.replace("\n", "\n    "))
+    return {"kl_estimator": f"{folder}/fault.py:k3"}
 
 
 @pytest.fixture
@@ -60,6 +76,12 @@ def test_two_ranks_in_bfloat16_pass(verify, model_folder, monkeypatch):
     assert (status, verdicts) == (0, dict.fromkeys(CHECKS, "ok"))
 
 
+def test_smaller_micro_batches_after_the_save_do_not_fail_the_reload(verify, model_folder, tmp_path):
+    algorithm = planted(OUT_OF_MEMORY_IN_STEP_2, tmp_path)
+    status, verdicts, _ = verify(model_folder(), algorithm=algorithm, model={"dtype": "bfloat16"})
+    assert (status, verdicts) == (0, dict.fromkeys(CHECKS, "ok"))
+
+
 def test_lora_with_no_sampler_passes(verify, model_folder):
     changes = {"lora": {"rank": 2}, "rollout": {"replicas": 0}, "train": {"step": "tests/tasks.py:varied"}}
     status, verdicts, _ = verify(model_folder("qwen3_moe"), **changes)
@@ -84,9 +106,7 @@ def test_a_checkpoint_dir_that_cannot_be_used_is_refused_and_nothing_is_left(mod
     ids=["leaking mask", "stale engine", "wrong loss scale"],
 )
 def test_a_fault_fails_its_own_line(verify, model_folder, tmp_path, fault, failed, message):
-    code = f"import dataclasses, os\nfrom baton.algorithms.losses import k3\nif os.getpid() != {os.getpid()}:"
-    (tmp_path / "fault.py").write_text(code + fault.replace("\n", "\n    "))
-    status, verdicts, errors = verify(model_folder(), algorithm={"kl_estimator": f"{tmp_path}/fault.py:k3"})
+    status, verdicts, errors = verify(model_folder(), algorithm=planted(fault, tmp_path))
     assert status == 1
     assert {name for name, verdict in verdicts.items() if verdict == "FAILED"} == failed
     assert message in errors

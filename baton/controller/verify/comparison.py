@@ -69,7 +69,8 @@ class Comparison:
             yield self._weight_sync(found.after)
         if found.reloading is not None:
             meaning = "The reloaded weights are not those that were saved. Suspect the storage under checkpoint.dir."
-            yield Finding("checkpoint reload", float(found.reloading.mean()), self._repeat_limit, meaning)
+            limit = max(_TRAINER_FLOOR, self._logprob_limit) if found.was_repacked else self._repeat_limit
+            yield Finding("checkpoint reload", float(found.reloading.mean()), limit, meaning)
 
     @property
     def _repeat_limit(self) -> float:

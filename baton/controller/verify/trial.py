@@ -47,6 +47,7 @@ class Observations:
     leaks: np.ndarray | None = None  # how far each log-prob moved when other episodes were changed
     checkpoint: str | None = None  # the folder of the first step's
     after: list[Observed] = field(default_factory=list)  # new episodes, after the first step
+    was_repacked: bool = False  # the second step ran out of memory, so later micro-batches are smaller
     reloading: np.ndarray | None = None  # how far each of their log-probs is from that under the reloaded checkpoint
     peak_bytes: dict[str, int] = field(default_factory=dict)  # by side
     tokens_per_second: dict[str, float] = field(default_factory=dict)  # by side
@@ -146,6 +147,7 @@ class Trial:
             metrics = self._session.train(groups)  # so that the value model's memory counts too
         else:
             metrics = self._session.train(episodes, self._random.normal(size=len(episodes)), loss="clipped")
+        self.found.was_repacked = "memory/retries" in metrics
         self._note_memory("train")
         self.found.tokens_per_second["train"] = metrics["tokens/packed"] / metrics["time/learner"]
         if self.found.samples:
