@@ -156,6 +156,9 @@ class TrainerSide(Side):
             self.train(episodes, step)
         return self.top_kernels(profiler)
 
+    def leave_device(self):
+        self.learner.leave_device()
+
     def send_weights(self, version):
         weights = adapter_weights(self.backend) if self.lora else self.backend.weights(self.backend.dtype)
         sent = send_weights(weights, version, {0: self.link})

@@ -68,6 +68,7 @@ def take_step(workload, engine, trainer, step, record):
     episodes = episodes_of(requests, replies)
     training = trainer.train(episodes, step)
     metrics = result(training)
+    leaving = seconds(trainer.leave_device())
     sending, loading = trainer.send_weights(step), engine.load_weights()
     receipt, broken = result(sending)
     sampled = sum(map(len, replies))
@@ -75,8 +76,8 @@ def take_step(workload, engine, trainer, step, record):
         f"step {step}",
         f"sampling {seconds(sampling):.2f} s ({sampled / seconds(sampling):,.0f} tokens/s), "
         f"training {seconds(training):.2f} s ({metrics['tokens/packed'] / seconds(training):,.0f} tokens/s), "
-        f"sync {seconds(sending):.2f} s, log-prob gap {metrics['logprob_error/mean']:.1e} "
-        f"(at most {metrics['logprob_error/max']:.1e})",
+        f"move to the host {leaving:.2f} s, sync {seconds(sending):.2f} s, "
+        f"log-prob gap {metrics['logprob_error/mean']:.1e} (at most {metrics['logprob_error/max']:.1e})",
     )
     assert (result(loading), broken) == ([receipt], [])
     assert metrics["logprob_error/mean"] < workload.gap
