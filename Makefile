@@ -51,7 +51,7 @@ test-faults: install
 
 # A GPU machine may have no network, so this installs nothing. Without .venv it uses the machine's own packages.
 test-gpu:
-	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) tests/gpu/run.py $(FIGURES)
+	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) tests/gpu/run.py $(FIGURES) --stages $(STAGES)
 
 # Needs root and iproute2, to make network namespaces.
 test-cluster: install

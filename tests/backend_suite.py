@@ -2,8 +2,10 @@
 
 import math
 import multiprocessing
+import queue
 import tempfile
 import traceback
+from contextlib import suppress
 from datetime import timedelta
 
 import numpy as np
@@ -160,12 +162,22 @@ def on_ranks(count, function, *arguments, backend="gloo"):
                 process.start()
             found = {}
             for _ in processes:
-                rank, failure, found[rank] = results.get(timeout=500)
+                rank, failure, found[rank] = _next_result(results, processes)
                 assert failure is None, failure
         finally:
             for process in processes:
                 process.kill()
     return [found[rank] for rank in range(count)]
+
+
+def _next_result(results, processes, seconds=500):
+    """A rank that crashes, as in a GPU's kernel or in NCCL, sends none."""
+    for _ in range(seconds):
+        with suppress(queue.Empty):
+            return results.get(timeout=1)
+        statuses = [process.exitcode for process in processes]
+        assert not any(statuses), f"A rank has crashed. The exit statuses are {statuses}."
+    raise TimeoutError(f"No rank has finished in {seconds} s.")
 
 
 def _rank(rank, count, address, backend, results, function, arguments):

@@ -26,18 +26,23 @@ class Stage(NamedTuple):
     name: str
     arguments: list[str]
     needs: tuple[str, ...] = ()  # modules without which its files cannot be imported
+    threads: int | None = None  # for torch in each process, which would otherwise take every core
 
 
 def stages():
-    """The small cases share the card, several at a time. Those that measure time or memory have it to themselves."""
+    """The small cases share the card, several at a time. Those that measure time or memory have it to themselves.
+
+    Each file here is a stage of its own, because pytest gives its failures and figures only as it ends.
+    """
+    own = sorted(ROOT.glob("tests/gpu/test_*.py"), key=lambda path: (path.stem != "test_real_size", path))
     files = sorted(ROOT.glob("tests/core/test_*.py"))
     core = [str(path) for path in files if re.search("DEVICES|needs_gpu", path.read_text())]  # others may need pydantic
     workers = [f"--numprocesses={min(8, os.cpu_count())}"] if find_spec("xdist") else []
     return [
-        Stage("Real size", ["tests/gpu", "-k", "not [cpu"]),
-        Stage("Tiny models", [*core, "-k", "cuda or ipc or nccl or on_a_gpu", *workers]),
-        Stage("vLLM", ["tests/with_vllm/test_vllm.py::TestConformance"], ("vllm", "ray", "pydantic")),
-        Stage("Composer", ["tests/with_composer/test_composer.py", "-k", "cuda"], ("composer", "ray", "pydantic")),
+        *(Stage(path.stem.removeprefix("test_"), [str(path), "-k", "not [cpu"]) for path in own),
+        Stage("tiny_models", [*core, "-k", "cuda or ipc or nccl or on_a_gpu", *workers], threads=1),
+        Stage("vllm", ["tests/with_vllm/test_vllm.py::TestConformance"], ("vllm", "ray", "pydantic")),
+        Stage("composer", ["tests/with_composer/test_composer.py", "-k", "cuda"], ("composer", "ray", "pydantic")),
     ]
 
 
@@ -70,6 +75,7 @@ def run_stage(stage):
         return True, [f"- SKIPPED `{stage.arguments[0]}`: needs {', '.join(missing)}"]
     variables = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.getenv("PYTHONPATH")]))}
     variables |= {"HF_HUB_OFFLINE": "1", "PYTHONDONTWRITEBYTECODE": ""}  # or each process would compile its imports
+    variables |= {"OMP_NUM_THREADS": str(stage.threads)} if stage.threads else {}
     started = time.perf_counter()
     with tempfile.TemporaryDirectory() as scratch:
         results = Path(scratch, "results.xml")
@@ -124,5 +130,7 @@ def run_all(chosen, machine, path):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("figures", type=Path, help="the Markdown file to write")
-    target = parser.parse_args().figures
-    sys.exit(run_all(stages(), describe_machine(), target))
+    by_name = {stage.name: stage for stage in stages()}
+    parser.add_argument("--stages", nargs="*", choices=by_name, help="those to run, in this order; by default all")
+    given = parser.parse_args()
+    sys.exit(run_all([by_name[name] for name in given.stages or by_name], describe_machine(), given.figures))

@@ -8,6 +8,7 @@ import sys
 from types import SimpleNamespace
 
 import pytest
+from backend_suite import on_ranks
 from harness import ROOT
 
 target = SimpleNamespace(**runpy.run_path(str(ROOT / "tests/gpu/run.py")))
@@ -31,6 +32,10 @@ sys.exit(pytest.main(sys.argv[1:]))
 """
 
 
+def crash(scratch):
+    os._exit(1)
+
+
 def test_without_a_gpu_it_fails_and_says_so(tmp_path):
     command = ["make", "test-gpu", f"FIGURES={tmp_path}/figures.md"]
     done = subprocess.run(
@@ -39,6 +44,18 @@ def test_without_a_gpu_it_fails_and_says_so(tmp_path):
     assert done.returncode
     assert "needs a CUDA GPU" in done.stderr
     assert not (tmp_path / "figures.md").exists()
+
+
+def test_an_unknown_stage_is_refused_with_the_names_of_the_others():
+    done = subprocess.run(["make", "test-gpu", "STAGES=layouts real"], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode
+    assert re.search("invalid choice: 'real'.*real_size.*tiny_models", done.stderr)
+
+
+@pytest.mark.slow
+def test_a_rank_that_crashes_fails_its_case_at_once():
+    with pytest.raises(AssertionError, match=r"crashed.*\[1\]"):
+        on_ranks(1, crash)
 
 
 def test_the_file_has_the_figures_and_names_what_failed_or_was_skipped(tmp_path):
