@@ -150,8 +150,19 @@ def test_a_run_that_cannot_fit_is_refused_and_each_fix_that_is_named_fits(plan, 
 
 
 def test_a_card_that_its_overheads_alone_fill_leaves_the_engine_nothing(plan):
-    with pytest.raises(ConfigError, match="its cache, and has 0.0 GiB"):
+    with pytest.raises(ConfigError, match=r"its cache, and has 0\.0 GiB"):
         plan(*ONE_GPU, "rollout.engine=torch", hardware=described("2GB"))
+
+
+def test_the_host_holds_the_weights_of_each_sleeping_vllm_that_no_update_restores(plan):
+    shared = ("cluster.colocate=true", "rollout.replicas=8", "train.replicas=8")
+
+    def beyond_the_trainers(*overrides):
+        kept = [plan(*shared, *overrides, f"rollout.engine={engine}") for engine in ("vllm", "torch")]
+        return size_after("Each node keeps", kept[0]) - size_after("Each node keeps", kept[1])
+
+    assert beyond_the_trainers() == 0
+    assert beyond_the_trainers("lora.rank=8") == pytest.approx(8 * 7616e6 * 2, rel=0.01)
 
 
 def test_others_on_a_card_take_from_its_room(plan, folders):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -13,7 +13,7 @@ from baton.controller.cluster.memory.engine import EngineMemory, reward_model_by
 from baton.controller.cluster.memory.hardware import Hardware
 from baton.controller.cluster.memory.settings import GIB
 from baton.controller.cluster.memory.trainer import TrainerMemory
-from baton.controller.cluster.placement import Bundle, Placement
+from baton.controller.cluster.placement import Bundle, Node, Placement
 from baton.rewards.model import declared_models
 
 # What a process holds outside torch's allocator. These are allowances, and were not measured.
@@ -93,12 +93,16 @@ class Cards:
         return CUDA_CONTEXT + (_NCCL_BUFFERS if has_peers else 0)
 
     def on_host(self, trainer: TrainerMemory) -> float:
-        """What the fullest node's trainers keep in its memory: what they offload, or set aside for an engine's turn."""
-        ranks = max(Counter(slot.bundle.node for slot in self._placement.train).values())
-        if not trainer.on_device():
-            return ranks * trainer.offloaded()
+        """What the fullest node keeps in its memory: offloaded state, and what each side sets aside for the other."""
         takes_turns = self._placement.colocated and not self.work_at_once
-        return ranks * trainer.between_steps() if takes_turns else 0
+        set_aside = trainer.between_steps() if takes_turns else 0
+        held: dict[Node, float] = defaultdict(float)
+        for slot in self._placement.train:
+            held[slot.bundle.node] += set_aside if trainer.on_device() else trainer.offloaded()
+        if takes_turns:
+            for slot in self._placement.rollout:
+                held[slot.bundle.node] += len(slot.gpus) * self.engine.asleep_on_host()
+        return max(held.values())
 
     def _trainer_overhead(self) -> float:
         return CUDA_CONTEXT + (_NCCL_BUFFERS if len(self._cards) > 1 else 0)

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 import torch
 import transformers
 
+from baton.actors.rollout.engines.vllm.model import update_restores_everything
 from baton.config.schema import Config
 from baton.controller.cluster.memory.settings import GIB
 from baton.controller.cluster.memory.sizes import Block, measure
+from baton.models.stored.model import StoredModel
 from baton.rewards.model import RewardModel
 
 _BUCKET = 256 << 20  # of a weight update on GPUs
@@ -27,6 +29,7 @@ class EngineMemory:
     def __init__(self, config: Config, engine: str, dtype: torch.dtype) -> None:
         self._model = measure(config.model, dtype)
         self._adapters = measure(config.model, dtype, config.lora).trained if config.lora.rank else 0
+        self._source = config.model
         self._rollout = config.rollout
         self._is_vllm = engine == "vllm"
         self._prefill_tokens = config.rollout.engine_args.get("max_num_batched_tokens") or _PREFILL_TOKENS[engine]
@@ -35,6 +38,9 @@ class EngineMemory:
 
     def weights(self) -> float:
         return (self._model.parameters + self._adapters) * self._model.value_bytes / self._ranks
+
+    def asleep_on_host(self) -> float:
+        return self.weights() if self._is_vllm and not self._discards_weights else 0
 
     def working(self) -> float:
         """One pass's activations and logits, and the CUDA graphs."""
@@ -59,6 +65,10 @@ class EngineMemory:
         """For one sequence."""
         total = sum(layer.state + layer.cache * min(tokens, layer.window or tokens) for layer in self._cached)
         return total / self._rollout.pipeline_parallel / self._cache_splits()
+
+    @cached_property
+    def _discards_weights(self) -> bool:
+        return not self._adapters and update_restores_everything(StoredModel(self._source), self._rollout.engine_args)
 
     def _as_cached(self, layer: Block) -> Block:
         """The built-in engine caches all that attention is given. vLLM keeps latent attention's keys compressed."""

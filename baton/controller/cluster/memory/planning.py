@@ -164,9 +164,7 @@ class _Planner:
         elif used > USABLE * cards.size:
             self.plan.lines.append("Warning: that leaves under a tenth of the card spare, so it may run out of memory.")
         if host > self._host:
-            self.plan.problems.append(
-                f"The trainers keep {gib(host)} in the memory of a node that has {gib(self._host)}."
-            )
+            self.plan.problems.append(f"The run keeps {gib(host)} in the memory of a node that has {gib(self._host)}.")
 
     def check_reward_models(self) -> None:
         if need := self._cards.reward_models():
