@@ -40,9 +40,10 @@ def test_one_rank_makes_the_float64_update_with_a_second_model(model_folder, tea
 
 def everything(folder, teacher, lora, scratch):
     suite.check_everything(folder, teacher, lora)
-    # The way in which ranks that share a GPU gather a weight, with rows that do not divide evenly.
+    # The way in which ranks gather a weight, with rows that do not divide evenly.
     rows = torch.arange(10.0).view(5, 2)
-    assert sharding._gather_over_gloo(rows.chunk(2)[torch.distributed.get_rank()], 5).equal(rows)
+    mine = rows.chunk(2)[torch.distributed.get_rank()]
+    assert sharding._gather_rows(mine, 5, torch.distributed.group.WORLD).equal(rows)
 
 
 @pytest.mark.slow
