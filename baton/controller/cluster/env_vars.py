@@ -165,7 +165,7 @@ def user_files(config: Config) -> dict[str, bytes]:
 
 def _imported_from(folder: Path) -> Iterator[Path]:
     root = folder.resolve()
-    for name, module in list(sys.modules.items()):
+    for name, module in sys.modules.copy().items():  # other threads may be importing
         file = getattr(module, "__dict__", {}).get("__file__")
         if isinstance(file, str) and name.split(".")[0] != "baton" and file.startswith(str(root / name.split(".")[0])):
             yield folder / Path(file).relative_to(root)

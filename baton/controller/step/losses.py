@@ -54,7 +54,7 @@ class Losses:
 
 def _check_portable(function: Code) -> None:
     """A function from a user's file travels by value, because a trainer on another node may not have the file."""
-    for name, module in list(sys.modules.items()):
+    for name, module in sys.modules.copy().items():  # other threads may be importing
         if name.startswith(f"{user_files.__name__}."):
             cloudpickle.register_pickle_by_value(module)
     try:
