@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 
 from baton.config.algorithm import COMPARING, AlgorithmConfig
 from baton.config.schema import ComposerConfig, Config, FrozenModelConfig, LoraConfig, RolloutConfig, TrainConfig
@@ -49,6 +50,14 @@ def broken_rules(config: Config) -> Iterator[str]:
 def needs_rewards(config: Config) -> bool:
     """A user's step may bring its own, and a teacher or the data's replies can take their place."""
     return config.train.step is None and config.algorithm.name != "sft" and not config.algorithm.resolved().teacher_coef
+
+
+def without_idle_replicas(config: Config) -> Config:
+    """Supervised training samples only to evaluate, or for a client."""
+    evaluates_samples = config.data.eval is not None and (_may_score(config) or config.teacher.name)
+    if config.algorithm.name != "sft" or config.train.step is not None or evaluates_samples or config.rollout.http:
+        return config
+    return replace(config, rollout=replace(config.rollout, replicas=0))
 
 
 def _may_score(config: Config) -> bool:

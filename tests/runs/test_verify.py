@@ -5,9 +5,11 @@ import os
 import re
 
 import pytest
-from harness import settings
+from harness import ROOT, settings
 
 from baton.cli import main
+from baton.config.load import load_config
+from baton.controller.verify.scratch import scratch_config
 
 CHECKS = ["isolation", "trainer log-probs", "sampler log-probs", "gradient direction", "gradient scale"]
 CHECKS += ["weight sync", "checkpoint reload"]
@@ -86,6 +88,12 @@ def test_lora_with_no_sampler_passes(verify, model_folder):
     changes = {"lora": {"rank": 2}, "rollout": {"replicas": 0}, "train": {"step": "tests/tasks.py:varied"}}
     status, verdicts, _ = verify(model_folder("qwen3_moe"), **changes)
     assert (status, verdicts) == (0, dict.fromkeys(set(CHECKS) - {"sampler log-probs", "weight sync"}, "ok"))
+
+
+@pytest.mark.parametrize(("overrides", "replicas"), [([], 0), (["rewards=[gsm8k]"], 1), (["rollout.http=true"], 1)])
+def test_a_supervised_trial_has_only_the_replicas_that_its_run_has(tmp_path, overrides, replicas):
+    with scratch_config(load_config(ROOT / "yamls/sft.yaml", [f"output_dir={tmp_path}", *overrides])) as trial:
+        assert trial.rollout.replicas == replicas
 
 
 def test_a_checkpoint_dir_that_cannot_be_used_is_refused_and_nothing_is_left(model_folder, tmp_path, capsys):

@@ -16,7 +16,7 @@ from baton.actors.rollout.episodes.runner import as_messages, with_prompt_text
 from baton.actors.rollout.episodes.task import Task
 from baton.actors.train.backends.composer_parts import build_parts, fsdp_settings
 from baton.algorithms.parts import training_identity
-from baton.config.rules import needs_rewards
+from baton.config.rules import needs_rewards, without_idle_replicas
 from baton.config.schema import INTERACTIVE, Config
 from baton.controller.checkpoints.store import Checkpoints
 from baton.controller.cluster.memory.lengths import Lengths, run_lengths
@@ -112,7 +112,7 @@ def check_inputs(config: Config, problems: Problems, needs_weights: bool = True)
         "seed": str(config.seed),
     }
     notes += [*warnings, *_overlap(config, train, held_out)]
-    config = _without_idle_replicas(_with_steps_for_passes(config, train, notes), held_out)
+    config = without_idle_replicas(_with_steps_for_passes(config, train, notes))
     return Checked(config, prompter.chat, train, held_out, can_score, identity, notes, start)
 
 
@@ -126,14 +126,6 @@ def _with_steps_for_passes(config: Config, train: CheckedRows | None, notes: lis
     steps = math.ceil((train.draws_in(passes) + draws_cut) / config.train.prompts_per_step)
     notes.append(f"train.passes: {passes:g} over data.train comes to {steps:,} steps.")
     return replace(config, train=replace(config.train, steps=steps))
-
-
-def _without_idle_replicas(config: Config, held_out: CheckedRows | None) -> Config:
-    """Supervised training samples only to evaluate."""
-    samples = config.rollout.http or (held_out and held_out.has_prompts)
-    if config.algorithm.name != "sft" or config.train.step is not None or samples:
-        return config
-    return replace(config, rollout=replace(config.rollout, replicas=0))
 
 
 def _overlap(config: Config, train: CheckedRows | None, held_out: CheckedRows | None) -> list[str]:

@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from baton.config.health import HealthConfig
+from baton.config.rules import without_idle_replicas
 from baton.config.schema import INTERACTIVE, CheckpointConfig, ComposerConfig, Config, EpisodesConfig, EvalConfig
 from baton.config.secrets import without_passwords
 from baton.controller.checkpoints.store import Checkpoints
@@ -38,7 +39,8 @@ def scratch_config(config: Config) -> Iterator[Config]:
     except OSError as error:
         raise ConfigError(f"output_dir: cannot write in {nearest}. {error.strerror}") from None
     checkpoints = CheckpointConfig(every=None, dir=config.checkpoint.dir and f"{config.checkpoint.dir}/{folder.name}")
-    trial = replace(_with_a_plain_update(config), output_dir=str(folder), checkpoint=checkpoints)
+    trial = _with_a_plain_update(without_idle_replicas(config))
+    trial = replace(trial, output_dir=str(folder), checkpoint=checkpoints)
     try:
         yield trial
     except BatonError as error:
