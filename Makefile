@@ -71,7 +71,7 @@ test-lowest: VERSIONS = $(LOWEST)
 test-highest: VERSIONS = --upgrade --upgrade-strategy eager
 test-lowest test-highest: test-%:
 	$(PYTHON) -m venv .venv-$*
-	.venv-$*/bin/python -m pip install --quiet $(VERSIONS) --editable . pytest pytest-timeout
+	.venv-$*/bin/python -m pip install --quiet $(VERSIONS) --editable . pytest pytest-timeout openai
 	.venv-$*/bin/python $(PIP) --no-deps trl # for its chat templates
 	.venv-$*/bin/python -m pytest tests/core $(filter tests/unit/%,$(MODEL_TESTS))
 	.venv-$*/bin/python -m pytest tests/runs/test_family_runs.py $(FIRST_RUN)
