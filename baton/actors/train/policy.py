@@ -99,7 +99,7 @@ class Policy(torch.nn.Module):
         rows, row_of_token = np.unique(split.sources, return_inverse=True)
         states = self._states(pack, split)[torch.as_tensor(rows, device=device)]
         vocabulary = self.model.config.get_text_config().vocab_size
-        size = max(1, LOGITS_PER_CHUNK * (4 if states.is_cuda else 1) // vocabulary)
+        size = rows_per_chunk(vocabulary, states.is_cuda)
         parts, order = [], []
         for i, chunk in enumerate(states.split(size)):
             tokens = np.flatnonzero(row_of_token // size == i)
@@ -159,6 +159,11 @@ class _Logprobs(torch.autograd.Function):
         logprobs, rows, ids = context.saved_tensors
         by_row = gradient.new_zeros(len(logprobs)).index_put_((rows,), gradient, accumulate=True)
         return logprobs.exp_().mul_(-by_row[:, None]).index_put_((rows, ids), gradient, accumulate=True), None, None
+
+
+def rows_per_chunk(vocabulary: int, on_gpu: bool) -> int:
+    """How many rows of logits exist at a time."""
+    return max(1, LOGITS_PER_CHUNK * (4 if on_gpu else 1) // vocabulary)
 
 
 @contextmanager

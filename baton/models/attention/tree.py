@@ -135,6 +135,11 @@ def compiling_ahead(longest: int) -> Iterator[None]:
                 TreeAttention(index, index + 1)._flex(inputs[0], inputs[1], inputs[2], layer).sum().backward()
 
 
+def length_on_gpu(length: int) -> int:
+    """How many tokens attention holds on a GPU for a pack of this length, with its padding."""
+    return _padded_length(length) if length > _FLEX_FROM else length
+
+
 def _note(noted: dict[Any, tuple[list[Tensor], Layer]], inputs: list[Tensor], layer: Layer) -> None:
     """A window needs no kernel of its own, since the mask reads it from a tensor."""
     sizes = tuple((len(tensor), tensor.shape[2], tensor.dtype) for tensor in inputs)

@@ -9,15 +9,16 @@ from typing import Any
 import torch
 import transformers
 
+from baton.actors.rollout.engines.decoding.batched import PREFILL_TOKENS
 from baton.actors.rollout.engines.vllm.model import update_restores_everything
+from baton.actors.weights.link import BUCKET_BYTES
 from baton.config.schema import Config
 from baton.controller.cluster.memory.settings import GIB
 from baton.controller.cluster.memory.sizes import Block, measure
 from baton.models.stored.model import StoredModel
 from baton.rewards.model import RewardModel
 
-_BUCKET = 256 << 20  # of a weight update on GPUs
-_PREFILL_TOKENS = {"vllm": 16384, "torch": 2048}  # in one pass
+_PREFILL_TOKENS = {"vllm": 16384, "torch": PREFILL_TOKENS}  # in one pass
 _LOGIT_BYTES = 16  # the sampler holds about four float32 copies
 _CUDA_GRAPHS = GIB
 _CLASSIFIER_VALUES = 24  # hidden sizes a token that one layer has alive at once
@@ -57,9 +58,9 @@ class EngineMemory:
         which is what an engine gets if it cannot take the adapter alone.
         """
         model = self._model
-        largest = max(_BUCKET, max(model.tensors) * model.value_bytes)
+        largest = max(BUCKET_BYTES, max(model.tensors) * model.value_bytes)
         layer = max((layer.parameters for layer in model.layers), default=0) * model.value_bytes
-        return largest + (_BUCKET + 2 * max(layer, largest) if self._is_vllm else largest)
+        return largest + (BUCKET_BYTES + 2 * max(layer, largest) if self._is_vllm else largest)
 
     def cache(self, tokens: int) -> float:
         """For one sequence."""

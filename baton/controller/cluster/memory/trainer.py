@@ -6,13 +6,13 @@ import math
 
 import torch
 
-from baton.actors.train.policy import LOGITS_PER_CHUNK
+from baton.actors.train.policy import rows_per_chunk
 from baton.algorithms.parts import Algorithm
 from baton.config.schema import Config
 from baton.controller.cluster.memory.sizes import Block, ModelSizes, measure
+from baton.models.attention.tree import length_on_gpu
 
 _FLOAT32 = 4
-_PADDED_ABOVE = 2048
 
 
 class TrainerMemory:
@@ -84,7 +84,7 @@ class TrainerMemory:
     def _at_head(self, tokens: float) -> float:
         """The forward pass has saved everything, and a chunk of logits is made and differentiated."""
         policy = self.policy
-        rows = min(tokens, self._chunk_rows(policy))
+        rows = min(tokens, rows_per_chunk(policy.vocabulary, self._on_gpu))
         logits = rows * policy.vocabulary
         head_gradient = self._head_gradient()
         earlier_chunks = head_gradient if tokens > rows else 0
@@ -128,7 +128,8 @@ class TrainerMemory:
         layer = max((layer.parameters for layer in model.layers), default=0)
         gathered = (model.root.parameters + max(3 * layer, model.root.parameters)) * self._value_bytes
         activations = max((self._saved_by(layer, tokens) for layer in model.layers), default=0)
-        logits = min(tokens, self._chunk_rows(model)) * model.vocabulary * self._logit_bytes(model)
+        rows = min(tokens, rows_per_chunk(model.vocabulary, self._on_gpu))
+        logits = rows * model.vocabulary * self._logit_bytes(model)
         return self._gathered() + (gathered if self._gathers else 0) + max(activations, logits)
 
     def _saved(self, tokens: float) -> float:
@@ -143,7 +144,7 @@ class TrainerMemory:
         """`tokens` are this rank's. On GPUs, attention pads a long pack to a power of two."""
         ranks = self._config.train.context_parallel
         whole = round(tokens * ranks)
-        padded = _power_of_two(whole) if self._on_gpu and whole > _PADDED_ABOVE else whole
+        padded = length_on_gpu(whole) if self._on_gpu else whole
         exchanged = layer.attention / 3 * tokens if ranks > 1 else 0  # its output, before and after the all-to-all
         padding = layer.attention * (padded - whole) / ranks
         return layer.saved * tokens + layer.saved_by_pair * tokens**2 + padding + exchanged
@@ -175,9 +176,6 @@ class TrainerMemory:
     def _head_gradient(self) -> float:
         policy = self.policy
         return policy.vocabulary * policy.hidden * self._value_bytes if policy.root.trained else 0
-
-    def _chunk_rows(self, model: ModelSizes) -> int:
-        return max(1, LOGITS_PER_CHUNK * (4 if self._on_gpu else 1) // model.vocabulary)
 
     def _logit_bytes(self, model: ModelSizes) -> int:
         """Logits and log-probs in float32. The entropy and its gradient take three more tensors of that size."""

@@ -24,6 +24,7 @@ from baton.actors.rollout.engines.decoding.tails import Shape, Tail, Tails, enco
 from baton.models.attention.packed import describe_pass, run_packed
 from baton.models.experts import ExpertLayers
 
+PREFILL_TOKENS = 2048  # in one pass
 _TAIL_GROWTH = 4  # when the longest tail fills its row, the rows become this many times as long
 
 
@@ -49,7 +50,12 @@ class BatchDecoder:
     """A `Decoder` that keeps up to `cache_bytes` for live samples, and as much again in its prefix cache."""
 
     def __init__(
-        self, model: Any, cache_bytes: int, fuse: bool, experts: ExpertLayers | None = None, prefill_tokens: int = 2048
+        self,
+        model: Any,
+        cache_bytes: int,
+        fuse: bool,
+        experts: ExpertLayers | None = None,
+        prefill_tokens: int = PREFILL_TOKENS,
     ) -> None:
         self._model = model
         self._cache_bytes = cache_bytes
