@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+import tiny
 import torch
 import torch.distributed as dist
 import torch.multiprocessing as mp
@@ -17,8 +18,6 @@ from baton.actors.train.parallel import background_writer, shard_files
 from baton.actors.train.parallel.background_writer import BackgroundWriter
 from baton.actors.train.parallel.shard_files import load_tensors, save_tensors
 from baton.actors.train.parallel.shard_index import write_index
-
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))]
 
 
 def quiet():
@@ -59,7 +58,7 @@ def storage_is_free(monkeypatch):
     free.set()
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("device", tiny.DEVICES)
 def test_weights_that_change_during_the_write_do_not_leak_into_it(tmp_path, storage_is_free, device):
     tensors, writer = state(device), BackgroundWriter()
     writer.reserve(tensors, 1)

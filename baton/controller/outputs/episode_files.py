@@ -16,6 +16,7 @@ import ray
 
 from baton.actors.worker import on_node
 from baton.config.schema import EpisodesConfig
+from baton.controller.cluster.ray_runtime import this_node
 from baton.support.storage import replace_file
 from baton.types import Batch, StepResult, fetch
 
@@ -37,7 +38,7 @@ class EpisodeFiles:
         if not self._config.every or batch.step % self._config.every:
             return
         await self.flush(_MAX_PENDING_FILES - 1)
-        node = ray.get_runtime_context().get_node_id()
+        node = this_node()
         path = self._folder.absolute() / f"{batch.step:06d}.jsonl"
         if (tasks := _task_count(batch)) == 1:
             task = on_node(_write_whole, node).remote(path, batch, result, self._config.keep)

@@ -75,7 +75,7 @@ def check_inputs(config: Config, problems: Problems, needs_weights: bool = True)
         problems.extend(model_checks.misfits(config, prompter.chat, needs_weights))
         if not problems:
             warnings += model_checks.check_files(config, prompter.chat) if needs_weights else []
-            model_checks.adapter_parameters(config)
+            model_checks.check_lora_targets(config)
             replay_checks.check_model(config)
             mesh_checks.check_models(config)
     with problems.collect():

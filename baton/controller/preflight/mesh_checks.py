@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from baton.config.schema import Config
-from baton.controller.preflight.model_checks import skeleton
+from baton.controller.preflight.model_checks import frozen_models, skeleton
 from baton.errors import ConfigError
 
 
@@ -12,8 +12,7 @@ def check_models(config: Config) -> None:
         return
     from baton.models.probe import find_path  # slow to import, and most runs do not need it here
 
-    frozen = [model.like(config.model) for model in (config.reference, config.teacher) if model.name]
-    for model in (config.model, *frozen):
+    for model in (config.model, *frozen_models(config).values()):
         path = find_path(skeleton(model))
         if not path.is_packed:
             raise ConfigError(

@@ -275,10 +275,7 @@ def skeleton(model: ModelConfig) -> Any:
     return without_weights(StoredModel(model))
 
 
-def adapter_parameters(config: Config) -> int:
-    """How many parameters LoRA trains. Refuses a target that the model lacks."""
-    if not config.lora.rank:
-        return 0
-    model = skeleton(config.model)
-    adapted = lora.trained_layers(AdapterLayout(model), config.lora.targets)
-    return config.lora.rank * sum(sum(model.get_submodule(name).weight.shape) for name in adapted)
+def check_lora_targets(config: Config) -> None:
+    """Refuses a target that the model lacks."""
+    if config.lora.rank:
+        lora.trained_layers(AdapterLayout(skeleton(config.model)), config.lora.targets)

@@ -17,6 +17,7 @@ from baton.controller.run import Run
 from baton.controller.session import Session
 from baton.controller.step.episodes import EpisodeView
 from baton.errors import BatonError
+from baton.models.tokens import shared_length
 from baton.types import TokenSequence
 
 MOST_RECOMPUTED = 16  # episodes, since plain transformers takes them one at a time
@@ -183,10 +184,6 @@ def _changed(episode: EpisodeView, everyone: list[EpisodeView], vocabulary: int)
     changed = copy.deepcopy(episode)
     for sequence in changed._transcript.sequences:
         ids = sequence.token_ids
-        kept = 1 + max((_shared_length(ids, other) for other in others), default=0)
+        kept = 1 + max((shared_length(ids, other) for other in others), default=0)
         sequence.token_ids = np.concatenate([ids[:kept], (ids[kept:] + 1) % vocabulary])
     return changed
-
-
-def _shared_length(first: np.ndarray, second: np.ndarray) -> int:
-    return int(np.cumprod(first[: len(second)] == second[: len(first)]).sum())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from transformers.utils import import_utils
 from baton.actors.rollout.engines.decoding.batched import BatchDecoder
 from baton.actors.rollout.engines.decoding.graph import Capture, DecodeGraph, Pass
 from baton.errors import one_line
+from baton.support.imports import replaced
 
 _TOLERANCE = 1e-3  # in a token's mean log-prob. Both sides run the same kernels, so it is the same for any dtype.
 _PROMPTS = [[3, 1, 4, 1, 5], [9, 2, 6], [3, 1, 4, 1, 5]]
@@ -52,15 +53,9 @@ def _obstacle(decoder: BatchDecoder, capture: Capture, device: torch.device) -> 
     return None if gap < _TOLERANCE else f"a replay's log-probs are off by {gap:.2g}"
 
 
-@contextmanager
-def as_if_capturing() -> Iterator[None]:
+def as_if_capturing() -> AbstractContextManager[None]:
     """During a capture, transformers leaves out its checks that read a tensor's values."""
-    is_capturing = import_utils.is_cuda_stream_capturing
-    import_utils.is_cuda_stream_capturing = lambda: True
-    try:
-        yield
-    finally:
-        import_utils.is_cuda_stream_capturing = is_capturing
+    return replaced(import_utils, "is_cuda_stream_capturing", lambda: True)
 
 
 @contextmanager
