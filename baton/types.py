@@ -23,7 +23,7 @@ Code = str | Callable[..., Any]  # file.py:name or module:name; from Python, als
 NOT_SAMPLED = -1  # the version of a trained token that was given, as in supervised data. It has no sampler log-prob.
 UNUSED = "unused"  # why an episode is dropped that was sampled and not passed to `train`
 # The attributes of an Episode that its line in episodes/ has, and that a step function can only read.
-RECORDED = ("step", "row", "group", "index", "finish_reason", "ending", "error", "turns", "scores", "extras")
+RECORDED = ("step", "task", "row", "group", "index", "finish_reason", "ending", "error", "turns", "scores", "extras")
 
 
 class TokenPrompt(str):
@@ -65,6 +65,10 @@ class GroupRequest:
     temperature: float
     tools: list[dict[str, Any]] = field(default_factory=list)  # the schemas in the row's own `tools` column
     reference: list[Message] = field(default_factory=list)  # the assistant's messages that the row's prompt ended with
+    task: str | None = None  # its name under `tasks`, if the run has them
+    top_p: float = 1.0
+    top_k: int | None = None
+    stop: tuple[str, ...] = ()
 
 
 @dataclass
@@ -89,6 +93,8 @@ class Episode:
     extras: dict[str, Any] = field(default_factory=dict)  # what rewards reported beside their scores, as JSON values
     dropped: str | None = None  # why it is left out of the update, such as flat, surplus, unscored or unused
     given_reward: float | None = None  # set by the user's step, in place of the weighted sum of its scores
+    task: str | None = None  # its name under `tasks`, if the run has them
+    masked_tokens: int = 0  # left out of the loss, because an agent's request changed their distribution
 
     @property
     def finish_reason(self) -> str:

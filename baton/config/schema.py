@@ -10,6 +10,7 @@ from typing import Any, Literal
 from baton.config.algorithm import AlgorithmConfig
 from baton.config.health import HealthConfig
 from baton.config.keys import key
+from baton.config.mcp import McpServerConfig
 from baton.types import Code
 
 DEFAULT_MICROBATCH_TOKENS = 4096  # where there is no GPU to plan for
@@ -117,6 +118,9 @@ class RolloutConfig:
     generations_per_prompt: int = key(8, "The size of a group.", ge=1, le=65536)
     max_new_tokens: int = key(256, "Tokens per turn.", ge=1)
     temperature: float = key(1.0, "For sampling, and for the log-probs on both sides.", gt=0)
+    top_p: float = key(1.0, "Sample from the likeliest tokens that hold this much probability.", gt=0, le=1)
+    top_k: int | None = key(None, "Sample from this many of the likeliest tokens; null is all of them.", ge=1)
+    stop: list[str] = key(list, "Strings that end a reply.")
     tensor_parallel: int = key(1, "vLLM only: devices that split each layer.", ge=1)
     pipeline_parallel: int = key(1, "vLLM only: stages that split the layers.", ge=1)
     engine_args: dict[str, Any] = key(dict, "vLLM's engine arguments, or `cache_gb` for the built-in engine.")
@@ -132,6 +136,7 @@ class RolloutConfig:
     )
     max_turns: int = key(1, "Replies per episode.", ge=1)
     tools: list[Code] = key(list, "Functions that the model may call, as `file.py:function`.")
+    mcp_servers: dict[str, McpServerConfig] = key(dict, "MCP servers whose tools the model may call, by name.")
     tool_timeout: float = key(60.0, "Seconds for one tool call.", gt=0)
     max_observation_tokens: int | None = key(None, "A longer tool result or observation ends its episode.", ge=1)
     environment: Code | dict[str, Code] | None = key(
@@ -141,6 +146,13 @@ class RolloutConfig:
         None, "`turns` has `step(reply)`, and `tools` offers its methods as in TRL; or one for each name. Null guesses."
     )
     agent: Code | None = key(None, "`file.py:function` that plays an episode through an OpenAI client.")
+    run_in: Literal["auto", "processes", "threads"] = key(
+        "auto", "Where agents and environments run. `auto` is processes, unless the code needs threads."
+    )
+    episode_workers: int = key(2, "Most processes per replica that run agents and environments.", ge=1)
+    episode_memory_gb: float | None = key(
+        None, "One of those processes is killed past this; null is a quarter of the node's.", gt=0
+    )
     http: bool = key(False, "Publish the replicas' endpoints in `endpoints.json` during training.")
     http_host: str = key("127.0.0.1", "Where the endpoints listen. Any host but loopback needs an API key.")
     api_key: str | None = key(None, "The endpoints' key; generated if one is needed and none is given.", min_length=1)
@@ -206,6 +218,9 @@ class EvalConfig:
     every: int | None = key(None, "Steps between evaluations. There is always one before and one after.", ge=1)
     generations: int = key(1, "Samples per held-out row.", ge=1, le=65536)
     temperature: float | None = key(None, "0 is greedy; null is `rollout.temperature`.", ge=0)
+    top_p: float | None = key(None, "1 keeps every token; null is `rollout.top_p`.", gt=0, le=1)
+    top_k: int | None = key(None, "0 keeps every token; null is `rollout.top_k`.", ge=0)
+    stop: list[str] | None = key(None, "Null is `rollout.stop`.")
     max_rows: int | None = key(None, "Use only the first rows.", ge=1)
     pass_reward: float = key(1.0, "For pass@k, an episode passes if its reward is at least this.")
 
@@ -270,5 +285,6 @@ class Config:
     health: HealthConfig = key(HealthConfig, "What a run does when it collapses.")
     episodes: EpisodesConfig = key(EpisodesConfig, "Which steps' episodes are written.")
     mlflow: MlflowConfig = key(MlflowConfig, "Where the run is tracked.")
+    loggers: list[Code] = key(list, "Where else the metrics go: `wandb`, `tensorboard` or `file.py:Class`.")
     cluster: ClusterConfig = key(ClusterConfig, "Devices, time limits and healing.")
     env: dict[str, str] = key(dict, "Variables for every worker process.")

@@ -119,4 +119,7 @@ def make_request(
         temperature=temperature,
         tools=example.tools,
         reference=example.reference,
+        top_p=config.rollout.top_p,
+        top_k=config.rollout.top_k,
+        stop=tuple(config.rollout.stop),
     )

@@ -27,6 +27,8 @@ class Request:
     keep_cache: bool = False  # another turn is likely to continue this one
     experts_from: int = 0  # an engine that records experts leaves out those of the prompt's tokens before this one
     streamed: bool = False  # a client is waiting for each token. Otherwise an engine may hand them over in runs.
+    top_p: float = 1.0
+    top_k: int | None = None
 
 
 class Token(NamedTuple):

@@ -25,7 +25,15 @@ class Conversation:
     """Samples an episode's turns from the engine, and keeps the exact tokens of each."""
 
     def __init__(
-        self, engine: Engine, prompter: Prompter, seed: tuple[int, ...], temperature: float, keep_cache: bool
+        self,
+        engine: Engine,
+        prompter: Prompter,
+        seed: tuple[int, ...],
+        temperature: float,
+        keep_cache: bool,
+        top_p: float = 1.0,
+        top_k: int | None = None,
+        stop: Sequence[str] = (),
     ) -> None:
         self._engine = engine
         self._prompter = prompter
@@ -33,6 +41,10 @@ class Conversation:
         self._keep_cache = keep_cache
         self._turns_started = 0
         self.temperature = temperature
+        self.top_p = top_p
+        self.top_k = top_k
+        self.masked_tokens = 0
+        self._stop = stop
         self.turns: list[Turn] = []
         self.requests = 0  # the replies that an agent has asked for, each of which counts as a turn
         self.ending: str | None = None  # set when an agent runs into a limit
@@ -49,6 +61,7 @@ class Conversation:
     ) -> Turn:
         """Samples and records one turn. `on_token` also gets what is settled of the reply's message by then."""
         chat = self._prompter.chat
+        stop = [*self._stop, *stop]
         self._turns_started += 1
         seed = (*self._seed, self._turns_started)
         limit = min(max_tokens, room_after(context, chat))
@@ -62,6 +75,8 @@ class Conversation:
             self._keep_cache,
             experts_from=already_recorded(self.turns, context.ids),
             streamed=on_token is not None,
+            top_p=self.top_p,
+            top_k=self.top_k,
         )
         tokens = []
         reader = ReplyReader(chat, context.text, context.ids, context.schemas if may_call else [], stop)

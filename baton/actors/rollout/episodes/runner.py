@@ -133,10 +133,17 @@ class EpisodeRunner:
     ) -> tuple[Episode, Transcript]:
         """If `kept` is given, the episode's environment is left there for the caller to release."""
         request = with_prompt_text(request, self._prompter.chat)
-        episode = Episode(request.step, request.row, request.group, index)
+        episode = Episode(request.step, request.row, request.group, index, task=request.task)
         keep_cache = self._config.max_turns > 1
         conversation = Conversation(
-            self._engine, self._prompter, (*request.seed, index), request.temperature, keep_cache
+            self._engine,
+            self._prompter,
+            (*request.seed, index),
+            request.temperature,
+            keep_cache,
+            request.top_p,
+            request.top_k,
+            request.stop,
         )
         async with self._slots:
             await self._play(request, episode, conversation, kept)
@@ -344,6 +351,7 @@ def _finish(episode: Episode, conversation: Conversation, runs_tools: bool) -> T
     episode.turns = len(conversation.turns)
     episode.prompt_tokens = len(conversation.turns[0].context.ids)
     episode.sampled_tokens = sum(len(turn.tokens) for turn in conversation.turns)
+    episode.masked_tokens = conversation.masked_tokens
     episode.total_tokens = sum(len(sequence.token_ids) for sequence in sequences)
     episode.oldest_version = min(turn.tokens[0].version for turn in conversation.turns)
     reply = last.message if "tool_calls" in last.message else last.message | {"content": last.text}
