@@ -1,11 +1,13 @@
-"""Plain Python functions as tools."""
+"""The tools of a task: plain Python functions, an environment's methods, and those of tool servers."""
 
 import asyncio
+import copy
 import inspect
 import json
 import re
 import typing
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +15,8 @@ import pydantic
 
 from baton import user_code
 from baton.actors.rollout.episodes.user_calls import UserThread
+from baton.actors.rollout.tool_servers.interface import ToolServer, ToolSession
+from baton.config.schema import RolloutConfig
 from baton.errors import ConfigError, one_line
 from baton.models.text.messages import is_content_parts, text_of_parts
 from baton.types import Code
@@ -33,12 +37,44 @@ class Toolbox:
     def __init__(self, tools: Sequence[Code], timeout: float) -> None:
         self._timeout = timeout
         self._tools: dict[str, tuple[Callable[..., Any] | None, Any]] = {}  # None for a method of the environment
+        self._servers: list[ToolServer] = []
+        self._sessions: dict[str, ToolSession] = {}  # by tool, in an episode's own toolbox
         self.schemas: list[dict[str, Any]] = []
         for i, code in enumerate(tools):
             self.add(user_code.name_of(code), user_code.load(code, f"rollout.tools.{i}"), f"rollout.tools.{i}")
 
+    @classmethod
+    def of(cls, config: RolloutConfig) -> "Toolbox":
+        """All the tools that the config names. It blocks while it asks each server for its tools."""
+        return cls(config.tools, config.tool_timeout)
+
+    @property
+    def notes(self) -> list[str]:
+        return [server.note for server in self._servers]
+
+    def copy(self) -> "Toolbox":
+        """A toolbox with the same servers, to which an environment can add its methods."""
+        other = copy.copy(self)
+        other._tools = dict(self._tools)
+        other.schemas = list(self.schemas)
+        return other
+
+    @asynccontextmanager
+    async def for_episode(self) -> AsyncIterator["Toolbox"]:
+        """This toolbox with a session on each server. Entering it may wait for other episodes to end."""
+        own = copy.copy(self)
+        own._sessions = {}
+        async with AsyncExitStack() as stack:
+            for server in self._servers:  # always in this order, so that no two episodes wait for each other
+                session = await stack.enter_async_context(server.session())
+                own._sessions |= dict.fromkeys(_names(server.schemas), session)
+            yield own
+
+    async def close(self) -> None:
+        await asyncio.gather(*(server.close() for server in self._servers))
+
     def add(self, name: str, function: Callable[..., Any], key: str, is_method: bool = False) -> None:
-        if name in self._tools:
+        if name in _names(self.schemas):
             raise ConfigError(f"{key}: there are two tools named '{name}'. Rename one.")
         try:
             description, model = _describe(function, is_method)
@@ -57,8 +93,13 @@ class Toolbox:
         failures: dict[str, str] | None = None,
     ) -> tuple[str, bool]:
         """The text for the model, and whether the call failed. If the tool raised or timed out, `failures` gets why."""
+        if name in self._sessions:
+            text, failed, failure = await self._sessions[name].call(name, arguments)
+            if failure and failures is not None:
+                failures.setdefault(name, failure)
+            return text, failed
         if name not in self._tools:
-            return f"Error: there is no tool '{name}'. The tools are: {', '.join(self._tools)}.", True
+            return f"Error: there is no tool '{name}'. The tools are: {', '.join(_names(self.schemas))}.", True
         function, model = self._tools[name]
         try:
             checked = model.model_validate(arguments)
@@ -83,6 +124,10 @@ class Toolbox:
                 failures.setdefault(name, overran if limit.expired() else _traceback_with_advice(error))
             reason = f"timed out after {self._timeout:g} s." if limit.expired() else one_line(error)
             return f"Error: {reason}", True
+
+
+def _names(schemas: list[dict[str, Any]]) -> list[str]:
+    return [schema["function"]["name"] for schema in schemas]
 
 
 def _as_text(result: Any) -> str:

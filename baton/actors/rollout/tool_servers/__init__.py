@@ -1,0 +1,1 @@
+"""Tools that run outside the replica: MCP servers, and the built-in Python tool."""
