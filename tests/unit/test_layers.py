@@ -13,7 +13,7 @@ LAYERS = [
     {"controller"},
     {"actors", "report"},
     {"algorithms", "models", "rewards"},
-    {"config", "types", "errors", "support", "user_code", "user_files"},
+    {"config", "types", "errors", "sandbox", "support", "user_code", "user_files"},
 ]
 # These run wherever torch and transformers do.
 STANDALONE = (
