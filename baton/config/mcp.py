@@ -1,4 +1,4 @@
-"""The keys of an MCP server under `rollout.mcp_servers`, which are those of the usual `mcpServers` files and a few more."""
+"""The keys of an MCP server under `rollout.mcp_servers`: those of the usual `mcpServers` files, and a few more."""
 
 import re
 from collections.abc import Callable, Iterator

@@ -19,6 +19,7 @@ from baton.actors.rollout.tool_servers.interface import ToolServer, ToolSession
 from baton.config.schema import RolloutConfig
 from baton.errors import ConfigError, one_line
 from baton.models.text.messages import is_content_parts, text_of_parts
+from baton.support.extras import require
 from baton.types import Code
 
 
@@ -46,7 +47,22 @@ class Toolbox:
     @classmethod
     def of(cls, config: RolloutConfig) -> "Toolbox":
         """All the tools that the config names. It blocks while it asks each server for its tools."""
-        return cls(config.tools, config.tool_timeout)
+        toolbox = cls(config.tools, config.tool_timeout)
+        for name, entry in config.mcp_servers.items():
+            require("mcp", "mcp", "rollout.mcp_servers")
+            from baton.actors.rollout.tool_servers.mcp_server import McpServer
+
+            toolbox._add_server(McpServer(name, entry, config.tool_timeout))
+        return toolbox
+
+    def _add_server(self, server: ToolServer) -> None:
+        if clashes := [name for name in _names(server.schemas) if name in _names(self.schemas)]:
+            raise ConfigError(
+                f"{server.key}: there are two tools named '{clashes[0]}'. Give the server a `prefix`, or choose its "
+                "`tools`."
+            )
+        self._servers.append(server)
+        self.schemas += server.schemas
 
     @property
     def notes(self) -> list[str]:
