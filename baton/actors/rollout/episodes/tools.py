@@ -16,6 +16,8 @@ import pydantic
 from baton import user_code
 from baton.actors.rollout.episodes.user_calls import UserThread
 from baton.actors.rollout.tool_servers.interface import ToolServer, ToolSession
+from baton.actors.rollout.tool_servers.python_tool import PythonTool
+from baton.config.python_tool import PYTHON
 from baton.config.schema import RolloutConfig
 from baton.errors import ConfigError, one_line
 from baton.models.text.messages import is_content_parts, text_of_parts
@@ -42,25 +44,31 @@ class Toolbox:
         self._sessions: dict[str, ToolSession] = {}  # by tool, in an episode's own toolbox
         self.schemas: list[dict[str, Any]] = []
         for i, code in enumerate(tools):
-            self.add(user_code.name_of(code), user_code.load(code, f"rollout.tools.{i}"), f"rollout.tools.{i}")
+            self._load(code, f"rollout.tools.{i}")
 
     @classmethod
     def of(cls, config: RolloutConfig) -> "Toolbox":
         """All the tools that the config names. It blocks while it asks each server for its tools."""
-        toolbox = cls(config.tools, config.tool_timeout)
+        toolbox = cls([], config.tool_timeout)
+        for i, code in enumerate(config.tools):
+            if code != PYTHON:
+                toolbox._load(code, f"rollout.tools.{i}")
+        if PYTHON in config.tools:
+            toolbox._add_server(PythonTool(config.python), "Rename yours.")
         for name, entry in config.mcp_servers.items():
             require("mcp", "mcp", "rollout.mcp_servers")
             from baton.actors.rollout.tool_servers.mcp_server import McpServer
 
-            toolbox._add_server(McpServer(name, entry, config.tool_timeout))
+            server = McpServer(name, entry, config.tool_timeout)
+            toolbox._add_server(server, "Give the server a `prefix`, or choose its `tools`.")
         return toolbox
 
-    def _add_server(self, server: ToolServer) -> None:
+    def _load(self, code: Code, key: str) -> None:
+        self.add(user_code.name_of(code), user_code.load(code, key), key)
+
+    def _add_server(self, server: ToolServer, fix: str) -> None:
         if clashes := [name for name in _names(server.schemas) if name in _names(self.schemas)]:
-            raise ConfigError(
-                f"{server.key}: there are two tools named '{clashes[0]}'. Give the server a `prefix`, or choose its "
-                "`tools`."
-            )
+            raise ConfigError(f"{server.key}: there are two tools named '{clashes[0]}'. {fix}")
         self._servers.append(server)
         self.schemas += server.schemas
 
