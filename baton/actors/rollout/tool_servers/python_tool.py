@@ -46,7 +46,8 @@ class PythonTool:
         where = "in a sandbox" if config.isolate else "with no sandbox, as your own user"
         self.note = (
             f"{'' if config.isolate else 'Warning: '}{self.key}: the model's code runs {where}, for up to "
-            f"{config.timeout:g} s in {config.memory_gb:g} GB. It gets {config.max_output_chars:,} characters of output."
+            f"{config.timeout:g} s in {config.memory_gb:g} GB. Output is cut to {config.max_output_chars:,} "
+            "characters."
         )
 
     def session(self) -> nullcontext["PythonTool"]:
