@@ -105,6 +105,12 @@ class Reward:
             self._parameters.pick(self._offer).keys() & {"extra_info", "extra_infos"} - self._config.columns.keys()
         )
 
+    def remark_on(self, name: str, row: dict[str, Any]) -> str | None:
+        """What the user should know before the run about how this reward, called `name`, treats the row."""
+        if not self.can_read_answer(row):
+            return f"the answer is empty, or '{name}' cannot read it for certain (as with 3,5), so it gives no score."
+        return None
+
     def can_read_answer(self, row: dict[str, Any]) -> bool:
         """False if this is a built-in reward that compares with `answer`, and could give the row no score."""
         if not (self._built_in and "answer" in self._parameters.names):

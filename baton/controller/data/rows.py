@@ -1,4 +1,4 @@
-"""Reading rows from files, folders and the hub. They are kept on disk, so a data set may be larger than memory."""
+"""Reading rows from files, folders, the hub and generators. They are kept on disk, so they may outgrow memory."""
 
 import os
 import pickle
@@ -6,14 +6,14 @@ import re
 import tempfile
 import weakref
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import pyarrow
 import pyarrow.parquet
 
-from baton.controller.data import mds
+from baton.controller.data import generated, mds
 from baton.controller.data.files import JSON, PARQUET, SUFFIXES, TABLE, listed, split_files, suffix
 from baton.controller.data.text_rows import read_json, read_table
 from baton.errors import ConfigError, one_line
@@ -27,12 +27,24 @@ class Rows:
     """One split of one source. `origin` says where the rows came from, and `notes` what else the user should know."""
 
     def __init__(
-        self, source: str, split: str, subset: str | None, needed: Sequence[str], key: str, revision: str | None = None
+        self,
+        source: str,
+        split: str,
+        subset: str | None,
+        needed: Sequence[str],
+        key: str,
+        revision: str | None = None,
+        options: Mapping[str, Any] | None = None,
     ) -> None:
-        """`needed` are the columns that the run asks for, with the prompt's first."""
+        """`needed` are the columns that the run asks for, with the prompt's first. `options` are a generator's."""
         self.origin, self.notes = source, list[str]()
         try:
-            self._rows = self._load(source, split, subset, needed, revision)
+            if source.startswith(generated.PREFIX):
+                self._rows = self._generate(source, split, options or {}, subset or revision)
+            elif options:
+                raise ConfigError(f"options are for a source such as {generated.PREFIX}NAME. Remove them.")
+            else:
+                self._rows = self._load(source, split, subset, needed, revision)
         except Exception as error:  # each format's library has its own exceptions
             cause = error.__cause__ or error
             reason = cause if isinstance(cause, ConfigError) else f"cannot read '{source}'. {one_line(cause)}"
@@ -54,6 +66,12 @@ class Rows:
         if isinstance(self._rows, _Spool):
             return [self._rows[number] for number in numbers]
         return list(_by_row(self._rows[numbers]))
+
+    def _generate(self, source: str, split: str, options: Mapping[str, Any], unwanted: str | None) -> Any:
+        if unwanted:
+            raise ConfigError(f"{source} has no subsets or revisions. Remove '{unwanted}'.")
+        self.origin += f", {'training' if split == 'train' else 'held-out'} questions, seed {options.get('seed', 0)}"
+        return _Spool(generated.generate(source, split, options))
 
     def _load(self, source: str, split: str, subset: str | None, needed: Sequence[str], revision: str | None) -> Any:
         path = Path(source).expanduser()
