@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from baton.config.algorithm import PARTS
+from baton.config.mcp import map_arguments
 from baton.config.schema import Config
 
 
@@ -18,6 +19,7 @@ def map_code(config: Config, change: Callable[[Any], Any]) -> Config:
     several = rollout.environment if isinstance(rollout.environment, dict) else {}
     environment = {name: change(code) for name, code in several.items()} or change(rollout.environment)
     task = {"environment": environment, "agent": change(rollout.agent)}
+    task["mcp_servers"] = map_arguments(rollout.mcp_servers, change)
     return replace(
         config,
         model=replace(config.model, chat_template=change(config.model.chat_template)),

@@ -13,6 +13,7 @@ import pydantic
 
 from baton.config.code import map_code
 from baton.config.hints import unknown_key
+from baton.config.mcp import with_usual_spellings
 from baton.config.references import FromEnvironment, as_written, is_resolvable, resolve_references
 from baton.config.rules import broken_rules
 from baton.config.schema import Config
@@ -66,7 +67,7 @@ def load_config(
     for override in overrides:
         apply_override(tree, override)
     tree = merge(tree, last)
-    tree = _expand_shorthands(map_leaves(resolve_references(tree), _typed_for_key))
+    tree = _expand_shorthands(map_leaves(with_usual_spellings(resolve_references(tree)), _typed_for_key))
     _choose_length(
         tree, [_train_keys(base), _train_keys(platform), _overridden_train_keys(overrides), _train_keys(last)]
     )

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from baton.config.algorithm import COMPARING, AlgorithmConfig
+from baton.config.mcp import broken_by_servers
 from baton.config.schema import ComposerConfig, Config, FrozenModelConfig, LoraConfig, RolloutConfig, TrainConfig
 
 _ABOUT_SAMPLES = ("advantage", "whiten", "refills", "overlong_share", "max_staleness", "teacher_coef", "replay_routing")
@@ -23,6 +24,11 @@ def broken_rules(config: Config) -> Iterator[str]:
         yield "rollout.environment: the mapping is empty. Name at least one environment, or set it to null."
     if rollout.tools and rollout.max_turns == 1:
         yield "rollout.max_turns: with 1 turn the model never sees the result of rollout.tools. Use 2 or more."
+    if rollout.mcp_servers and rollout.max_turns == 1:
+        yield "rollout.max_turns: with 1 turn the model never sees a result from rollout.mcp_servers. Use 2 or more."
+    if rollout.mcp_servers and rollout.agent is not None:
+        yield "rollout.agent plays the whole episode, so it cannot go with rollout.mcp_servers. Connect in the agent."
+    yield from broken_by_servers(rollout.mcp_servers)
     if rollout.engine == "torch":
         yield from needs_vllm(config)
     if config.cluster.colocate and config.algorithm.max_staleness:

@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from baton.config.schema import Config
-from baton.config.secrets import shown_value
+from baton.config.secrets import shown_value, with_flag
 from baton.config.tree import KeyPath
 
 
@@ -53,7 +53,8 @@ def _public(value: Any, path: KeyPath) -> Any:
     if isinstance(value, dict):
         return {key: _public(item, (*path, key)) for key, item in value.items()}
     if isinstance(value, list):
-        return [_public(item, (*path, place)) for place, item in enumerate(value)]
+        pairs = enumerate(zip([None, *value], value))
+        return [_public(item, with_flag((*path, place), before)) for place, (before, item) in pairs]
     if callable(value):
         return f"{getattr(value, '__module__', '')}:{getattr(value, '__qualname__', type(value).__name__)}"
     if value is None or type(value) in (bool, float):

@@ -11,6 +11,7 @@ from baton.config.algorithm import AlgorithmConfig
 from baton.config.health import HealthConfig
 from baton.config.keys import key
 from baton.config.mcp import McpServerConfig
+from baton.config.python_tool import PythonToolConfig
 from baton.types import Code
 
 DEFAULT_MICROBATCH_TOKENS = 4096  # where there is no GPU to plan for
@@ -51,7 +52,7 @@ class ModelConfig:
         max_length=2,
     )
     tool_parser: ToolParser = key(
-        "builtin", "The [form of tool calls](tasks.md#forms-of-call); `builtin` finds the model's own."
+        "builtin", "The [form of tool calls](tools.md#forms-of-call); `builtin` finds the model's own."
     )
     trust_remote_code: bool = key(False, "Run code from the model's repository.")
 
@@ -77,7 +78,9 @@ class FrozenModelConfig:
 @dataclass(kw_only=True)
 class DataConfig:
     train: str = key(
-        MISSING, "A JSONL, JSON, Parquet or CSV file, a folder (also MDS) or a hub data set.", min_length=1
+        MISSING,
+        "A JSONL, JSON, Parquet or CSV file, a folder (also MDS), a hub data set or `reasoning-gym:NAME`.",
+        min_length=1,
     )
     eval: str | None = key(None, "Held-out rows, in any of the same forms.")
     subset: str | None = key(None, "The hub data set's configuration, such as `main`.")
@@ -85,6 +88,12 @@ class DataConfig:
     revision: str | None = key(None, "The hub data set's branch, tag or commit; null is `main`.", min_length=1)
     eval_revision: str | None = key(
         None, "The same for `data.eval`; null is `revision`, if the two are one data set.", min_length=1
+    )
+    options: dict[str, Any] = key(
+        dict, "For `reasoning-gym:NAME`: `size`, `seed` and [its own](rewards.md#reasoning-gym)."
+    )
+    eval_options: dict[str, Any] = key(
+        dict, "The same for `data.eval`. With one source, `options` but for `size` apply too."
     )
     train_split: str = key("train", "The split of `data.train`, if it has several.")
     eval_split: str = key("test", "The split of `data.eval`, if it has several.")
@@ -135,8 +144,9 @@ class RolloutConfig:
         None, "The reward of an episode in which user code fails after the model has replied; null leaves it unscored."
     )
     max_turns: int = key(1, "Replies per episode.", ge=1)
-    tools: list[Code] = key(list, "Functions that the model may call, as `file.py:function`.")
-    mcp_servers: dict[str, McpServerConfig] = key(dict, "MCP servers whose tools the model may call, by name.")
+    tools: list[Code] = key(list, "Functions that the model may call, as `file.py:function`, or the built-in `python`.")
+    mcp_servers: dict[str, McpServerConfig] = key(dict, "[MCP servers](tools.md#mcp-servers) with tools, by name.")
+    python: PythonToolConfig = key(PythonToolConfig, "The limits of [the built-in tool](tools.md#the-python-tool).")
     tool_timeout: float = key(60.0, "Seconds for one tool call.", gt=0)
     max_observation_tokens: int | None = key(None, "A longer tool result or observation ends its episode.", ge=1)
     environment: Code | dict[str, Code] | None = key(

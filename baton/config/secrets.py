@@ -8,13 +8,14 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from baton.config.mcp import McpServerConfig
 from baton.config.references import FromEnvironment, as_written
 from baton.config.schema import Config
 from baton.config.tree import KeyPath, leaves
 
 # The only parts of a config in which credentials are typed. Prompts, column names and the like never hold any.
 _OPEN_SECTIONS = re.compile(
-    r"(env|rewards\.\d+\.args|rollout\.(engine_args|api_key)|train\.composer|mlflow\.tracking_uri"
+    r"(env|rewards\.\d+\.args|rollout\.(engine_args|api_key|mcp_servers)|train\.composer|mlflow\.tracking_uri"
     r"|checkpoint\.(dir|export_dir))(\.|$)"
 )
 _CREDENTIAL_KEY = re.compile(
@@ -26,7 +27,8 @@ _CREDENTIAL_VARIABLE = re.compile(r"(^|_)(TOKEN|SECRET|PASS|PAT|KEY)$", re.I)
 _PASSWORD_IN_TEXT = re.compile(
     r"(?P<before>://[^/:@\s]*:)(?!\$\{)[^@\s]+(?=@)"  # scheme://user:password@host
     r"|(?<=://)[^/:@\s${]{16,}(?=@)"  # scheme://token@host
-    r"|(?P<field>\b(?:password|pwd|accountkey)=|[?&](?:token|sig|api_?key)=)(?!\$\{)[^;&\s]+",  # a connection string
+    r"|(?P<field>\b(?:password|pwd|accountkey)=|[?&](?:token|sig|api_?key)=)(?!\$\{)[^;&\s]+"  # a connection string
+    r"|(?P<scheme>\bBearer )[\w.~+/=-]{8,}",  # a header inside other text
     re.I,
 )
 _SHORTEST_RECOGNISED = 8  # a shorter value could turn up in other text by chance
@@ -48,17 +50,33 @@ def shown_value(path: KeyPath, value: str | int) -> str | int:
     return without_passwords(text, f"${{env:{_variable_name(str(path[-1]))}_PASSWORD?}}") or value
 
 
+def with_flag(path: KeyPath, before: Any) -> KeyPath:
+    """An MCP server's argument that comes after a flag such as `--api-key` is known by that flag."""
+    is_flag = isinstance(before, str) and re.fullmatch(r"--[\w-]+", before)
+    return (*path, before[2:]) if is_flag and _within_server(path)[:1] == ("args",) else path
+
+
+def _within_server(path: KeyPath) -> KeyPath:
+    return path[path.index("mcp_servers") + 2 :] if "mcp_servers" in path else ()
+
+
 def without_passwords(text: str, stand_in: str = "***") -> str:
     """Hides the passwords in URLs and connection strings."""
-    return _PASSWORD_IN_TEXT.sub(lambda match: (match["before"] or match["field"] or "") + stand_in, text)
+    return _PASSWORD_IN_TEXT.sub(
+        lambda match: (match["before"] or match["field"] or match["scheme"] or "") + stand_in, text
+    )
 
 
 class SecretFilter:
     """Takes a config's secrets out of text that may quote them, such as a traceback from the user's code."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config | McpServerConfig, at: KeyPath = ()) -> None:
+        """`at` is the place of a section that is given alone."""
         found: set[str] = set()
-        for path, value in leaves(config):
+        before = None
+        for place, value in leaves(config, at):
+            path = with_flag(place, before)
+            before = value
             if isinstance(value, str) and _OPEN_SECTIONS.match(".".join(map(str, path))):
                 if isinstance(value, FromEnvironment):
                     found.update(value.parts)
@@ -78,6 +96,12 @@ def _holds_credential(path: KeyPath, value: Any) -> bool:
         return False
     if path[0] == "env":
         return _names_credential(str(path[-1]), str(value))
+    if within := _within_server(path):
+        name = str(within[-1])
+        if within[0] == "args" and (flag := re.match(r"(?:--)?([\w-]+)=", str(value))):
+            name = flag[1]
+        is_switch = within[0] == "args" and str(value).startswith("-") and "=" not in str(value)
+        return within[0] == "headers" or (_names_credential(name.replace("-", "_"), str(value)) and not is_switch)
     is_header = len(path) > 1 and path[-2] == "headers" and isinstance(path[-1], str)
     return is_header or any(_CREDENTIAL_KEY.search(str(name)) for name in path)
 

@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from baton.config.code import map_code
+from baton.config.mcp import server_files
 from baton.config.schema import Config
 from baton.errors import ConfigError
 from baton.support.sharing import reference_counted
@@ -153,6 +154,7 @@ def user_files(config: Config) -> dict[str, bytes]:
     map_code(config, code.append)
     sources = [entry.rpartition(":")[0] for entry in code if isinstance(entry, str)]
     paths = {Path(source) for source in sources if source.endswith(".py")}
+    paths.update(server_files(config.rollout.mcp_servers))
     for folder in {Path(), *(path.parent for path in paths)}:
         paths.update(_imported_from(folder))
     paths.update(neighbour for path in list(paths) for neighbour in path.parent.glob("*.py"))

@@ -46,7 +46,7 @@ def check_data(
     given = {"data.train": bool(config.data.train), "data.eval": config.data.eval is not None}
     sets: dict[str, CheckedRows] = {}
     rollout = config.rollout
-    has_tools = bool(rollout.tools or rollout.agent or rollout.http)  # a client may send tools of its own
+    has_tools = bool(rollout.tools or rollout.mcp_servers or rollout.agent or rollout.http)  # a client may send some
     for key in [key for key, is_given in given.items() if is_given]:
         with problems.collect():
             rows = _open_rows(config.data, key, needed)
@@ -122,14 +122,15 @@ def _has_reply(row: Row, data: DataConfig) -> bool:
 
 def _open_rows(data: DataConfig, key: str, needed: list[str]) -> Rows:
     if key == "data.train":
-        return Rows(data.train, data.train_split, data.subset, needed, key, data.revision)
+        return Rows(data.train, data.train_split, data.subset, needed, key, data.revision, data.options)
     assert data.eval is not None
     is_same_source = data.eval == data.train
     revision = data.eval_revision or (data.revision if is_same_source else None)
     subset = data.eval_subset
     if subset is None and data.subset and (is_same_source or has_subset(data.eval, data.subset, revision)):
         subset = data.subset
-    return Rows(data.eval, data.eval_split, subset, needed, key, revision)
+    inherited = {name: value for name, value in data.options.items() if name != "size"} if is_same_source else {}
+    return Rows(data.eval, data.eval_split, subset, needed, key, revision, inherited | data.eval_options)
 
 
 def _columns_of(rows: Rows, data: DataConfig) -> list[str]:

@@ -192,10 +192,8 @@ class RowChecker:
             raise BadRow(f"there is no {error}, which a reward needs. Its `columns` can name another.") from None
         except ValueError:
             raise BadRow("the column 'extra_info' must hold an object, or the JSON text of one.") from None
-        if not reward.can_read_answer(row):
-            self._remarks.append(
-                f"the answer is empty, or '{name}' cannot read it for certain (as with 3,5), so it gives no score."
-            )
+        if remark := reward.remark_on(name, row):
+            self._remarks.append(remark)
 
     def _fits(self, example: Example) -> bool:
         prompt, data = example.prompt, self._config.data
@@ -246,7 +244,8 @@ class RowChecker:
 
     def _ids_fit(self, ids: list[int]) -> bool:
         data = self._config.data
-        if self._writes_own_prompt or self._config.rollout.tools or data.system_prompt is not None:
+        has_tools = self._config.rollout.tools or self._config.rollout.mcp_servers
+        if self._writes_own_prompt or has_tools or data.system_prompt is not None:
             raise BadRow(
                 "a prompt of token ids is used as it is, so it cannot go with tools, an environment, an agent or "
                 "data.system_prompt. Give it as messages."
