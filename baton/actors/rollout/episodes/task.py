@@ -16,13 +16,14 @@ CHOICE = "environment"  # the column with which a row chooses among several envi
 class Task:
     """What drives an episode's turns. The controller makes one to check it, and each replica makes one to run it."""
 
-    def __init__(self, config: RolloutConfig) -> None:
-        self._toolbox = Toolbox(config.tools, config.tool_timeout)
+    def __init__(self, config: RolloutConfig, rewards_take_environments: bool = False) -> None:
+        self.config = config
+        self._toolbox = Toolbox.of(config)
         self.agent: Any = config.agent and user_code.load(config.agent, "rollout.agent")
         self.chooses = isinstance(config.environment, dict)
         self.environments: dict[str, Any] = {}  # each is a ToolEnvironment, or a class with step(reply)
         self._signatures = {"rollout.agent": Parameters(self.agent)} if self.agent else {}  # by config key
-        self.notes: list[str] = []
+        self.notes: list[str] = list(self._toolbox.notes)
         named = config.environment if isinstance(config.environment, dict) else {"": config.environment}
         for name, code in named.items():
             if code is not None:
@@ -48,11 +49,14 @@ class Task:
             if hasattr(found, "reset"):
                 signatures[f"{key}.reset"] = Parameters(found.reset, skip_self=True)
         else:
-            found = ToolEnvironment(found, key, config)
+            found = ToolEnvironment(found, key, config, self._toolbox)
             signatures = {f"{key}.reset": found.reset}
         if not self.chooses:  # each of several environments may need columns that only its own rows have
             self._signatures |= signatures
         return found
+
+    async def close(self) -> None:
+        await self._toolbox.close()
 
     def environment_for(self, row: dict[str, Any]) -> Any:
         return self.environments[row[CHOICE]] if self.chooses else self.environments.get("")

@@ -6,9 +6,8 @@ import inspect
 import json
 import re
 import typing
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import pydantic
@@ -24,14 +23,7 @@ from baton.models.text.messages import is_content_parts, text_of_parts
 from baton.support.extras import require
 from baton.types import Code
 
-
-@dataclass
-class LiveEnvironment:
-    """An instance of an environment whose methods are tools, and the thread that all of its calls run on."""
-
-    instance: Any
-    thread: UserThread
-    reusable: bool = True  # false once a call has failed or may still be running
+CallMethod = Callable[[str, dict[str, Any]], Awaitable[str]]  # of an episode's environment: by name, with arguments
 
 
 class Toolbox:
@@ -113,7 +105,7 @@ class Toolbox:
         self,
         name: str,
         arguments: dict[str, Any],
-        live: LiveEnvironment | None = None,
+        call_method: CallMethod | None = None,
         failures: dict[str, str] | None = None,
     ) -> tuple[str, bool]:
         """The text for the model, and whether the call failed. If the tool raised or timed out, `failures` gets why."""
@@ -135,14 +127,12 @@ class Toolbox:
             with UserThread() as thread:
                 async with asyncio.timeout(self._timeout) as limit:
                     if function is None:
-                        assert live is not None
-                        result = await live.thread.call(getattr(live.instance, name), **given)
+                        assert call_method is not None
+                        result = await call_method(name, given)
                     else:
                         result = await thread.call(function, **given)
-            return _as_text(result).encode(errors="replace").decode(), False
+            return as_text(result).encode(errors="replace").decode(), False
         except Exception as error:
-            if live and function is None and limit.expired():
-                live.reusable = False
             if failures is not None:
                 overran = f"It ran past rollout.tool_timeout ({self._timeout:g} s)."
                 failures.setdefault(name, overran if limit.expired() else _traceback_with_advice(error))
@@ -154,7 +144,7 @@ def _names(schemas: list[dict[str, Any]]) -> list[str]:
     return [schema["function"]["name"] for schema in schemas]
 
 
-def _as_text(result: Any) -> str:
+def as_text(result: Any) -> str:
     if is_content_parts(result):
         return text_of_parts(result, gap="")
     return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
