@@ -44,11 +44,16 @@ class Conversation:
         self.top_p = top_p
         self.top_k = top_k
         self.masked_tokens = 0
+        self.notices: list[str] = []  # for the user, about an agent's requests
         self._stop = stop
         self.turns: list[Turn] = []
         self.requests = 0  # the replies that an agent has asked for, each of which counts as a turn
         self.ending: str | None = None  # set when an agent runs into a limit
         self.engine_error: EngineError | None = None
+
+    @property
+    def trained_tokens(self) -> int:
+        return sum(len(turn.tokens) for turn in self.turns)
 
     async def reply(
         self,

@@ -77,7 +77,7 @@ class Endpoint:
             await asyncio.wait_for(self._serving, _SHUTDOWN_SECONDS + 1)
 
     @contextmanager
-    def recording(self, conversation: Conversation) -> Iterator[dict[str, str]]:
+    def recording(self, conversation: Conversation, rollout: RolloutConfig | None = None) -> Iterator[dict[str, str]]:
         """An agent's connection settings. The secret in the URL authenticates it, until the episode ends."""
         secret = secrets.token_urlsafe(18)
         self._episodes[secret] = conversation
