@@ -14,6 +14,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 if TYPE_CHECKING:
     import numpy as np
 
+    from baton.support.kept_sets import KeptSets
+
 Message = dict[str, Any]
 Prompt = str | list[Message]
 Row = dict[str, Any]
@@ -69,6 +71,7 @@ class GroupRequest:
     top_p: float = 1.0
     top_k: int | None = None
     stop: tuple[str, ...] = ()
+    record_kept: bool = True  # the tokens that top_p and top_k kept, which only training needs
 
 
 @dataclass
@@ -124,9 +127,11 @@ class TokenSequence:
     logprobs: np.ndarray
     versions: np.ndarray
     experts: np.ndarray | None = None  # [tokens - 1, layers with experts, k]
+    kept: KeptSets | None = None  # a set for each token whose `loss_mask` is set, if top_p or top_k was in force
 
-    def as_json(self) -> dict[str, list[Any]]:
-        return {name: array.tolist() for name, array in vars(self).items() if name != "experts"}
+    def as_json(self) -> dict[str, Any]:
+        record = {name: getattr(self, name).tolist() for name in ("token_ids", "loss_mask", "logprobs", "versions")}
+        return record | (self.kept.as_json(self.loss_mask) if self.kept else {})
 
 
 @dataclass

@@ -5,7 +5,7 @@ from typing import Any
 
 from baton.errors import nearest
 
-_TRUNCATING = {"top_p", "top_k", "min_p", "repetition_penalty"}
+_OTHER_SAMPLERS = {"min_p", "repetition_penalty"}
 _MAX_LISTED = 12
 
 # Baton's key, and the names that TRL, PEFT, verl and NeMo-RL give it. A name matches the end of a dotted key.
@@ -34,6 +34,9 @@ RENAMED = {
     "rollout.engine": "use_vllm rollout.name generation.backend",
     "rollout.generations_per_prompt": "num_generations num_generations_per_prompt group_size rollout.n",
     "rollout.max_new_tokens": "max_completion_length max_response_length max_gen_len max_tokens",
+    "rollout.top_p": "top_p",
+    "rollout.top_k": "top_k",
+    "rollout.stop": "stop_strings stop_sequences",
     "rollout.tensor_parallel": "vllm_tensor_parallel_size tensor_model_parallel_size tensor_parallel_size",
     "rollout.max_turns": "max_tool_calling_iterations max_assistant_turns max_rollout_turns",
     "rollout.environment": "environment_factory",
@@ -70,15 +73,19 @@ RENAMED = {
     "lora.adapter": "lora_adapter_path adapter_path",
     "eval.every": "eval_steps eval_strategy test_freq val_period",
     "eval.generations": "num_generations_eval val_kwargs.n",
+    "eval.top_p": "val_kwargs.top_p",
+    "eval.top_k": "val_kwargs.top_k",
     "eval.max_rows": "max_val_samples val_max_samples",
     "checkpoint.every": "save_steps save_strategy save_freq save_period save_interval",
     "checkpoint.keep": "save_total_limit max_actor_ckpt_to_keep keep_top_k",
     "checkpoint.dir": "checkpoint_dir save_folder",
+    "loggers": "report_to logger wandb wandb_enabled tensorboard_enabled",
     "mlflow.experiment": "project project_name",
     "mlflow.run_name": "experiment_name",
 }
 # For where the value does not carry over as it is, or where a neighbouring key may be the one that was meant.
 _NOTES = {
+    "rollout.top_k": "To keep every token, leave it out or write null.",
     "train.passes": "It counts passes over the data. Updates repeated on one batch, as in PPO, are algorithm.epochs.",
     "train.prompts_per_step": "It counts prompts, not completions.",
     "train.betas": "It takes both rates, as in [0.9, 0.999].",
@@ -89,9 +96,7 @@ _NOTES = {
 }
 # Advice, and the keys that get it because Baton has no counterpart.
 _WITHOUT_COUNTERPART = {
-    "Every run is logged to MLflow and to metrics.jsonl. See mlflow.tracking_uri.": (
-        "report_to logger loggers wandb wandb_enabled tensorboard_enabled mlflow_enabled"
-    ),
+    "Every run is logged to MLflow and to metrics.jsonl. See mlflow.tracking_uri.": "mlflow_enabled",
     "Metrics are logged at every step.": "logging_steps logging_strategy",
     "Gradients are accumulated as needed. train.prompts_per_step is the batch size, and "
     "train.max_tokens_per_microbatch limits memory.": "gradient_accumulation_steps",
@@ -120,8 +125,8 @@ _ADVICE_BY_NAME = {name: advice for advice, names in _WITHOUT_COUNTERPART.items(
 def unknown_key(name: str, value: Any, keys: Collection[str]) -> str:
     """The problem with the dotted key `name`, which is not among Baton's `keys`."""
     parent, _, leaf = name.rpartition(".")
-    if leaf in _TRUNCATING:
-        return "not supported, because the trainer could not match such a sampler's log-probs. Use rollout.temperature."
+    if leaf in _OTHER_SAMPLERS:
+        return "not supported. The sampler and the trainer share rollout.temperature, rollout.top_p and rollout.top_k."
     if advice := _look_up(name, _ADVICE_BY_NAME):
         return f"unknown key. {advice}"
     if found := list(_translations(name, value, keys)):

@@ -92,7 +92,7 @@ class TrainActor(Worker):
         return result
 
     async def logprobs(
-        self, batch: Batch, model: Literal["policy", "reference", "teacher"], temperature: float
+        self, batch: Batch, model: Literal["policy", "reference", "teacher"], temperature: float | None
     ) -> list[np.ndarray] | None:
         """Collective. Rank 0 returns an array over each episode's trained tokens, unless the call was abandoned."""
         return await self._passes(lambda: self._learner.logprobs(batch.episodes, _fetcher(batch), model, temperature))

@@ -16,6 +16,7 @@ from baton.actors.train.policy import TokenOutputs
 from baton.algorithms import losses
 from baton.algorithms.parts import Algorithm, Part
 from baton.errors import StepRefused, one_line
+from baton.support.kept_sets import MAX_KEPT
 from baton.types import Metrics
 
 
@@ -118,8 +119,14 @@ class Objective:
         estimates = self._estimates
         old_logprobs = estimates.old_logprobs
         metrics = {"correction/clipped": 0.0}
-        if self._batch.total(self._batch.sampled.sum()):
+        sizes = self._batch.kept_sizes()
+        sampled = self._batch.sampled.sum()
+        any_sampled, any_truncated = self._batch.total(torch.stack([sampled, sampled.new_tensor(len(sizes))])).tolist()
+        if any_sampled:
             metrics["entropy"] = self._mean(-old_logprobs[self._batch.sampled])
+        if any_truncated:
+            metrics["kept/mean"] = self._mean(sizes)
+            metrics["kept/at_limit"] = self._mean(sizes == MAX_KEPT)
         if (cap := self._correction_cap) is not None:
             metrics["correction/clipped"] = self._mean(self._importance_weights(self._batch.sampled, cap) >= cap)
         if estimates.reference_logprobs is not None:

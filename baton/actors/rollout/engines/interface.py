@@ -20,15 +20,20 @@ class Request:
 
     prompt: list[int]
     max_tokens: int
-    temperature: float  # 0 is greedy, with log-probs at temperature 1
+    temperature: float  # 0 is greedy, with log-probs at temperature 1 over the whole vocabulary
     seed: tuple[int, ...]
     stop_ids: frozenset[int] = frozenset()
     top_logprobs: int = 0
     keep_cache: bool = False  # another turn is likely to continue this one
     experts_from: int = 0  # an engine that records experts leaves out those of the prompt's tokens before this one
     streamed: bool = False  # a client is waiting for each token. Otherwise an engine may hand them over in runs.
-    top_p: float = 1.0
+    top_p: float = 1.0  # of the probability that `top_k` leaves
     top_k: int | None = None
+    record_kept: bool = True  # give `Token.kept` if it truncates. That also cuts each set to MAX_KEPT tokens.
+
+    @property
+    def truncates(self) -> bool:
+        return self.temperature > 0 and (self.top_p < 1 or bool(self.top_k))
 
 
 class Token(NamedTuple):
@@ -39,10 +44,11 @@ class Token(NamedTuple):
     """
 
     id: int
-    logprob: float  # at the request's temperature, over the whole vocabulary
+    logprob: float  # at the request's temperature, over the tokens that top_p and top_k kept
     version: int
     top: tuple[tuple[int, float], ...] = ()
     experts: np.ndarray | None = None  # [tokens, layers with experts, k]
+    kept: np.ndarray | None = None  # the ids that it was drawn from, if the request truncates and records them
 
 
 class EngineError(RuntimeError):

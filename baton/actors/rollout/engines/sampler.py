@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
 
-def sample(logits: Tensor, temperatures: Sequence[float], rngs: Sequence[np.random.Generator]) -> tuple[Tensor, Tensor]:
+def sample(
+    logits: Tensor,
+    temperatures: Sequence[float],
+    rngs: Sequence[np.random.Generator],
+    truncate: Callable[[Tensor], Tensor] = lambda logits: logits,
+) -> tuple[Tensor, Tensor]:
     """From logits [rows, vocabulary], the drawn ids [rows] and all log-probs [rows, vocabulary].
 
     This is the Gumbel-max trick, as argmax(probability / exponential noise). Unlike an inverse CDF, it seldom changes
@@ -23,7 +28,7 @@ def sample(logits: Tensor, temperatures: Sequence[float], rngs: Sequence[np.rand
     logits = logits.float()
     if any(temperature not in (0, 1) for temperature in temperatures):
         logits = logits / logits.new_tensor([temperature or 1.0 for temperature in temperatures])[:, None]
-    logprobs = logits.log_softmax(-1)
+    logprobs = truncate(logits).log_softmax(-1)
     blocks = (
         torch.nn.functional.pad(logprobs, (0, side * side - vocabulary), value=-torch.inf).exp_().view(-1, side, side)
     )

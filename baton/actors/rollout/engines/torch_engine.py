@@ -22,6 +22,7 @@ from baton.actors.rollout.engines.decoding.choosing import choose_decoder
 from baton.actors.rollout.engines.decoding.interface import Decoder
 from baton.actors.rollout.engines.interface import EngineError, Request, Token
 from baton.actors.rollout.engines.sampler import sample
+from baton.actors.rollout.engines.truncation import Truncation
 from baton.actors.threads import half_the_threads
 from baton.actors.weights.link import Address, Link, join_store, receive_into, receive_tensors
 from baton.config.schema import LoraConfig, ModelConfig
@@ -148,14 +149,16 @@ class TorchEngine:
         jobs, logits = self.decoder.step() if self._running else ([], torch.empty(0))
         if not jobs:
             return []
-        ids, logprobs = sample(logits, [job.request.temperature for job in jobs], [job.rng for job in jobs])
+        truncation = Truncation([job.request for job in jobs])
+        ids, logprobs = sample(logits, [job.request.temperature for job in jobs], [job.rng for job in jobs], truncation)
         chosen = logprobs.gather(1, ids[:, None])[:, 0]
         if not chosen.isfinite().all():
             raise FloatingPointError("the model's logits are not finite")
         tokens = []
         for row, (job, token, logprob) in enumerate(zip(jobs, ids.tolist(), chosen.tolist())):
             top = _top(logprobs, row, job.request.top_logprobs)
-            tokens.append((job, Token(token, logprob, self._version, top, self._new_experts(job))))
+            kept = truncation.kept.get(row)
+            tokens.append((job, Token(token, logprob, self._version, top, self._new_experts(job), kept)))
             job.sampled.append(token)
             self.decoder.append(job, token)
             if job.ends_with(token, len(job.sampled)):
@@ -199,4 +202,4 @@ def _top(logprobs: torch.Tensor, row: int, count: int) -> tuple[tuple[int, float
     if not count:
         return ()
     values, ids = logprobs[row].topk(count)
-    return tuple(zip(ids.tolist(), values.tolist()))
+    return tuple((token, value) for token, value in zip(ids.tolist(), values.tolist()) if value > -torch.inf)

@@ -13,6 +13,7 @@ from itertools import pairwise
 import numpy as np
 
 from baton.models.tokens import shared_length
+from baton.support.kept_sets import KeptSets
 from baton.types import TokenSequence
 
 Regime = Callable[[int], Hashable]  # what the model makes of a sequence's length, as LongRoPE does
@@ -30,17 +31,19 @@ class Pack:
     members: list[int]  # the sequences in this pack, as indices into the caller's list
     experts: np.ndarray | None = None  # [tokens, layers with experts, k], to replay
     length: int = 1  # of its longest sequence, with the tokens after the last trained one
+    kept: KeptSets | None = None  # for each trained token, the tokens that the sampler drew it from
 
 
 def pack_sequences(sequences: Sequence[TokenSequence], budget: int, regime: Regime = lambda length: None) -> list[Pack]:
     """Packs of at most `budget` distinct tokens. A longer sequence gets a pack to itself.
 
-    The sequences in a pack have the same `regime`, and all of them have experts to replay or none does.
+    The sequences in a pack have the same `regime`. All of them have experts to replay or none does, and likewise for
+    kept sets.
     """
     kinds: dict[Hashable, dict[int, np.ndarray]] = {}
     for i, sequence in enumerate(sequences):
         if len(trained := np.flatnonzero(sequence.loss_mask)):
-            kind = regime(len(sequence.token_ids)), sequence.experts is None
+            kind = regime(len(sequence.token_ids)), sequence.experts is None, sequence.kept is None
             kinds.setdefault(kind, {})[i] = trained
     return [pack for sampled in kinds.values() for pack in _pack(sequences, sampled, budget)]
 
@@ -71,7 +74,9 @@ def _pack(sequences: Sequence[TokenSequence], sampled: dict[int, np.ndarray], bu
         experts = np.concatenate([records[i][shared:] for i, shared in plan]) if records else None
         members = [i for i, _ in plan]
         length = max(len(sequences[i].token_ids) for i in members)
-        return Pack(ids, positions, ends, np.concatenate(sources), targets, members, experts, length)
+        sets = [own for i in members if (own := sequences[i].kept)]
+        kept = KeptSets.joined(sets) if sets else None
+        return Pack(ids, positions, ends, np.concatenate(sources), targets, members, experts, length, kept)
 
     return [build(plan) for plan in plans]
 

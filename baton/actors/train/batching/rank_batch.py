@@ -69,6 +69,10 @@ class RankBatch:
     def microbatches(self, first_minibatch: int = 0) -> list[Microbatch]:
         return [microbatch for minibatch in self.minibatches[first_minibatch:] for microbatch in minibatch]
 
+    def kept_sizes(self) -> Tensor:
+        """The size of each kept set that this rank's tokens have."""
+        return self._joined([sequence.kept.sizes for sequence in self._sequences if sequence.kept])
+
     def per_token(self, by_episode: np.ndarray | Sequence[Any]) -> np.ndarray:
         """This rank's per-token array, from a number or an array for each episode of the whole batch."""
         if isinstance(by_episode, np.ndarray):

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,7 @@ from baton.actors.train.parallel.mesh import Group
 from baton.models.attention.packed import Attend, Layer
 from baton.models.recurrence.kernels import Recur
 from baton.models.recurrence.scans import Convolution, Scan
+from baton.support.kept_sets import KeptSets
 
 _CHANNELS_AT_ONCE = 8  # the GPU kernel for convolutions takes multiples of this
 
@@ -41,6 +42,12 @@ class ContextSplit:
         self._is_mine = pack.sources % group.size == group.rank  # for each of the pack's trained tokens
         self.sources = pack.sources[self._is_mine] // group.size  # as places among `tokens`
         self.targets = pack.targets[self._is_mine]
+        self._all_kept = pack.kept
+
+    @cached_property
+    def kept(self) -> KeptSets | None:
+        """The kept sets of this rank's trained tokens."""
+        return self._all_kept and self._all_kept.select(self._is_mine)
 
     def attention(self, whole: Attend) -> Attend:
         """An `Attend` for this rank's tokens, from one for the whole pack."""

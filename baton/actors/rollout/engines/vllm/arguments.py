@@ -10,6 +10,7 @@ from baton.actors.rollout.engines.vllm.model import caches_prefixes_on_cpus, mod
 from baton.actors.weights.cuda import ALLOCATOR_VARIABLES, without_expandable_segments
 from baton.config.schema import RolloutConfig
 from baton.models.stored.model import StoredModel
+from baton.support.kept_sets import MAX_KEPT
 
 _CPU_VARIABLES = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind", "TORCHDYNAMO_DISABLE": "1"}
 
@@ -41,7 +42,8 @@ def engine_arguments(
         "tensor_parallel_size": rollout.tensor_parallel,
         "pipeline_parallel_size": rollout.pipeline_parallel,
         "distributed_executor_backend": "mp" if ranks > 1 else "uni",
-        "logprobs_mode": "processed_logprobs",  # at the sampling temperature
+        "logprobs_mode": "processed_logprobs",  # at the sampling temperature, and after top-k and top-p
+        "max_logprobs": MAX_KEPT,
         "generation_config": "vllm",  # none of the model's own sampling defaults
         "skip_tokenizer_init": True,
         "worker_extension_cls": "baton.actors.rollout.engines.vllm.worker.Extension",

@@ -11,6 +11,7 @@ import tempfile
 import time
 import uuid
 from collections.abc import AsyncGenerator
+from contextlib import aclosing
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ import torch
 
 from baton.actors.rollout.engines.interface import EngineError, Request, Token
 from baton.actors.rollout.engines.vllm.arguments import engine_arguments, set_variables, usage_context
+from baton.actors.rollout.engines.vllm.candidates import report_candidates
 from baton.actors.rollout.engines.vllm.experts import ExpertStream, VllmRecordLayout
 from baton.actors.rollout.engines.vllm.lora import VllmLora
 from baton.actors.rollout.engines.vllm.model import update_restores_everything
@@ -27,6 +29,7 @@ from baton.config.schema import LoraConfig, ModelConfig, RolloutConfig
 from baton.errors import WeightUpdateError
 from baton.models.loading import compute_dtype
 from baton.models.stored.model import StoredModel
+from baton.support.kept_sets import MAX_KEPT
 from baton.types import Metrics, Receipt
 
 _RUN_TOKENS = 16  # handed over at a time. Handing over each token alone can take longer than sampling it.
@@ -52,6 +55,7 @@ class VllmEngine:
         from vllm import AsyncEngineArgs
         from vllm.v1.engine.async_llm import AsyncLLM
 
+        report_candidates()
         self.ranks = rollout.tensor_parallel * rollout.pipeline_parallel
         self._scratch = tempfile.TemporaryDirectory(prefix="baton-vllm-")
         stored = StoredModel(model)
@@ -69,6 +73,7 @@ class VllmEngine:
         arguments |= rollout.engine_args
         self._discards_weights = update_restores_everything(stored, arguments)
         self.llm = AsyncLLM.from_engine_args(AsyncEngineArgs(**arguments), usage_context=usage_context())
+        self._vocabulary = self.llm.model_config.get_vocab_size()
         self._accepting = asyncio.Event()  # cleared during an update, after a failed one, and while asleep
         self._accepting.set()
         self._asleep = False
@@ -104,8 +109,8 @@ class VllmEngine:
                         return
             finally:
                 stream.cancel()
-            was_paused = stream.cancelled() or (not stream.exception() and stream.result())
-            if not was_paused:
+            goes_on = stream.cancelled() or (not stream.exception() and stream.result())
+            if not goes_on:
                 raise EngineError(f"vLLM ended a request early: {stream.exception()!r}") from stream.exception()
 
     async def connect(self, address: Address, host: str, timeout: float) -> None:
@@ -183,18 +188,22 @@ class VllmEngine:
         raise WeightUpdateError("vLLM did not clear its prefix cache, so prompts would be served from old weights.")
 
     async def _stream_tokens(self, request: Request, sampled: list[int], queue: asyncio.Queue[Token | None]) -> bool:
-        """Returns whether the request was aborted."""
+        """Returns whether the request must be sent again: it was aborted, or a token of vLLM's was replaced."""
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
         prompt = request.prompt + sampled
         experts_from = len(prompt) - 1 if sampled else request.experts_from
+        top_k = min(request.top_k or self._vocabulary, self._vocabulary)
+        most_kept = min(top_k, MAX_KEPT) if request.truncates and request.record_kept else 0
         settings = SamplingParams(
             temperature=request.temperature,
+            top_p=request.top_p,
+            top_k=top_k if request.top_k else 0,
             max_tokens=request.max_tokens - len(sampled),
             seed=int(np.random.default_rng((*request.seed, len(sampled))).integers(2**63)),
             stop_token_ids=list(request.stop_ids),
             ignore_eos=True,
-            logprobs=request.top_logprobs,
+            logprobs=most_kept or request.top_logprobs,
             detokenize=False,
             output_kind=RequestOutputKind.DELTA,
             stream_interval=1 if request.streamed else _RUN_TOKENS,
@@ -206,18 +215,25 @@ class VllmEngine:
         version = self._version
         stream = asyncio.current_task()
         outputs = self.llm.generate({"prompt_token_ids": prompt}, settings, request_id, lora_request=self._lora_request)
+        position = len(sampled)
         finish_reason = None
-        async for output in outputs:
-            if stream not in self._request_ids:
-                self._request_ids[stream] = request_id
-                self._prefilled += len(prompt) - (output.num_cached_tokens or 0)
-            (run,) = output.outputs
-            for token, entries in zip(run.token_ids, run.logprobs or []):
-                top = _top(entries, request.top_logprobs)
-                routed = experts.take(output) if experts else None
-                queue.put_nowait(Token(token, entries[token].logprob, version, top, routed))
-            self._sampled += len(run.token_ids)
-            finish_reason = run.finish_reason
+        async with aclosing(outputs):
+            async for output in outputs:
+                if stream not in self._request_ids:
+                    self._request_ids[stream] = request_id
+                    self._prefilled += len(prompt) - (output.num_cached_tokens or 0)
+                (run,) = output.outputs
+                for offered in run.logprobs or []:
+                    found = offered.among_the_listed(most_kept, (*request.seed, position, 1)) if most_kept else offered
+                    top = found.top(request.top_logprobs)
+                    routed = experts.take(output) if experts else None
+                    kept = found.ids if most_kept else None
+                    queue.put_nowait(Token(found.drawn, found.logprob, version, top, routed, kept))
+                    position += 1
+                    self._sampled += 1
+                    if found.drawn != offered.drawn:  # vLLM's later tokens follow from its own
+                        return True
+                finish_reason = run.finish_reason
         return finish_reason == "abort"
 
     def _stream_ended(self, stream: asyncio.Task[bool], queue: asyncio.Queue[Token | None]) -> None:
@@ -231,10 +247,3 @@ class VllmEngine:
         if self._streams:
             self._busy += now - self._counted_to
         self._counted_to = now
-
-
-def _top(entries: dict[int, Any], count: int) -> tuple[tuple[int, float], ...]:
-    if not count:
-        return ()
-    ranked = sorted(((token, entry.logprob) for token, entry in entries.items()), key=lambda pair: -pair[1])
-    return tuple(ranked[:count])
