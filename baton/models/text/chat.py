@@ -22,6 +22,7 @@ from baton.types import Message
 
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
 _CONTEXT_IF_UNLIMITED = 32768
+TOKENS_IN_A_CHARACTER = 4  # at most
 
 
 class ChatFormat:
@@ -70,6 +71,11 @@ class ChatFormat:
 
     def decode(self, ids: Sequence[int], *, special: bool = True) -> str:
         return self.tokenizer.decode(ids, skip_special_tokens=not special, clean_up_tokenization_spaces=False)
+
+    def decode_after(self, before: Sequence[int], ids: Sequence[int], *, special: bool = True) -> str:
+        """What `ids` add to a text. Decoded alone, they would lose their first space in some tokenizers."""
+        tail = before[-TOKENS_IN_A_CHARACTER:]
+        return self.decode([*tail, *ids], special=special)[len(self.decode(tail, special=special)) :]
 
     def tokens_without_embeddings(self) -> list[str]:
         """Some published tokenizers have a few, which do no harm until a prompt holds one."""

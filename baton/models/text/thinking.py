@@ -136,11 +136,16 @@ class ThinkingMarks:
         """
         return self._marked(opened, plain, whole, remarks_are_thinking=True)
 
-    def split(self, opened: str, plain: str, whole: str) -> tuple[str, str]:
-        """A reply's `content` and `reasoning_content`. The first holds the thinking too, if its marks are text."""
+    def split(self, opened: str, plain: str, whole: str) -> tuple[str, str, str]:
+        """A reply's `content`, `reasoning_content` and answer. The first has the thinking too, if its marks are text."""
         marked = self._marked(opened, plain, whole, remarks_are_thinking=False)
         is_hidden = self._is_harmony or self._hidden_pattern.search(opened + whole)
-        return _BLOCK.sub("", marked) if is_hidden else plain, split_thinking(marked)[0]
+        reasoning, answer = split_thinking(marked)
+        return _BLOCK.sub("", marked) if is_hidden else plain, reasoning, answer
+
+    def is_thinking(self, opened: str, plain: str, whole: str) -> bool:
+        """Whether an unfinished reply's thinking is open, so that more text would not be a part of its answer."""
+        return not final_text(self._marked(opened, plain, whole, remarks_are_thinking=False) + "\0").endswith("\0")
 
     def is_unsettled(self, whole: str) -> bool:
         """Whether the next token could change what an unfinished reply's end is read as."""

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import aclosing
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -19,6 +19,14 @@ from baton.types import TokenSequence
 
 if TYPE_CHECKING:
     from baton.models.text.chat import ChatFormat
+
+
+class Sampling(NamedTuple):
+    """The settings that shape the distribution of a token."""
+
+    temperature: float
+    top_p: float
+    top_k: int | None
 
 
 class Conversation:
@@ -40,10 +48,7 @@ class Conversation:
         self._seed = seed
         self._keep_cache = keep_cache
         self._turns_started = 0
-        self.temperature = temperature
-        self.top_p = top_p
-        self.top_k = top_k
-        self.masked_tokens = 0
+        self.sampling = Sampling(temperature, top_p, top_k)  # the run's
         self.notices: list[str] = []  # for the user, about an agent's requests
         self._stop = stop
         self.turns: list[Turn] = []
@@ -53,7 +58,12 @@ class Conversation:
 
     @property
     def trained_tokens(self) -> int:
-        return sum(len(turn.tokens) for turn in self.turns)
+        return sum(len(turn.tokens) for turn in self.turns if turn.trained)
+
+    @property
+    def masked_tokens(self) -> int:
+        """The tokens of its replies that are not in the loss: those written for the model, and those sampled otherwise."""
+        return sum(len(turn.reply_ids) for turn in self.turns) - self.trained_tokens
 
     async def reply(
         self,
@@ -63,37 +73,44 @@ class Conversation:
         top_logprobs: int = 0,
         may_call: bool = True,
         on_token: Callable[[Token, dict[str, str]], None] | None = None,
+        sampling: Sampling | None = None,
     ) -> Turn:
-        """Samples and records one turn. `on_token` also gets what is settled of the reply's message by then."""
+        """Samples and records one turn. `on_token` also gets what is settled of the reply's message by then.
+
+        With another `sampling` than the conversation's own, the turn is context for later ones and is not trained.
+        """
         chat = self._prompter.chat
-        stop = [*self._stop, *stop]
+        sampling = sampling or self.sampling
         self._turns_started += 1
         seed = (*self._seed, self._turns_started)
         limit = min(max_tokens, room_after(context, chat))
         request = Request(
             context.ids,
             limit,
-            self.temperature,
+            sampling.temperature,
             seed,
             chat.stop_ids,
             top_logprobs,
             self._keep_cache,
             experts_from=already_recorded(self.turns, context.ids),
             streamed=on_token is not None,
-            top_p=self.top_p,
-            top_k=self.top_k,
+            top_p=sampling.top_p,
+            top_k=sampling.top_k,
         )
         tokens = []
-        reader = ReplyReader(chat, context.text, context.ids, context.schemas if may_call else [], stop)
+        given = context.opening.start
+        prompt = context.text + chat.decode(context.opening.preamble)
+        prompt_ids = context.ids[: len(context.ids) - len(given)]
+        reader = ReplyReader(chat, prompt, prompt_ids, context.schemas if may_call else [], stop, self._stop, given)
         try:
             async with aclosing(self._engine.generate(request)) as stream:
                 async for token in stream:
                     tokens.append(token)
-                    if (stop or on_token) and token.id not in chat.stop_ids:
+                    if (stop or self._stop or on_token) and token.id not in chat.stop_ids:
                         reader.add(token.id)
                     if on_token:
                         on_token(token, reader.settled())
-                    if reader.has_stop_string:
+                    if reader.stop_string:
                         break
         except EngineError as error:
             self.engine_error = error
@@ -101,9 +118,20 @@ class Conversation:
         stopped = tokens[-1].id in chat.stop_ids
         ids = [token.id for token in (tokens[:-1] if stopped else tokens)]
         reply = reader.finish(ids, partial(_call_id, seed))
-        cut_off = not stopped and not reader.has_stop_string
-        self.turns.append(Turn(context, tokens, reply.message, cut_off, reply.text, reply.problem))
-        return self.turns[-1]
+        cut_off = not stopped and not reader.stop_string
+        turn = Turn(
+            context,
+            tokens,
+            reply.message,
+            cut_off,
+            reply.text,
+            reply.problem,
+            reply.answer,
+            reader.stop_string,
+            trained=sampling == self.sampling,
+        )
+        self.turns.append(turn)
+        return turn
 
     def sequences(self) -> list[TokenSequence]:
         """A turn extends the sequence that its prompt begins with, token for token, or else starts a new one."""
@@ -114,7 +142,8 @@ class Conversation:
                 chain.append(turn)
             else:
                 chains.append([turn])
-        return [replace(_sequence(chain), experts=record_of(chain, self.turns)) for chain in chains]
+        trained = [chain for chain in chains if any(turn.trained for turn in chain)]
+        return [replace(_sequence(chain), experts=record_of(chain, self.turns)) for chain in trained]
 
 
 def room_after(context: Context, chat: ChatFormat) -> int:
@@ -130,7 +159,7 @@ def _starts_with(ids: list[int], prefix: list[int]) -> bool:
 def _sequence(chain: list[Turn]) -> TokenSequence:
     ids = np.array(chain[-1].ids, np.int32)
     sequence = TokenSequence(ids, np.zeros_like(ids, np.int8), np.zeros_like(ids, np.float32), np.zeros_like(ids))
-    for turn in chain:
+    for turn in (turn for turn in chain if turn.trained):
         span = slice(len(turn.context.ids), len(turn.context.ids) + len(turn.tokens))
         sequence.loss_mask[span] = 1
         sequence.logprobs[span] = [token.logprob for token in turn.tokens]

@@ -9,11 +9,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from baton.actors.rollout.engines.interface import Token
 from baton.models.text.messages import Schemas
+from baton.models.text.openings import Opening
 from baton.models.tokens import MAX_CHARACTERS_PER_TOKEN
 from baton.types import Message
 
@@ -37,6 +38,10 @@ class Context:
     options: dict[str, Any]
     text: str
     ids: list[int] = field(default_factory=list)
+    opening: Opening = field(default_factory=Opening)  # of the reply. It is the end of `ids`, and is not in `text`.
+
+    def opened_with(self, opening: Opening) -> Context:
+        return replace(self, ids=self.ids + opening.ids, opening=opening)
 
 
 @dataclass
@@ -49,10 +54,18 @@ class Turn:
     cut_off: bool
     text: str  # the whole reply as rewards see it, tool calls included
     problem: str | None = None  # with a malformed tool call
+    answer: str = ""  # the message's content, without any thinking
+    stop_string: str | None = None  # the one that ended it
+    trained: bool = True  # it was sampled with the run's settings
 
     @property
     def ids(self) -> list[int]:
         return self.context.ids + [token.id for token in self.tokens]
+
+    @property
+    def reply_ids(self) -> list[int]:
+        """All that follows the context's text."""
+        return self.context.opening.ids + [token.id for token in self.tokens]
 
 
 class Prompter:
@@ -81,8 +94,23 @@ class Prompter:
             if (end := self._end_of_reply(turn, context)) is not None:
                 context.ids = self._join(turn.ids, context.text[end:])
                 return context
+            if ids := self._extended(turn, context.text):
+                context.ids = ids
+                return context
         context.ids = self.chat.encode(context.text)
         return context
+
+    def plain_context(self, prompt: str | list[int], earlier: Sequence[Turn], special: bool) -> Context:
+        """For a prompt that goes through no template. Rewards see it as the user's message."""
+        if isinstance(prompt, str):
+            text = prompt
+            self._refuse_huge(text)
+            kept = (self._extended(turn, text) for turn in sorted(earlier, key=lambda turn: -len(turn.context.text)))
+            ids = next(filter(None, kept), None) or self.text_ids(text, None, special)
+        else:
+            text = self.chat.decode(prompt)
+            ids = prompt
+        return Context([{"role": "user", "content": text}], [], {}, text, ids)
 
     def text_ids(self, text: str, required_prefix: list[int] | None, special: bool) -> list[int]:
         """For text that goes through no template."""
@@ -121,6 +149,19 @@ class Prompter:
         ended = kept[-1] in self._turn_ends and new and new[0] in self.chat.stop_ids
         return kept + (new[1:] if ended else new)
 
+    def _extended(self, turn: Turn, text: str) -> list[int] | None:
+        """The ids of a text that has a turn's prompt and reply letter for letter, as when a client adds to a reply."""
+        if not text.startswith(turn.context.text):
+            return None
+        ids = turn.ids
+        reply = turn.reply_ids
+        said = turn.context.text + self.chat.decode_after(ids[: -len(reply)], reply)
+        if not text.startswith(said):
+            return None
+        rest = text[len(said) :]
+        new = self.chat.encode(rest, start=False)
+        return ids + new if self.chat.decode_after(ids, new) == rest else None  # some tokenizers add a space
+
     def _without_stop(self, ids: list[int]) -> str:
         return self.chat.decode(ids[:-1] if ids and ids[-1] in self.chat.stop_ids else ids)
 
@@ -133,7 +174,7 @@ class Prompter:
         if context.schemas != before.schemas or _essentials(context.messages[count]) != _essentials(turn.message):
             return None
         start = len(before.text.rstrip())
-        said = self._without_stop([token.id for token in turn.tokens])
+        said = self._without_stop(turn.reply_ids)
         if not context.text.startswith(before.text[:start]):
             return None
         if not self.chat.has_template:

@@ -1,1 +1,1 @@
-"""A replica's OpenAI-compatible HTTP server. Private."""
+"""A replica's HTTP server, which speaks the APIs of OpenAI and Anthropic. Private."""

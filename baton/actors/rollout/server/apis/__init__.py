@@ -1,0 +1,1 @@
+"""One module for each API, which translates its requests and replies to and from Baton's own."""
