@@ -137,7 +137,7 @@ class ThinkingMarks:
         return self._marked(opened, plain, whole, remarks_are_thinking=True)
 
     def split(self, opened: str, plain: str, whole: str) -> tuple[str, str, str]:
-        """A reply's `content`, `reasoning_content` and answer. The first has the thinking too, if its marks are text."""
+        """A reply's `content`, `reasoning_content` and answer. The first has the thinking too, if marked by text."""
         marked = self._marked(opened, plain, whole, remarks_are_thinking=False)
         is_hidden = self._is_harmony or self._hidden_pattern.search(opened + whole)
         reasoning, answer = split_thinking(marked)

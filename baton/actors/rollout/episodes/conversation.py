@@ -62,7 +62,7 @@ class Conversation:
 
     @property
     def masked_tokens(self) -> int:
-        """The tokens of its replies that are not in the loss: those written for the model, and those sampled otherwise."""
+        """Its replies' tokens that are not in the loss: openings, and those sampled with other settings."""
         return sum(len(turn.reply_ids) for turn in self.turns) - self.trained_tokens
 
     async def reply(

@@ -20,8 +20,8 @@ _IGNORED = (
     "can be trained. `rollout.agent_sampling: request` follows a request instead, and leaves its reply out of the loss."
 )
 _MASKED = (
-    "Some of the agent's requests set another temperature, top_p or top_k than the run's. Their replies are left out of "
-    "the loss, and counted in tokens/masked. `rollout.agent_sampling: run` would train them."
+    "Some of the agent's requests set another temperature, top_p or top_k than the run's. Their replies are left out "
+    "of the loss, and counted in tokens/masked. `rollout.agent_sampling: run` would train them."
 )
 _NOT_ENFORCED = (
     "The agent asks for structured output. The model is shown the schema, but nothing makes it comply. If the agent "
@@ -39,7 +39,7 @@ class Progress(NamedTuple):
 
 
 class Exchange:
-    """A request that has been accepted. Making one raises ApiError, or else counts its replies as an episode's turns."""
+    """An accepted request. Making one raises ApiError, or else counts its replies as an episode's turns."""
 
     def __init__(self, ask: Ask, caller: Caller, engine: Engine) -> None:
         self._ask = ask
@@ -103,7 +103,7 @@ class Exchange:
         caller = self._caller
         own = self._conversation.sampling
         vocabulary = caller.prompter.chat.model_config.vocab_size
-        if caller.episode and caller.rollout.agent_sampling == "run":
+        if caller.episode and getattr(caller.rollout, "agent_sampling", "run") == "run":
             for name in settings.ignored(self._ask.body, own, vocabulary):
                 caller.notify(_IGNORED.format(name=name))
             return own

@@ -15,6 +15,7 @@ from baton.actors.rollout.server.apis.interface import Api, Json, Unsent
 from baton.actors.rollout.server.bodies import ApiError, Items, TokenIds
 from baton.actors.rollout.server.exchange import Progress
 from baton.actors.rollout.server.prompts import Ask
+from baton.models.text.chat import TOKENS_IN_A_CHARACTER
 from baton.models.text.text_stream import TextStream
 from baton.support.markers import before_any, may_reach
 
@@ -67,7 +68,11 @@ class CompletionsApi(Api):
         return self._response(choices=choices, usage=usage(turns, self.ask.n))
 
     async def events(self, contexts: list[Context], progress: AsyncIterator[Progress]) -> AsyncIterator[Json]:
-        streams = [TextStream(self._chat, after=context.ids) for context in contexts]
+        streams = [TextStream(self._chat) for _ in contexts]
+        for stream, context in zip(streams, contexts):  # as in `decode_after`
+            for token_id in context.ids[-TOKENS_IN_A_CHARACTER:]:
+                stream.add(token_id)
+        starts = [len(stream.text) for stream in streams]
         unsent = [Unsent() for _ in contexts]
         turns = []
         if self._body.echo:
@@ -81,7 +86,7 @@ class CompletionsApi(Api):
             elif token:
                 if token.id not in self._chat.stop_ids:
                     streams[index].add(token.id)
-                text = streams[index].text
+                text = streams[index].text[starts[index] :]
                 new = "" if may_reach(text, self.ask.stop) else unsent[index].take(text, is_final=False)
                 yield self._response(choices=[self._choice(index, new, [token])])
         if self._body.streams_usage:

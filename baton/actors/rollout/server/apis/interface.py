@@ -64,7 +64,7 @@ class Unsent:
         if text.startswith(self.sent):
             new = text[len(self.sent) :]
         else:
-            new = text[len(commonprefix([self.sent, text])) :] if is_final else ""
+            new = text[len(commonprefix([self.sent, text])) :] if is_final else ""  # noqa: RUF071
         self.sent += new
         return new
 
