@@ -6,7 +6,7 @@ import tiny
 from harness import LR, TASKS, episodes_of, mlflow_run, settings, wait_for
 
 import baton
-from baton.controller.outputs import tracking
+from baton.controller.outputs.loggers import mlflow_logger
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
 
@@ -123,8 +123,8 @@ def test_a_local_mlflow_store_that_refuses_late_stops_the_run_before_it_saves(mo
         return open_client(config)
 
     (tmp_path / "damaged.db").write_text("This is no database. " * 20)
-    open_client = tracking.open_client
-    monkeypatch.setattr(tracking, "open_client", slowly)
+    open_client = mlflow_logger.open_client
+    monkeypatch.setattr(mlflow_logger, "open_client", slowly)
     mlflow = {"tracking_uri": f"sqlite:///{tmp_path}/damaged.db"}
     with pytest.raises(baton.ConfigError, match=r"mlflow\.tracking_uri: cannot log to"):
         baton.train(settings(tmp_path, model_folder(), mlflow=mlflow, checkpoint={"every": 1}))

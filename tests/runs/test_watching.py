@@ -155,7 +155,7 @@ def test_tool_calls_and_rewritten_histories_become_spans_whatever_is_slow_or_los
 
     (config, recorder), real = recording, getattr(TracingClient, method)
     monkeypatch.setattr(TracingClient, method, troubled)
-    monkeypatch.setattr("baton.controller.outputs.tracking._RETRY_SECONDS", 0)
+    monkeypatch.setattr("baton.controller.outputs.loggers.delivery._RETRY_SECONDS", 0)
     calls = [{"id": name, "function": {"name": name, "arguments": {"x": x}}} for x, name in enumerate(["add", "halve"])]
     shots = [{"role": "user", "content": "Example"}, {"role": "assistant", "content": "not a turn"}]
     ask, answer = {"role": "user", "content": "Go"}, {"role": "assistant", "content": "Done"}

@@ -11,7 +11,7 @@ import pytest
 from harness import ROOT, is_running, wait_for
 
 from baton.config.schema import RewardConfig
-from baton.controller.outputs.tracking import legal_name
+from baton.controller.outputs.loggers.mlflow_logger import legal_name
 from baton.errors import ConfigError
 from baton.rewards.answers import ExactMatch, gsm8k
 from baton.rewards.calling import Reward, reward_names

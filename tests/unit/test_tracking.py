@@ -9,6 +9,7 @@ import pytest
 from mlflow.exceptions import RestException
 
 from baton.controller.outputs import tracking
+from baton.controller.outputs.loggers import delivery, mlflow_logger
 from baton.controller.outputs.run_folder import RunFolder
 from baton.controller.outputs.traces import sampled_traces
 from baton.types import Batch, Episode, StepResult, Stored, Transcript
@@ -22,7 +23,7 @@ def client(tmp_path_factory):
 @pytest.fixture
 def track(load, client, monkeypatch):
     """track(folder) opens a tracker. Returns it, and the list that gets its warnings."""
-    monkeypatch.setattr(tracking, "_RETRY_SECONDS", 0.01)
+    monkeypatch.setattr(delivery, "_RETRY_SECONDS", 0.01)
     monkeypatch.setattr(tracking, "_FLUSH_SECONDS", 10)
 
     def start(folder):
@@ -64,7 +65,7 @@ def test_catching_up_sends_each_missing_line_once_whatever_its_metrics(track, cl
     tracker.catch_up()
     tracker.catch_up()
     tracker.close("FINISHED")
-    for name in ("loss", "eval/loss", tracking.legal_name("wins@3")):
+    for name in ("loss", "eval/loss", mlflow_logger.legal_name("wins@3")):
         assert sorted(metric.step for metric in client.get_metric_history(tracker.run_id, name)) == [1, 2]
 
 
@@ -101,5 +102,5 @@ def test_the_closing_line_names_the_experiment_of_the_platforms_run(track, clien
     monkeypatch.setenv("MLFLOW_RUN_ID", client.create_run(client.create_experiment("the job's")).info.run_id)
     tracker, _ = track(tmp_path / "run")
     tracker.close("FINISHED")
-    monkeypatch.setattr(tracking, "tracking_uri", lambda _: "databricks")
+    monkeypatch.setattr(mlflow_logger, "tracking_uri", lambda _: "databricks")
     assert "in the experiment 'the job's'" in tracker.how_to_open()

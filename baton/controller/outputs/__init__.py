@@ -1,1 +1,1 @@
-"""Where results go: the run folder, the terminal and MLflow. Private."""
+"""Where results go: the run folder, the terminal and the loggers. Private."""

@@ -1,4 +1,4 @@
-"""Sending a run's metrics, episodes and events to the run folder, MLflow and the terminal."""
+"""Sending a run's metrics, episodes and events to the run folder, the loggers and the terminal."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from baton.types import Batch, Metrics, StepResult, Transcript
 if TYPE_CHECKING:
     from baton.models.text.chat import ChatFormat
 
-_SAMPLED_STEPS = 20  # about this many steps put a group in MLflow's table, and send traces
+_SAMPLED_STEPS = 20  # about this many steps put a group in the loggers' tables, and send traces
 _SAMPLE_CHARACTERS = 4000
 _STATUS_WORDS = {"FINISHED": "finished", "FAILED": "failed", "KILLED": "stopped"}
 
@@ -52,7 +52,6 @@ class Recorder:
         self.health = Health(config, self.event, lambda: self.watch.collapse is not None)
         self._step = 0
         self._placement: list[str] = []
-        self._caught_up = False
         self._logged_names: set[str] = set()
 
     def event(self, kind: str, message: str, step: int | None = None) -> None:
@@ -73,9 +72,7 @@ class Recorder:
         self._step = step
         await self.folder.rewind(step)
         self.watch = await asyncio.to_thread(Watch, self._config, self.folder.records("metrics.jsonl"))
-        if not self._caught_up:
-            self.tracker.catch_up()
-            self._caught_up = True
+        await asyncio.to_thread(self.tracker.catch_up)
 
     async def step(
         self, batch: Batch, result: StepResult, metrics: Metrics, logged: Metrics, last_step: int | None
@@ -134,7 +131,7 @@ class Recorder:
         return self._last_record("eval.jsonl") | self._last_record("metrics.jsonl")
 
     def close(self, status: str) -> Path | None:
-        """Ends the MLflow run with one of its statuses. Returns the report, if there is one."""
+        """Tells the loggers how the run ended, with one of MLflow's statuses. Returns the report, if any."""
         self.console.close()
         report = None
         try:

@@ -6,8 +6,10 @@ import json
 import math
 import threading
 import time
+import uuid
 from collections import deque
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -49,20 +51,37 @@ class RunFolder:
         return state
 
     def update_state(self, **changes: Any) -> None:
-        with self._state_lock:  # the tracker's thread writes here too
+        with self._state_lock:  # MLflow's thread writes here too
             state = self.state() | {"format": FORMAT} | changes
             replace_file(self.path / "run.json", json.dumps(state, indent=1).encode())
 
-    def begin(self, identity: dict[str, str], finished: bool, mlflow_run_id: str | None) -> None:
-        """`mlflow_run_id` is the checkpoint's, for a run whose folder was on a disk that is gone."""
+    def begin(
+        self, identity: dict[str, str], finished: bool, mlflow_run_id: str | None, run_id: str | None = None
+    ) -> None:
+        """The two ids are the checkpoint's, for a run whose folder was on a disk that is gone."""
         if finished:  # the saved config stays the one that made the model
             return
+        state = self.state()
         self.update_state(
-            identity=identity, finished=None, mlflow_run_id=self.state().get("mlflow_run_id", mlflow_run_id)
+            identity=identity,
+            finished=None,
+            mlflow_run_id=state.get("mlflow_run_id", mlflow_run_id),
+            run_id=state.get("run_id", run_id),
         )
         for name in ("episodes", "logs"):
             (self.path / name).mkdir(exist_ok=True)
         replace_file(self.path / "config.yaml", dump_yaml(public_tree(self._config)).encode())
+
+    def claim_run_id(self) -> str:
+        """The run's id for its loggers. A folder that was moved keeps it, and a copy gets a new one."""
+        state = self.state()
+        run_id = state.get("run_id")
+        original = other_run(state["folder"], self.path) if "folder" in state else None
+        if run_id is None or (original or {}).get("run_id") == run_id:
+            run_id = uuid.uuid4().hex
+        with suppress(OSError):  # a finished run may be read-only
+            self.update_state(run_id=run_id, folder=str(self.path.resolve()))
+        return run_id
 
     def unused_changes(self) -> list[str]:
         """The keys in which the config differs from the one that a finished run was trained with."""

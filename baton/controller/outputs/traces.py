@@ -18,7 +18,7 @@ from itertools import groupby
 from typing import Any
 
 from baton.config.secrets import without_passwords
-from baton.controller.outputs.tracking import is_outage
+from baton.controller.outputs.loggers.mlflow_logger import is_outage
 from baton.types import Batch, Episode, Message, StepResult, Transcript
 
 _MAX_CHARACTERS = 8000  # of one text
