@@ -4,6 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from baton.rewards.answers import ExactMatch, MultipleChoice, gsm8k, math
+from baton.rewards.code.reward import Code
+from baton.rewards.gym import ReasoningGym
 from baton.rewards.model import RewardModel
 from baton.rewards.remote import HttpScorer, Judge
 from baton.rewards.shape import Format, Length, unfinished
@@ -13,6 +15,8 @@ BUILT_IN: dict[str, Callable[..., Any]] = {
     "math": math,
     "multiple_choice": MultipleChoice,
     "exact_match": ExactMatch,
+    "code": Code,
+    "reasoning_gym": ReasoningGym,
     "format": Format,
     "length": Length,
     "unfinished": unfinished,

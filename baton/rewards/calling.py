@@ -12,6 +12,7 @@ from baton.rewards.conventions import COLUMN_WINS, Played, convention_for, groun
 from baton.rewards.model import RewardModel
 from baton.rewards.remote import RemoteReward
 from baton.rewards.results import ResultCollector
+from baton.rewards.sandboxed import SandboxedReward
 from baton.types import GroupRequest
 
 RESERVED_NAMES = ("environment", "agent")  # the scores that an environment or an agent gives
@@ -63,6 +64,8 @@ class Reward:
         self.takes_environments = self.takes_group and self._mentions("environments")
         if self.is_remote:
             self.function.timeout = config.timeout
+        if isinstance(self.function, SandboxedReward):
+            self.function.fit_in(config.timeout)
 
     @property
     def runs_in_worker(self) -> bool:
@@ -81,6 +84,8 @@ class Reward:
             raise ConfigError(f"{self._key}: it asks for `environments`. Set rollout.environment to one of TRL's kind.")
         fix = f" To use a column of another name, set {self._key}.columns."
         self._parameters.check([*self._supplied, *columns], self._key, fix)
+        if isinstance(self.function, SandboxedReward):
+            self.function.check_run([*columns, *self._config.columns], self._key)
 
     @property
     def required_columns(self) -> list[str]:
@@ -107,6 +112,8 @@ class Reward:
 
     def remark_on(self, name: str, row: dict[str, Any]) -> str | None:
         """What the user should know before the run about how this reward, called `name`, treats the row."""
+        if isinstance(self.function, SandboxedReward):
+            return self.function.remark_on(name, row | self.mapped_columns(row), self._key)
         if not self.can_read_answer(row):
             return f"the answer is empty, or '{name}' cannot read it for certain (as with 3,5), so it gives no score."
         return None

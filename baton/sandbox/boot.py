@@ -55,6 +55,7 @@ def main(job_fd: int, ready_fd: int) -> None:
     for folder in job["packages"]:
         os.close(os.open(folder, os.O_RDONLY))  # packages that cannot be read are the sandbox's fault
     for name, text in job["files"].items():
+        os.makedirs(os.path.dirname(name) or ".", exist_ok=True)
         with open(name, "w", errors="replace") as script:
             script.write(text)
 

@@ -5,6 +5,7 @@ They are made in a child process with a fixed hash seed, since several generator
 
 import dataclasses
 import hashlib
+import itertools
 import json
 import os
 import random
@@ -22,6 +23,7 @@ INSTRUCTION = "Give your final answer between <answer> and </answer>."
 _TRAIN_ROWS, _HELD_OUT_ROWS, _MAX_ROWS = 2000, 200, 10_000_000
 _HELD_OUT_SHARE = 5  # one question in this many can only be held out, and the others can only be trained on
 _MAX_MISSES = 200  # questions in a row that belong to the other split
+_CHUNK = 500  # some generators make all their items in advance, or refuse a large size
 _REFUSED = 3  # the child's exit status when its stderr ends with a message for the user
 
 
@@ -61,11 +63,11 @@ def rows_of(name: str, held_out: bool, size: int, seed: int, options: dict[str, 
     first_seed = random.Random(f"{seed} {held_out}").randrange(2**30)
     random.seed(first_seed)  # a few generators draw from the global generators
     np.random.seed(first_seed)
-    dataset = _dataset(name, first_seed, size, options)
-    index = misses = made = 0
+    chunks = (_dataset(name, first_seed + start, options) for start in itertools.count(0, _CHUNK))
+    entries = itertools.chain.from_iterable(chunks)
+    misses = made = 0
     while made < size:
-        entry = dataset[index]
-        index += 1
+        entry = next(entries)
         question = entry["question"]
         digest = int.from_bytes(hashlib.sha256(question.encode()).digest())
         if (digest % _HELD_OUT_SHARE == 0) != held_out:
@@ -84,7 +86,7 @@ def rows_of(name: str, held_out: bool, size: int, seed: int, options: dict[str, 
         }
 
 
-def _dataset(name: str, seed: int, size: int, options: dict[str, Any]) -> Any:
+def _dataset(name: str, seed: int, options: dict[str, Any]) -> Any:
     from reasoning_gym.factory import DATASETS, create_dataset
 
     if name == "composite":
@@ -96,8 +98,7 @@ def _dataset(name: str, seed: int, size: int, options: dict[str, Any]) -> Any:
         if option not in known:
             raise ConfigError(f"{name} has no option '{option}'.{nearest(option, known)} It has: {', '.join(known)}.")
     try:
-        # Some generators make `size` items in advance, and the other split's share of them is passed over.
-        return create_dataset(name, seed=seed, size=2 * _HELD_OUT_SHARE * size + _MAX_MISSES, **options)
+        return create_dataset(name, seed=seed, size=_CHUNK, **options)
     except Exception as error:  # each generator checks its options in its own way
         raise ConfigError(f"{name} refuses these options. {one_line(error)}") from None
 
