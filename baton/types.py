@@ -83,7 +83,7 @@ class Episode:
     ending: str = "stop"
     scores: dict[str, float | None] = field(default_factory=dict)
     prompt_tokens: int = 0
-    sampled_tokens: int = 0
+    sampled_tokens: int = 0  # those that are in the loss, so without the masked_tokens
     total_tokens: int = 0
     turns: int = 0
     tool_calls: int = 0
@@ -98,6 +98,7 @@ class Episode:
     given_reward: float | None = None  # set by the user's step, in place of the weighted sum of its scores
     task: str | None = None  # its name under `tasks`, if the run has them
     masked_tokens: int = 0  # left out of the loss, because an agent's request changed their distribution
+    notices: list[str] = field(default_factory=list)  # about an agent's requests; the user is told each once
 
     @property
     def finish_reason(self) -> str:
