@@ -59,24 +59,15 @@ async def send(client, path, body=None):
 
 
 @pytest.mark.parametrize(
-    ("field", "value", "right"),
-    [
-        ("temperature", 0, "0.7"),
-        ("top_p", 0.9, "1"),
-        ("top_k", 5, "-1"),
-        ("presence_penalty", 1, "0"),
-        ("tool_choice", "required", '"auto"'),
-    ],
+    ("field", "value", "right"), [("presence_penalty", 1, "0"), ("min_p", 0.1, "0"), ("logit_bias", {"5": 9}, "{}")]
 )
-def test_off_policy_sampling_is_refused_with_the_field_and_the_right_value(with_client, field, value, right):
+def test_a_setting_that_no_engine_has_is_refused_with_the_field_and_the_right_value(with_client, field, value, right):
     async def scenario(client):
-        await client.chat.completions.create(
-            model="m", messages=HELLO, temperature=0.7, top_p=1.0, extra_body={"top_k": 0}
-        )
+        await client.chat.completions.create(model="m", messages=HELLO, extra_body={field: json.loads(right)})
         await client.chat.completions.create(model="m", messages=HELLO, extra_body={field: value})
 
     with pytest.raises(openai.BadRequestError) as refusal:
-        with_client(scenario, temperature=0.7)
+        with_client(scenario)
     assert refusal.value.param == field
     assert f"Send {field}={right}" in refusal.value.body["message"]
 

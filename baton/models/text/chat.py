@@ -82,10 +82,12 @@ class ChatFormat:
         added = self.tokenizer.added_tokens_decoder
         return [token.content for number, token in added.items() if number >= self.model_config.vocab_size]
 
-    def save_for_inference(self, folder: Path, temperature: float) -> None:
+    def save_for_inference(
+        self, folder: Path, temperature: float, top_p: float = 1.0, top_k: int | None = None
+    ) -> None:
         """Saves the tokenizer and generation settings with which a model is prompted, samples and stops as it did here.
 
-        The model's own top-k, top-p and penalties are left out, because they played no part in training.
+        The run's top-k and top-p replace the model's own. Its penalties are left out, as they were in training.
         """
         tokenizer = copy.copy(self.tokenizer)
         if self._template_kwargs and isinstance(template := tokenizer.chat_template, str):
@@ -97,7 +99,8 @@ class ChatFormat:
             tokenizer.chat_template = "".join(defaults) + template
         tokenizer.save_pretrained(folder)
         own = self._generation
-        sampling = {"do_sample": True, "temperature": temperature, "top_k": 0} if own.do_sample else {}
+        truncation = {"top_k": top_k or 0} | ({"top_p": top_p} if top_p < 1 else {})
+        sampling = {"do_sample": True, "temperature": temperature, **truncation} if own.do_sample else {}
         stop_ids = sorted(self.stop_ids, key=lambda token: (token != tokenizer.eos_token_id, token))
         ids = {"bos_token_id": own.bos_token_id, "pad_token_id": own.pad_token_id, "eos_token_id": stop_ids or None}
         GenerationConfig(max_new_tokens=own.max_new_tokens, **ids, **sampling).to_json_file(

@@ -13,6 +13,7 @@ import numpy as np
 
 from baton.actors.rollout.engines.interface import Engine, EngineError, Request, Token
 from baton.actors.rollout.episodes.expert_records import already_recorded, record_of
+from baton.actors.rollout.episodes.kept_records import kept_sets_of
 from baton.actors.rollout.episodes.prompting import Context, ContextFull, Prompter, Turn
 from baton.models.text.replies import ReplyReader
 from baton.types import TokenSequence
@@ -42,6 +43,7 @@ class Conversation:
         top_p: float = 1.0,
         top_k: int | None = None,
         stop: Sequence[str] = (),
+        record_kept: bool = True,
     ) -> None:
         self._engine = engine
         self._prompter = prompter
@@ -51,6 +53,7 @@ class Conversation:
         self.sampling = Sampling(temperature, top_p, top_k)  # the run's
         self.notices: list[str] = []  # for the user, about an agent's requests
         self._stop = stop
+        self._record_kept = record_kept
         self.turns: list[Turn] = []
         self.requests = 0  # the replies that an agent has asked for, each of which counts as a turn
         self.ending: str | None = None  # set when an agent runs into a limit
@@ -81,6 +84,7 @@ class Conversation:
         """
         chat = self._prompter.chat
         sampling = sampling or self.sampling
+        trained = sampling == self.sampling
         self._turns_started += 1
         seed = (*self._seed, self._turns_started)
         limit = min(max_tokens, room_after(context, chat))
@@ -96,6 +100,7 @@ class Conversation:
             streamed=on_token is not None,
             top_p=sampling.top_p,
             top_k=sampling.top_k,
+            record_kept=self._record_kept and trained,
         )
         tokens = []
         given = context.opening.start
@@ -128,7 +133,7 @@ class Conversation:
             reply.problem,
             reply.answer,
             reader.stop_string,
-            trained=sampling == self.sampling,
+            trained,
         )
         self.turns.append(turn)
         return turn
@@ -164,6 +169,7 @@ def _sequence(chain: list[Turn]) -> TokenSequence:
         sequence.loss_mask[span] = 1
         sequence.logprobs[span] = [token.logprob for token in turn.tokens]
         sequence.versions[span] = [token.version for token in turn.tokens]
+    sequence.kept = kept_sets_of(chain, sequence.loss_mask)
     return sequence
 
 

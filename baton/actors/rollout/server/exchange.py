@@ -49,7 +49,15 @@ class Exchange:
         # An episode's seed is the run's, since an agent's own would make a whole group identical.
         seed = secrets.randbits(63) if ask.body.seed is None else ask.body.seed % 2**64
         self._conversation = episode or Conversation(
-            engine, caller.prompter, (seed,), rollout.temperature, True, rollout.top_p, rollout.top_k, rollout.stop
+            engine,
+            caller.prompter,
+            (seed,),
+            rollout.temperature,
+            keep_cache=True,
+            top_p=rollout.top_p,
+            top_k=rollout.top_k,
+            stop=rollout.stop,
+            record_kept=False,
         )
         self._sampling = self._choose_sampling()
         with as_api_errors(episode):
