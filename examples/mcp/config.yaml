@@ -1,4 +1,5 @@
 # Only the server knows the prices, and it keeps a basket for each episode. This runs on CPUs, and needs the extra `mcp`.
+# Each prompt starts with three worked examples, since a model this small was never taught to call tools.
 output_dir: runs/mcp
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
@@ -15,6 +16,7 @@ rollout:
       max_sessions: 16
   max_turns: 3
   max_new_tokens: 40
+  temperature: 0.6
   generations_per_prompt: 4
 train:
   steps: 20

@@ -163,7 +163,7 @@ def test_an_http_server_is_described_and_refusals_are_told_from_wrong_calls():
                     await own.call("count", {})
 
         run(box, main)
-    with pytest.raises(ConfigError, match="cannot be reached. ConnectError"):
+    with pytest.raises(ConfigError, match=r"cannot be reached\. ConnectError"):
         toolbox(far=remote)
 
 
