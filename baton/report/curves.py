@@ -2,15 +2,17 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
 from baton.report.reading import Column, stretches
 
+Metrics = Mapping[str, Column]  # of one run
+
 LEFT, RIGHT, TOP, BOTTOM = 46, 350, 8, 150  # the plot, in a picture of 360 by 170
 _MAX_POINTS = 150
-_MAX_LINES = 6  # in a chart: there are as many colours
+_MAX_LINES = 6  # of one run in a chart: there are as many colours
 _MAX_CHARTS = 40
 
 # Each pattern's group, if it has one, names the line.
@@ -47,7 +49,8 @@ _NOT_DRAWN = re.compile(r"(train|rollout)-\d+/.*|eval/.*/stderr|(eval/)?episodes
 # Baton's metrics that have no main chart. Any name outside these and `_MAIN` is taken to be the user's own.
 _MINOR = re.compile(
     r"(eval/)?(lr|updates|kl_coef|microbatches|reward/std|turns/mean|update/skipped|correction/clipped"
-    r"|(endings|episodes|experts|extras|groups|logprob_error|memory|scores|staleness|time|tokens|tools|value)/.*|step_kl)",
+    r"|(endings|episodes|experts|extras|groups|kept|logprob_error|memory|sampler|scores|staleness|time|tokens|tools|value)/.*"
+    r"|step_kl)",
     re.S,
 )
 
@@ -69,6 +72,8 @@ class Line:
     points: list[Point]
     last: float
     has_errors: bool
+    colour: int  # from 1
+    run: int  # 0, or 1 for the run that it is compared with
 
 
 class Chart:
@@ -103,24 +108,48 @@ class Chart:
         return " ".join(f"{self.x(step)},{self.y(value)}" for step, value in corners)
 
 
-def charts(metrics: Mapping[str, Column]) -> tuple[list[Chart], list[Chart]]:
+def charts(*runs: Metrics) -> tuple[list[Chart], list[Chart]]:
     """The main charts, followed by the user's own metrics; and the minor ones that are not always zero."""
-    if "reward/mean" not in metrics:  # with no rewards, every episode is unscored
-        metrics = {name: column for name, column in metrics.items() if not name.endswith("episodes/unscored")}
-    last_step = max((max(column) for column in metrics.values()), default=0)
-    main = [Chart(title, lines, last_step) for title, lines in _main_lines(metrics)][:_MAX_CHARTS]
+    names = list(dict.fromkeys(name for run in runs for name in run))
+    if "reward/mean" not in names:  # with no rewards, every episode is unscored
+        names = [name for name in names if not name.endswith("episodes/unscored")]
+    main = [chart for title, labels in _main_labels(names, runs) for chart in charts_of(title, labels, runs)]
+    main = main[:_MAX_CHARTS]
     drawn = {line.metric for chart in main for line in chart.lines}
-    rest = [name for name in metrics if name not in drawn and not _NOT_DRAWN.fullmatch(name)]
+    rest = [name for name in names if name not in drawn and not _NOT_DRAWN.fullmatch(name)]
     own = [name for name in rest if not _MINOR.fullmatch(name)]
-    minor = [name for name in rest if _MINOR.fullmatch(name) and any(metrics[name].values())]
+    minor = [name for name in rest if _MINOR.fullmatch(name) and not _is_always_zero(name, runs)]
 
     def one_each(names: list[str]) -> list[Chart]:
-        return [Chart(name, [_line(metrics, name, "")], last_step) for name in names[:_MAX_CHARTS]]
+        return [chart for name in names[:_MAX_CHARTS] for chart in charts_of(name, {name: ""}, runs)]
 
     return main + one_each(own), one_each(own[_MAX_CHARTS:]) + one_each(minor)
 
 
-def standard_errors(metrics: Mapping[str, Column], name: str) -> Column:
+def charts_of(title: str, labels: dict[str, str], runs: Sequence[Metrics]) -> list[Chart]:
+    """A line for each of these metrics in each run, in as many charts as that takes."""
+    last_step = max((next(reversed(column)) for run in runs for column in run.values()), default=0)
+    names = list(labels)[: _MAX_LINES * _MAX_CHARTS]
+    found = []
+    for start in range(0, len(names), _MAX_LINES):
+        lines = [
+            # With one metric, the colours are free to tell the runs apart.
+            _line(run, name, labels[name], colour + number if len(names) == 1 else colour, number)
+            for colour, name in enumerate(names[start : start + _MAX_LINES], 1)
+            for number, run in enumerate(runs)
+            if name in run
+        ]
+        found.append(Chart(title, lines, last_step))
+    return found
+
+
+def is_batons(name: str) -> bool:
+    """Whether Baton itself has a metric of this name."""
+    patterns = (*_MAIN.values(), _MINOR.pattern, r"eval/(reward|loss|teacher_kl|pass_at_\d+)/stderr")
+    return any(re.fullmatch(pattern, name, re.S) for pattern in patterns)
+
+
+def standard_errors(metrics: Metrics, name: str) -> Column:
     """Held-out figures have them, as `eval/NAME/stderr` beside `eval/NAME/mean` or `eval/NAME`."""
     return metrics.get(f"{name.removesuffix('/mean')}/stderr", {}) if name.startswith("eval/") else {}
 
@@ -132,26 +161,27 @@ def ticks(low: float, high: float) -> list[float]:
     return [i * gap for i in range(math.ceil(low / gap), math.floor(high / gap) + 1)]
 
 
-def _main_lines(metrics: Mapping[str, Column]) -> Iterator[tuple[str, list[Line]]]:
+def _main_labels(names: list[str], runs: Sequence[Metrics]) -> Iterator[tuple[str, dict[str, str]]]:
     for title, pattern in _MAIN.items():
-        lines = []
-        for name, column in metrics.items():
-            is_hidden = name.startswith(_HIDDEN_IF_ZERO) and not any(column.values())
+        labels = {}
+        for name in names:
+            is_hidden = name.startswith(_HIDDEN_IF_ZERO) and _is_always_zero(name, runs)
             if (found := re.fullmatch(pattern, name, re.S)) and not is_hidden:
-                label = found[1].replace("pass_at_", "pass@") if found.groups() else _LABELS.get(name, "")
-                lines.append(_line(metrics, name, label))
-        if len(lines) == 1 and _repeats_reward(metrics, lines[0].metric):
-            continue
-        for start in range(0, len(lines), _MAX_LINES):
-            yield title, lines[start : start + _MAX_LINES]
+                labels[name] = found[1].replace("pass_at_", "pass@") if found.groups() else _LABELS.get(name, "")
+        if len(labels) != 1 or not all(_repeats_reward(run, name) for name in labels for run in runs if name in run):
+            yield title, labels
 
 
-def _repeats_reward(metrics: Mapping[str, Column], name: str) -> bool:
+def _is_always_zero(name: str, runs: Sequence[Metrics]) -> bool:
+    return not any(any(run.get(name, {}).values()) for run in runs)
+
+
+def _repeats_reward(metrics: Metrics, name: str) -> bool:
     side, is_score, _ = name.partition("scores/")
     return bool(is_score) and metrics[name] == metrics.get(f"{side}reward/mean")
 
 
-def _line(metrics: Mapping[str, Column], name: str, label: str) -> Line:
+def _line(metrics: Metrics, name: str, label: str, colour: int, run: int) -> Line:
     column = metrics[name]
     errors = standard_errors(metrics, name)
     points = []
@@ -162,4 +192,4 @@ def _line(metrics: Mapping[str, Column], name: str, label: str) -> Line:
             error = fmean(errors.get(step, 0.0) for step in steps)
             point.low, point.high = point.value - error, point.value + error
         points.append(point)
-    return Line(name, label, points, column[max(column)], bool(errors))
+    return Line(name, label, points, column[max(column)], bool(errors), colour, run)

@@ -1,23 +1,22 @@
-"""Choosing a bounded sample of a run's groups, and laying out their episodes."""
+"""Laying out the episodes of the groups that the page shows."""
 
 import json
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import groupby, islice, takewhile
+from itertools import groupby, takewhile
+from pathlib import Path
 
 from tokenizers import Tokenizer
 
+from baton.report import choosing
+from baton.report.choosing import Wanted, rewards_differ, why_dropped
 from baton.report.reading import Record, SavedRun, spread
 from baton.report.tokens import split
 from baton.types import NOT_SAMPLED
 
-_MAX_STEPS = 5
-_MAX_GROUPS = 3  # of a step
 _MAX_EPISODES = 8  # of a group
 _MAX_SEQUENCES = 4  # of an episode
-_GROUPS_READ = 16  # from the start of each file
-_BYTES_READ = 16 << 20
 _MAX_TOKENS = 500  # of an episode, or of a prompt
 _MAX_CHARACTERS = 6000  # the same, in its messages or in very long tokens
 _MAX_MESSAGES = 40
@@ -68,6 +67,7 @@ class Card:
 @dataclass
 class Group:
     number: int
+    task: str | None
     row: int | None
     size: int
     dropped: str | None  # set if none of its episodes was trained on
@@ -76,42 +76,26 @@ class Group:
 
     @property
     def rewards_differ(self) -> bool:
-        return _rewards_differ([card.episode for card in self.cards])
+        return rewards_differ([card.episode for card in self.cards])
 
 
-def sampled_groups(run: SavedRun, tokenizer: Tokenizer | None) -> dict[int, list[Group]]:
+def sampled_groups(run: SavedRun, tokenizer: Tokenizer | None, wanted: Wanted) -> dict[int, list[Group]]:
     """By step, the newest first."""
-    files = [file for file in run.path.glob("episodes/*.jsonl") if file.stem.isdecimal()]
     found = {}
-    for file in spread(sorted(files, key=lambda file: -int(file.stem)), _MAX_STEPS):
-        name = f"episodes/{file.name}"
+    shown: set[tuple[str, str]] = set()
+    for name in choosing.episode_files(run, wanted):
+        step = int(Path(name).stem)
         try:
-            lines = groupby(run.records(name, _BYTES_READ), lambda episode: episode["group"])
-            groups = [list(members) for _, members in islice(lines, _GROUPS_READ)]
-            step = int(file.stem)
+            groups = choosing.read_groups(run, name, wanted)
             rewards = [episode["reward"] for members in groups for episode in members]
             has_rewards = step in run.metrics.get("reward/mean", {}) or any(reward is not None for reward in rewards)
-            if groups:
-                found[step] = [_group(run, members, tokenizer, has_rewards) for members in _worth_showing(groups)]
-            else:
-                run.notes.append(f"{name} has no whole episode in its first {_BYTES_READ >> 20} MiB.")
+            if chosen := choosing.worth_showing(groups, shown):
+                found[step] = [_group(run, members, wanted, tokenizer, has_rewards) for members in chosen]
         except (LookupError, TypeError, OverflowError):
             run.notes.append(f"{name} is damaged, and is left out.")
-    return found
-
-
-def _worth_showing(groups: list[list[Record]]) -> list[list[Record]]:
-    """Groups whose rewards differ come first, since the model learns from those. A dropped one ends the list."""
-    ranked = sorted(groups, key=_rewards_differ, reverse=True)
-    dropped = [members for members in ranked if _why_dropped(members)]
-    kept = [members for members in ranked if not _why_dropped(members)]
-    room = _MAX_GROUPS - 1 if dropped else _MAX_GROUPS
-    return (kept[:room] + dropped)[:_MAX_GROUPS]
-
-
-def _why_dropped(members: list[Record]) -> str | None:
-    reasons = [episode.get("dropped") for episode in members]
-    return reasons[0] if all(reasons) else None
+        if len(found) == choosing.MAX_STEPS:
+            break
+    return dict(sorted(found.items(), reverse=True))
 
 
 def _is_given(episode: Record) -> bool:
@@ -119,21 +103,27 @@ def _is_given(episode: Record) -> bool:
     return any(NOT_SAMPLED in sequence["versions"] for sequence in episode["sequences"])
 
 
-def _rewards_differ(episodes: list[Record]) -> bool:
-    return len({episode["reward"] for episode in episodes} - {None}) > 1
-
-
-def _group(run: SavedRun, members: list[Record], tokenizer: Tokenizer | None, has_rewards: bool) -> Group:
+def _group(
+    run: SavedRun, members: list[Record], wanted: Wanted, tokenizer: Tokenizer | None, has_rewards: bool
+) -> Group:
     def rank(episode: Record) -> tuple[bool, float]:
         """Trained episodes come first, and within those the best."""
         return bool(episode.get("dropped")), math.inf if episode["reward"] is None else -episode["reward"]
 
-    shown = spread(sorted(members, key=rank), _MAX_EPISODES)
+    ranked = sorted(filter(wanted.matches, members), key=rank)
+    shown = spread(ranked, _MAX_EPISODES)
+    for episode in ranked:
+        if episode.get("ending") not in [other.get("ending") for other in shown]:
+            shown.append(episode)
+    shown.sort(key=rank)
     prompt, bodies = _by_token(shown, tokenizer) if tokenizer else _by_message(shown)
     cards = [
         Card(episode, _clipped(body), _left_out(run, episode, has_rewards)) for episode, body in zip(shown, bodies)
     ]
-    return Group(members[0]["group"], members[0]["row"], len(members), _why_dropped(members), _clipped(prompt), cards)
+    first = members[0]
+    return Group(
+        first["group"], first.get("task"), first["row"], len(members), why_dropped(members), _clipped(prompt), cards
+    )
 
 
 def _left_out(run: SavedRun, episode: Record, has_rewards: bool) -> str | None:

@@ -1,6 +1,7 @@
 """Reading a run folder that may be in use, or may have been left by a crash."""
 
 import json
+import re
 import sys
 import time
 from collections import defaultdict
@@ -16,7 +17,7 @@ from baton.errors import ConfigError
 
 T = TypeVar("T")
 Record = dict[str, Any]
-Column = dict[int, float]  # a metric, by step
+Column = dict[int, float]  # a metric, in the order of its steps
 
 _FORMAT = 1
 _LARGEST = 1e300  # an axis for larger values would overflow
@@ -40,6 +41,16 @@ class SavedRun:
         for name in key.split("."):
             value = value.get(name) if isinstance(value, dict) else None
         return value
+
+    @property
+    def name(self) -> str:
+        return str(self.setting("mlflow.run_name") or self.path.resolve().name)
+
+    def tasks(self) -> list[str]:
+        """Those of a mixture, also any that were taken out at a resume."""
+        configured = self.setting("tasks")
+        measured = (found[1] for name in self.metrics if (found := re.fullmatch("tasks/(.+)/episodes/count", name)))
+        return list(dict.fromkeys([*map(str, configured if isinstance(configured, dict) else ()), *measured]))
 
     def status(self) -> str:
         if self.state.get("finished"):
@@ -86,7 +97,7 @@ def read_run(path: Path) -> SavedRun:
             for name, value in record.items():
                 if isinstance(value, int | float) and abs(value) < _LARGEST:
                     columns[name][step] = value
-    run.metrics = dict(columns)
+    run.metrics = {name: dict(sorted(column.items())) for name, column in columns.items()}
     return run
 
 

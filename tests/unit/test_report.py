@@ -206,9 +206,9 @@ def test_a_huge_run_gets_a_small_page_that_keeps_every_turn_and_spike(tmp_path):
 def test_only_the_start_of_an_episode_file_is_read(tmp_path, monkeypatch):
     episodes = [episode("q", "a", index=i) for i in range(5)]
     folder, size = make_run(tmp_path, episodes), len(json.dumps(episodes[0])) + 1
-    monkeypatch.setattr("baton.report.groups._BYTES_READ", 2 * size)
+    monkeypatch.setattr("baton.report.choosing._BYTES_READ", 2 * size)
     assert len(list(page(folder).iter("article"))) == 2
-    monkeypatch.setattr("baton.report.groups._BYTES_READ", size - 1)
+    monkeypatch.setattr("baton.report.choosing._BYTES_READ", size - 1)
     assert "has no whole episode" in write_report(folder)[1][0]
 
 
