@@ -3,6 +3,7 @@
 import functools
 import inspect
 import json
+import pickle
 import re
 import sys
 from collections.abc import Collection
@@ -21,6 +22,10 @@ from baton.types import Row
 
 _EVALUATES = re.compile(r"\b(eval|exec)\(|parse_expr|sympify")
 _IMPORT_SECONDS = 600
+_FLAWS = {
+    "game_of_life_halting": "gives any answer full marks",
+    "puzzle24": "accepts any four numbers that make 24, not only the question's",
+}
 
 
 @dataclass(kw_only=True)
@@ -54,11 +59,13 @@ class ReasoningGym(SandboxedReward):
             dataset = _job_for(row)["name"]
         except BadRow as problem:
             return f"'{name}' gives the row no score, since {str(problem).rstrip('.')}."
-        if not needs_sandbox(dataset):
-            return None
-        if not self._is_checked:
+        if needs_sandbox(dataset) and not self._is_checked:
             self.check(f"{key}.args")
             self._is_checked = True
+        if dataset in _FLAWS:
+            return f"beware that reasoning-gym 0.1.25's scorer of {dataset} {_FLAWS[dataset]}."
+        if not needs_sandbox(dataset):
+            return None
         where = "in a sandbox" if self.isolate else "with no isolation"
         return f"the scorer of {dataset} evaluates text as Python, so '{name}' runs it {where}."
 
@@ -71,7 +78,7 @@ class ReasoningGym(SandboxedReward):
                 raise SandboxError(f"reasoning-gym could not be imported in the sandbox. {self._end()}")
         try:
             seconds = min(self.timeout, self.seconds_for_a_call / 2)
-            self._server.channel.sendall(json.dumps([job, seconds]).encode() + b"\n")
+            self._server.channel.sendall(pickle.dumps((job, seconds)))  # what comes back is only ever read as JSON
             score, error = json.loads(self._next_line())
         except (OSError, ValueError):
             server, self._server = self._server, None

@@ -4,6 +4,7 @@ import ast
 import functools
 import json
 import os
+import pickle
 import re
 import signal
 import socket
@@ -13,7 +14,11 @@ from typing import Any
 # A reply that these scorers evaluate would run beside the expected answer, and could read it or forge its score.
 _EVAL_A_LIST = ("binary_matrix", "n_queens", "spiral_matrix", "string_insertion")
 _PARSE_A_FORMULA = (
-    *("countdown", "intermediate_integration", "polynomial_multiplication", "puzzle24", "simple_integration"),
+    "countdown",
+    "intermediate_integration",
+    "polynomial_multiplication",
+    "puzzle24",
+    "simple_integration",
 )
 _FUNCTIONS = r"a?(sin|cos|tan|cot|sec|csc)h?|arc(sin|cos|tan)|exp|log|ln|sqrt|[Aa]bs|pi"
 _FORMULA_PART = re.compile(rf"[0-9]+\.?[0-9]*|\.[0-9]+|\b({_FUNCTIONS}|[A-Za-z])\b|[-+*/^()\s]", re.ASCII)
@@ -28,7 +33,13 @@ def _scorer(name: str, options: str) -> Any:
 
 
 def score(name: str, options: str, entry: dict[str, Any], answer: str) -> float:
-    return float(_scorer(name, options)(answer, entry))
+    """Some scorers raise at an answer that they cannot parse. That is a 0, unless the row's own answer fails too."""
+    scorer = _scorer(name, options)
+    try:
+        return float(scorer(answer, entry))
+    except Exception:
+        scorer(entry["answer"], entry)
+        return 0.0
 
 
 def _guarded_score(name: str, options: str, entry: dict[str, Any], answer: str) -> float:
@@ -44,10 +55,11 @@ def serve() -> None:
     """Scores each answer in a fork of its own. One that takes too long, as 9**9**9**9 does, scores 0."""
     import reasoning_gym  # noqa: F401
 
-    with socket.socket(fileno=int(os.environ["CHANNEL_FD"])).makefile("rw") as channel:
-        print("ready", file=channel, flush=True)
-        while line := channel.readline():
-            print(_score_in_fork(*json.loads(line)) or "[0, null]", file=channel, flush=True)
+    with socket.socket(fileno=int(os.environ["CHANNEL_FD"])) as channel, channel.makefile("rb") as jobs:
+        channel.sendall(b"ready\n")
+        while jobs.peek(1):
+            result = _score_in_fork(*pickle.load(jobs)) or "[0, null]"
+            channel.sendall(f"{result}\n".encode())
 
 
 def _score_in_fork(job: dict[str, Any], seconds: float) -> str:

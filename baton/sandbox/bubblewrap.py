@@ -15,7 +15,7 @@ PYTHON = os.path.realpath(getattr(sys, "_base_executable", sys.executable))
 # Not the whole of /usr or of a Python's prefix, since projects are kept in places such as /usr/src/app.
 _SYSTEM = ("/usr/bin", "/usr/lib", "/usr/lib64", "/usr/local/lib", "/usr/share/zoneinfo", "/bin", "/lib", "/lib64")
 _SYSTEM_SETTINGS = ("/etc/ld.so.cache", "/etc/alternatives")
-_DEVICES = ("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom")
+_DEVICES = ("/dev/null", "/dev/random", "/dev/urandom")  # mapping /dev/zero would give uncounted memory
 _LINKS = {
     "/dev/shm": "/tmp",
     "/dev/fd": "/proc/self/fd",

@@ -9,6 +9,7 @@ MACHINES = ("x86_64", "aarch64")
 _AUDIT_ARCH = (0xC000003E, 0xC00000B7)
 # Each call's number on those two machines.
 _CLONE = (56, 220)
+_MMAP = (9, 222)
 _SOCKET = (41, 198)
 _REFUSED = {
     # A new user namespace could mount a file system of any size. The flags of clone3 cannot be filtered.
@@ -33,11 +34,12 @@ _REFUSED = {
     "userfaultfd": (323, 282),
 }
 _CLONE_NEWUSER = 0x10000000
+_MAP_SHARED, _MAP_ANONYMOUS = 0x01, 0x20
 _X32_CALLS = 0x40000000
 
 # Classic BPF. An instruction is (operation, instructions to skip if true, the same if false, operand).
 _LOAD, _IF_EQUAL, _IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x45, 0x06
-_NUMBER, _ARCH, _FIRST_ARGUMENT = 0, 4, 16  # offsets in the kernel's seccomp_data
+_NUMBER, _ARCH, _FIRST_ARGUMENT, _FOURTH_ARGUMENT = 0, 4, 16, 40  # offsets in the kernel's seccomp_data
 _ALLOW = (_RETURN, 0, 0, 0x7FFF0000)
 _REFUSE = (_RETURN, 0, 0, 0x00050000 | errno.ENOSYS)  # on this error, libraries fall back to older calls
 
@@ -51,6 +53,11 @@ def seccomp_filter() -> bytes:
 
     clone = [(_LOAD, 0, 0, _FIRST_ARGUMENT), (_IF_ANY_BIT, 0, 1, _CLONE_NEWUSER), _REFUSE, _ALLOW]
     program += [(_IF_EQUAL, 0, len(clone), _CLONE[machine]), *clone]
+
+    # Shared memory that belongs to no file stays allocated, and uncounted, for as long as one page of it is mapped.
+    flags = [(_IF_ANY_BIT, 0, 2, _MAP_SHARED), (_IF_ANY_BIT, 0, 1, _MAP_ANONYMOUS)]
+    mmap = [(_LOAD, 0, 0, _FOURTH_ARGUMENT), *flags, _REFUSE, _ALLOW]
+    program += [(_IF_EQUAL, 0, len(mmap), _MMAP[machine]), *mmap]
 
     # A network namespace does not confine every kind of socket, such as a virtual machine's to its host.
     sockets = [(_LOAD, 0, 0, _FIRST_ARGUMENT)]

@@ -8,6 +8,7 @@ import hashlib
 import itertools
 import json
 import os
+import pickle
 import random
 import subprocess
 import sys
@@ -52,7 +53,8 @@ def generate(source: str, split: str, options: Mapping[str, Any]) -> Iterator[di
             cause = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
             raise ConfigError(cause if child.returncode == _REFUSED else f"{source} could not be generated. {cause}")
         rows.seek(0)
-        yield from map(json.loads, rows)
+        for _ in range(size):
+            yield pickle.load(rows)
 
 
 def rows_of(name: str, held_out: bool, size: int, seed: int, options: dict[str, Any]) -> Iterator[dict[str, Any]]:
@@ -80,8 +82,8 @@ def rows_of(name: str, held_out: bool, size: int, seed: int, options: dict[str, 
         yield {
             "prompt": f"{question.rstrip()}\n\n{INSTRUCTION}",
             "question": question,
-            "answer": entry["answer"],
-            "metadata": entry["metadata"] | {"source_dataset": name},
+            "answer": _plain(entry["answer"]),
+            "metadata": _plain(entry["metadata"]) | {"source_dataset": name},
             "options": options,
         }
 
@@ -104,18 +106,25 @@ def _dataset(name: str, seed: int, options: dict[str, Any]) -> Any:
 
 
 def _plain(value: Any) -> Any:
-    """For what JSON lacks: NumPy's values and sets become lists or numbers, and the rest text."""
+    """Only Python's own types, so that reading a row imports nothing. Tuples stay tuples, which scorers tell apart."""
+    if hasattr(value, "tolist"):
+        return _plain(value.tolist())
+    if isinstance(value, dict):
+        keeps_keys = all(type(key) is int for key in value)
+        return {key if keeps_keys else str(key): _plain(item) for key, item in value.items()}
     if isinstance(value, set | frozenset):
-        return sorted(value, key=repr)
-    return value.tolist() if hasattr(value, "tolist") else str(value)
+        return sorted(map(_plain, value), key=repr)
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(map(_plain, value))
+    return value if value is None or type(value) in (bool, int, float, str) else str(value)
 
 
 if __name__ == "__main__":
-    with open(os.dup(1), "w") as output:
+    with open(os.dup(1), "wb") as output:
         os.dup2(2, 1)  # some generators print
         try:
             for row in rows_of(**json.loads(sys.argv[1])):
-                print(json.dumps(row, default=_plain), file=output)
+                pickle.dump(row, output)
         except ConfigError as problem:
             sys.stdout.flush()
             print(f"\n{problem}", file=sys.stderr)

@@ -59,7 +59,9 @@ class _Judge:
             raise NameError
         solution = sys.modules["solution"] = ModuleType("solution")
         vars(solution).update(names, __all__=[])
-        vars(self._module).update(names)
+        for name, value in names.items():  # the prompt's helpers stay the tests' own, whatever the reply makes of them
+            if name in self._job["required"] or name not in vars(self._module):
+                setattr(self._module, name, value)
 
     def _count(self, failure: str | None) -> None:
         failure = "Gone" if self._peer.is_gone else failure

@@ -40,7 +40,7 @@ class Remote:
         vars(self).update(_peer=peer, _number=number)
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") and name.endswith("_") and name not in ("__name__", "__doc__", "__class__"):
+        if name.startswith("_") and name.endswith("_") and name != "__name__":
             raise AttributeError(name)  # libraries probe for hooks such as __array__, and would obey them
         return self._peer.ask("getattr", self, name)
 

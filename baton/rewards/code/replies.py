@@ -27,6 +27,8 @@ def program_in(reply: str, sign: str) -> str:
     blocks = list(_blocks(text))
     if not blocks:
         return text
+    if text.count("```") == 1 and not blocks[0][0] and re.search(sign, before := text.partition("```")[0]):
+        return before  # the prompt opened the fence
     labelled = [code for language, code in blocks if language in _PYTHON]
     candidates = labelled or [code for language, code in blocks if not language] or [""]
     return next((code for code in reversed(candidates) if re.search(sign, code)), candidates[-1])

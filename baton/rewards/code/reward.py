@@ -163,7 +163,7 @@ def _sources(code: str, tests: UnitTests) -> list[str]:
     first_line = next((line for line in code.split("\n") if line.strip()), "")
     if first_line.startswith((" ", "\t")):
         return [f"{tests.starter}\n{code}"]
-    return [tests.starter, *(f"del {name}" for name in tests.required), code]
+    return [tests.starter, *(f"globals().pop({name!r}, None)" for name in tests.required), code]
 
 
 def _failure(outcome: Outcome) -> str:

@@ -34,26 +34,26 @@ def read_unit_tests(source: str, entry_point: str | None, starter: str = "", ref
         raise BadRow("its tests are not valid Python")
     if not any(map(_asserts, ast.walk(tree))):
         raise BadRow("its tests assert nothing")
-    if not entry_point or entry_point.partition("(")[0] not in _defined(starter):
+    if not _defined(starter):
         starter = ""
     style = _style(tree)
     body = list(_statements(tree.body, style == "script"))
     if style == "script":
         body = _with_check_called(body, entry_point)
         tree = ast.Module(body, [])
-    steps = [(ast.unparse(node), style == "script" and _is_test(node)) for node in body]
+    checkers = _checkers(body)
+    steps = [(ast.unparse(node), style == "script" and _is_test(node, checkers)) for node in body]
     if style == "script" and not any(is_test for _, is_test in steps):
         raise BadRow("nothing calls its tests. A `check(candidate)` needs the column 'entry_point'")
 
-    required = [entry_point] if entry_point and entry_point.isidentifier() else []
+    required = [entry_point.partition("(")[0]] if entry_point else []  # LeetCode's is `Solution().method`
     solutions_own = {*required, *_imported_from_solution(tree), *_defined(reference)}
     used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)} - solutions_own
     libraries = {name: _LIBRARIES[name] for name in used & _owners(tree) & _LIBRARIES.keys() - _assigned(tree)}
     _check_installed([*libraries.values(), *_imported_modules(tree), *([style] if style != "script" else [])])
     imports = "".join(f"import {module} as {name}\n" for name, module in libraries.items())
     imports += "".join(f"{ast.unparse(node)}\n" for node in body if _is_library_import(node))
-    # The prompt's helpers are the tests' own, so that a reply cannot redefine one in its favour.
-    supplied = used - {*vars(builtins), *libraries, *_defined(starter), "solution"}
+    supplied = used - {*vars(builtins), *libraries, "solution"}
     return UnitTests(style, source, steps, f"{starter}\n{imports}", sorted(supplied | solutions_own), required, starter)
 
 
@@ -115,12 +115,22 @@ def _nonlocals(tree: ast.AST) -> list[ast.AST]:
     return [node for node in ast.walk(tree) if isinstance(node, ast.Nonlocal)]
 
 
-def _is_test(statement: ast.stmt) -> bool:
+def _checkers(body: list[ast.stmt]) -> set[str]:
+    """The tests' own functions that assert, by themselves or through one another."""
+    found: set[str] = set()
+    functions = [node for node in body if isinstance(node, ast.FunctionDef)]
+    while more := {node.name for node in functions if node.name not in found and _checks(node, found)}:
+        found |= more
+    return found
+
+
+def _is_test(statement: ast.stmt, checkers: set[str]) -> bool:
     """Any other statement is set-up, without which no test counts."""
-    if isinstance(statement, _DEFINITIONS):
-        return False
-    nodes = list(ast.walk(statement))
-    return any(map(_asserts, nodes)) or any(_called_name(node).startswith(("test", "check", "main")) for node in nodes)
+    return not isinstance(statement, _DEFINITIONS) and _checks(statement, checkers)
+
+
+def _checks(statement: ast.stmt, checkers: set[str]) -> bool:
+    return any(_asserts(node) or _called_name(node) in checkers for node in ast.walk(statement))
 
 
 def _asserts(node: ast.AST) -> bool:
