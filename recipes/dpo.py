@@ -17,16 +17,17 @@ BETA = 0.1
 
 
 def step(session: baton.Session) -> None:
-    pairs = [
-        [session.episode({"prompt": row["prompt"], "completion": row[name]}) for name in ("chosen", "rejected")]
-        for row in session.draw()
-    ]
+    pairs = [[session.episode(reply_to(row, row[name])) for name in ("chosen", "rejected")] for row in session.draw()]
     log_ratios = totals(session.logprobs(pairs)) - totals(session.logprobs(pairs, "reference"))
     margins = BETA * (log_ratios[:, 0] - log_ratios[:, 1])
     factors = BETA * np.exp(-np.logaddexp(0, margins))  # BETA * sigmoid(-margin)
     session.log({"dpo/loss": np.logaddexp(0, -margins).mean(), "dpo/accuracy": (margins > 0).mean()})
     # The normaliser divides by the number of episodes, which is twice the number of pairs.
     session.train(pairs, loss=weighted_cross_entropy, weight=np.outer(2 * factors, [1, -1]))
+
+
+def reply_to(row: dict[str, Any], reply: Any) -> dict[str, Any]:
+    return {"prompt": row["prompt"], "completion": reply, "task": row.get("task")}  # the task matters in a mixture
 
 
 def weighted_cross_entropy(logprobs: Any, weight: Any) -> Any:

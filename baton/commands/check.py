@@ -11,13 +11,14 @@ from baton.actors.rollout.engines.vllm.lora import VllmLora
 from baton.actors.rollout.engines.vllm.model import architecture
 from baton.commands.smoke import smoke_test
 from baton.config.schema import Config
-from baton.config.secrets import without_passwords
 from baton.controller.cluster.launch import Connect
 from baton.controller.cluster.memory.hardware import Hardware, described
 from baton.controller.cluster.placement import Placement, on_enough_nodes
 from baton.controller.data import conversations
-from baton.controller.outputs import tracking
+from baton.controller.data.prompts import with_task
+from baton.controller.data.sets import CheckedRows
 from baton.controller.outputs.console import Console
+from baton.controller.outputs.loggers import choosing
 from baton.controller.preflight import model_checks, paths
 from baton.controller.preflight.inputs import Checked
 from baton.controller.preflight.memory_checks import estimate_on_cpus, with_memory_plan
@@ -41,7 +42,7 @@ def run(config: Config, connect: Connect, smoke: bool = False, device_memory: st
         # A smoke test settles the matter, so the estimate does not stand in its way.
         placement = with_memory_plan(config, place(config), checked.lengths, refuses=not smoke)
         _show_run(checked, placement, console)
-        console.say(f"MLflow: {without_passwords(tracking.tracking_uri(config))}")
+        console.say(choosing.describe(config))
         if smoke:
             run_stoppable(lambda stop: smoke_test(config, checked, placement, console, stop))
     console.say("No problems found.")
@@ -68,7 +69,8 @@ def _plan_for_other_gpus(config: Config, hardware: Hardware, console: Console) -
 
 
 def _show_run(checked: Checked, placement: Placement, console: Console) -> None:
-    _show_first_row(checked, console)
+    for rows in checked.train_sets:
+        _show_first_row(checked, rows, console)
     if placement.rollout:
         console.say(f"Engine: {placement.engine}.")
     on_cpus = [] if placement.slots[0].gpus else estimate_on_cpus(checked.config, placement)
@@ -97,16 +99,18 @@ def _describe_lora(config: Config, stored: StoredModel, placement: Placement) ->
     return str(VllmLora(stored, config.lora, float32_on_gpu, config.rollout.engine_args))
 
 
-def _show_first_row(checked: Checked, console: Console) -> None:
-    rows, rollout = checked.train, checked.config.rollout
-    if rows is None or not rows.first_prompt:
+def _show_first_row(checked: Checked, rows: CheckedRows, console: Console) -> None:
+    view = rows.view(checked.config)
+    rollout = view.rollout
+    if not rows.first_prompt:
         return
     is_added_to = rows.has_prompts and (rollout.environment or rollout.agent)
     later = ", before the environment or agent adds to it" if is_added_to else ""
-    console.say(f"Row {rows.usable[0]} as the model will see it{later}:")
+    of_task = f" of {rows.task}" if rows.task else ""
+    console.say(f"Row {rows.usable[0]}{of_task} as the model will see it{later}:")
     console.say(textwrap.indent(rows.first_prompt, "  | ", lambda _: True))
     if rows.has_replies:
-        conversation = conversations.of_row(rows.rows[int(rows.usable[0])], checked.config.data)
+        conversation = conversations.of_row(with_task(rows.rows[int(rows.usable[0])], rows.task), view.data)
         _, transcript = conversations.given_episode(checked.chat, conversation, step=0, row=None)
         trained = [sequence.token_ids[sequence.loss_mask.astype(bool)].tolist() for sequence in transcript.sequences]
         console.say("The loss is on:")

@@ -11,18 +11,19 @@ from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
-from baton.algorithms.advantages import weighted_rewards
+from baton.config.data import eval_key
 from baton.config.save import public_tree
 from baton.config.schema import INTERACTIVE, Config, LoraConfig
+from baton.config.tasks import in_task
 from baton.config.tree import dump_yaml
 from baton.controller.cluster.launch import Connect
-from baton.controller.data.draws import CheckedRows, eval_block
+from baton.controller.data.sets import CheckedRows, eval_block
+from baton.controller.evaluation import held_out_metrics
 from baton.controller.fleet.http_access import with_api_key
 from baton.controller.fleet.supervision import Fleet
 from baton.controller.health import Health
 from baton.controller.outputs.console import Console
 from baton.controller.outputs.episode_files import episode_lines
-from baton.controller.outputs.metrics import eval_metrics
 from baton.controller.outputs.run_folder import RunFolder, finite
 from baton.controller.preflight import folder_checks, inputs
 from baton.controller.preflight.memory_checks import with_memory_plan
@@ -30,7 +31,7 @@ from baton.controller.preflight.readiness import check_task, place
 from baton.controller.schedule.dispatch import WorkerLost
 from baton.controller.signals import first_of, run_stoppable, unless_stopped
 from baton.errors import BatonError, ConfigError
-from baton.rewards.calling import reward_weights
+from baton.rewards.weighting import RewardWeights
 from baton.support.storage import replace_file
 
 
@@ -40,23 +41,24 @@ def run(config: Config, connect: Connect, trained: bool = False) -> None:
     with problems.collect():
         folder_checks.check_writable(config)
     problems.raise_any()
-    assert checked is not None and checked.eval is not None
-    if not (checked.can_score and checked.eval.has_prompts):
+    assert checked is not None
+    sets = [rows for rows in checked.eval_sets if rows.can_score and rows.has_prompts]
+    if not sets:
         raise ConfigError(
             "rewards: `baton eval` scores samples, so it needs a reward and a rollout replica. For a model's held-out "
             "loss or its KL to a teacher, call evaluate() on a baton.Session."
         )
-    config = replace(config, data=checked.config.data)
+    config = replace(config, data=checked.config.data, tasks=checked.config.tasks)
     checked.start.merge_adapter()
     loaded = checked.start.config  # its model is a whole one, even if model.name is a checkpoint or an adapter
-    data, health = checked.eval, Health(config, lambda _, message: console.say(message))
+    health = Health(config, lambda _, message: console.say(message))
 
     async def until_scored(stop: asyncio.Event) -> None:
         own = with_api_key(in_own_folder(config), console)
         with_whole_model = replace(own, model=loaded.model, lora=loaded.lora)
         fleet = Fleet(with_whole_model, placement, health.replacing, lambda _: None)
         try:
-            await unless_stopped(stop, first_of(score(own, data, fleet, console), fleet.supervise()))
+            await unless_stopped(stop, first_of(score(own, sets, fleet, console), fleet.supervise()))
         finally:
             await fleet.close()
 
@@ -65,7 +67,10 @@ def run(config: Config, connect: Connect, trained: bool = False) -> None:
         folder_checks.check_nodes(loaded, placement)
         for note in checked.notes + placement.memory.lines:
             console.say(note)
-        announce(config, len(data.usable), console)
+        for rows in checked.eval_sets:
+            if not (rows.can_score and rows.has_prompts):
+                console.say(in_task(rows.task, f"{eval_key(rows.name)}: left out, because nothing scores its samples."))
+        announce(config, sets, console)
         try:
             run_stoppable(until_scored)
         except (OSError, WorkerLost) as error:
@@ -75,7 +80,7 @@ def run(config: Config, connect: Connect, trained: bool = False) -> None:
 def eval_config(config: Config, trained: bool) -> Config:
     """With the model to be scored, and without what only training or serving needs."""
     folder, problems = RunFolder(config), []
-    if config.data.eval is None:
+    if not config.has_held_out_rows:
         problems.append("data.eval: there are no held-out rows to score. Name them, as in data.eval=test.jsonl.")
     if trained and not _has_trained_model(config):
         problems.append(f"--trained: {folder.path} holds no finished run. Set output_dir to one that has finished.")
@@ -89,9 +94,13 @@ def eval_config(config: Config, trained: bool) -> Config:
     return replace(config, model=model, train=train, lora=lora, rollout=rollout, algorithm=algorithm)
 
 
-def announce(config: Config, rows: int, console: Console) -> None:
+def announce(config: Config, sets: list[CheckedRows], console: Console) -> None:
     name, trained = config.model.name, RunFolder(config).model
-    console.say(f"Evaluating {name} on {config.data.eval}: {rows:,} rows x {config.eval.generations} samples.")
+    for rows in sets:
+        view = rows.view(config)
+        console.say(
+            f"Evaluating {name} on {view.data.eval}: {len(rows.usable):,} rows x {view.eval.generations} samples."
+        )
     if _has_trained_model(config) and trained.resolve() != Path(name).resolve():
         console.say(f"That is not the model that this run trained. Add --trained to evaluate {trained}.")
 
@@ -110,20 +119,22 @@ def in_own_folder(config: Config) -> Config:
     return replace(config, output_dir=str(folder))
 
 
-async def score(config: Config, data: CheckedRows, fleet: Fleet, console: Console) -> None:
+async def score(config: Config, sets: list[CheckedRows], fleet: Fleet, console: Console) -> None:
     await fleet.open(0)
-    batch = await fleet.dispatcher.submit(eval_block(config, data, 0), 0)
-    rewards = weighted_rewards(batch.episodes, reward_weights(config.rewards))
-    metrics = eval_metrics(batch, rewards, config.eval)
-    del metrics["step"]
+    batch = await fleet.dispatcher.submit(eval_block(config, sets, 0), 0)
+    rewards = RewardWeights(config).rewards(batch.episodes)
+    metrics = held_out_metrics(config, sets, batch, rewards)
 
     folder, scored = Path(config.output_dir), [None if math.isnan(reward) else reward for reward in rewards.tolist()]
-    lines = episode_lines(batch, scored, [None] * len(scored))
+    names = [rows.name for rows in sets for _ in rows.usable]  # by group
+    more = [{"set": names[episode.group]} if names[episode.group] else {} for episode in batch.episodes]
+    lines = episode_lines(batch, scored, [None] * len(scored), more)
     await asyncio.to_thread(replace_file, folder / "episodes.jsonl", lines)
-    about = {"model": config.model.name, "data": config.data.eval, "rows": len(data.usable)}
+    sources = {rows.label: rows.view(config).data.eval for rows in sets}
+    about = {"model": config.model.name, "data": sources.get("", sources), "rows": sum(len(s.usable) for s in sets)}
     replace_file(folder / "result.json", json.dumps(about | finite(metrics), indent=1).encode())
 
-    why = next((f" Row {e.row}:\n{e.error}" for e in batch.episodes if e.error), "")
+    why = next((f" {in_task(e.task, f'Row {e.row}')}:\n{e.error}" for e in batch.episodes if e.error), "")
     if (unscored := scored.count(None)) == len(scored):
         raise BatonError(f"No episode got a score. They are in {folder / 'episodes.jsonl'}.{why}")
     if unscored:

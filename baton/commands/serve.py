@@ -26,11 +26,11 @@ def run(config: Config, connect: Connect) -> None:
     start = StartingPoint(config)
     start.merge_adapter()
     config = start.config
-    rollout = replace(
-        config.rollout, replicas=config.rollout.replicas or 1, http=True, tools=[], environment=None, agent=None
-    )
+    rollout = replace(config.rollout, tools=[], mcp_servers={}, environment=None, agent=None)
+    rollout = replace(rollout, replicas=rollout.replicas or 1, http=True)
     algorithm = replace(config.algorithm, replay_routing=False)
-    config, console = replace(config, rollout=rollout, rewards=[], algorithm=algorithm, lora=LoraConfig()), Console()
+    config = replace(config, rollout=rollout, rewards=[], tasks={}, algorithm=algorithm, lora=LoraConfig())
+    console = Console()
     folder, health = RunFolder(config), Health(config, lambda _, message: console.say(message))
 
     def publish(urls: list[str]) -> None:
@@ -38,7 +38,7 @@ def run(config: Config, connect: Connect) -> None:
         console.say("\n".join(["Serving at:", *urls]))
 
     async def until_stopped(stop: asyncio.Event) -> None:
-        lengths = run_lengths(config, chat.max_context, train=None, held_out=None)
+        lengths = run_lengths(config, chat.max_context)
         placement = with_memory_plan(config, place(config, with_trainers=False), lengths)
         for line in placement.memory.lines:
             console.say(line)

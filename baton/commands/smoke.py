@@ -5,15 +5,16 @@ from __future__ import annotations
 import asyncio
 import secrets
 from dataclasses import replace
+from operator import itemgetter
 from pathlib import Path
 
 import numpy as np
 import ray
 
 from baton.config.schema import Config
+from baton.config.tasks import in_task
 from baton.controller.checkpoints.store import Checkpoints
 from baton.controller.cluster.placement import Placement
-from baton.controller.data.draws import PromptSource
 from baton.controller.fleet.supervision import Fleet
 from baton.controller.outputs.console import Console
 from baton.controller.preflight.inputs import Checked
@@ -36,11 +37,12 @@ async def smoke_test(
 
     async def exercise() -> None:
         await fleet.open(0)
-        if prompts := checked.rows_to_sample:
-            batch = await fleet.dispatcher.submit(PromptSource(config, prompts).block(1, count=1), 0)
-            if error := next((episode.error for episode in batch.episodes if episode.error), None):
-                raise BatonError(f"An episode failed.\n{error}")
-            console.say(f"Sampled and scored a group of {len(batch.episodes)}.")
+        for task in config.by_task():
+            if requests := checked.first_requests(task, count=1):
+                batch = await fleet.dispatcher.submit(requests, 0)
+                if error := next((episode.error for episode in batch.episodes if episode.error), None):
+                    raise BatonError(in_task(task, f"An episode failed.\n{error}"))
+                console.say(in_task(task, f"Sampled and scored a group of {len(batch.episodes)}."))
         for step in (1, 2):  # the optimizer's state exists only from the second on
             await fleet.trainers.train(longest := _longest_batch(placement.memory.apply(config), checked, step))
             await fleet.publish()
@@ -63,19 +65,27 @@ async def smoke_test(
         scratch.remove_all()
 
 
+def _longest_sequence(config: Config, checked: Checked, task: str | None) -> int:
+    rollout, context = config.of_task(task).rollout, checked.chat.max_context
+    single_turn = rollout.max_turns == 1 and not rollout.environment and not rollout.agent
+    rows = next((rows for rows in checked.train_sets if rows.task == task), None)
+    if rows is None and checked.train_sets:  # this task is only evaluated
+        return 0
+    if rows and rows.has_replies:
+        return rows.longest
+    if rows and rows.has_prompts and single_turn:
+        return min(rows.longest + rollout.max_new_tokens, context)
+    return min(config.model.max_context or context, context)  # the plan may have lowered it
+
+
 def _longest_batch(config: Config, checked: Checked, step: int) -> Batch:
     """Random tokens, enough to fill a micro-batch on every rank."""
-    rollout, context = config.rollout, checked.chat.max_context
-    single_turn = rollout.max_turns == 1 and not rollout.environment and not rollout.agent
-    rows = checked.train
-    if rows and rows.has_replies:
-        length = rows.longest
-    elif rows and rows.has_prompts and single_turn:
-        length = min(rows.longest + rollout.max_new_tokens, context)
-    else:
-        length = min(config.model.max_context or context, context)  # the plan may have lowered it
+    length, task = max(
+        ((_longest_sequence(config, checked, task), task) for task in config.by_task()), key=itemgetter(0)
+    )
+    rollout = config.of_task(task).rollout
     count = max(2, config.train.replicas * max(1, config.train.microbatch_tokens // length))
-    mask = np.arange(length) >= max(1, length - rollout.max_new_tokens * rollout.max_turns)
+    mask = np.arange(length) >= max(1, length - rollout.token_budget)
     episodes, transcripts = [], []
     for index, ids in enumerate(
         np.random.default_rng(step).integers(len(checked.chat.tokenizer), size=(count, length))

@@ -6,7 +6,7 @@ from typing import Any
 
 from baton.config.algorithm import PARTS
 from baton.config.mcp import map_arguments
-from baton.config.schema import Config
+from baton.config.schema import Config, TaskConfig
 
 
 def map_code(config: Config, change: Callable[[Any], Any]) -> Config:
@@ -24,7 +24,15 @@ def map_code(config: Config, change: Callable[[Any], Any]) -> Config:
         config,
         model=replace(config.model, chat_template=change(config.model.chat_template)),
         rewards=[replace(reward, fn=change(reward.fn)) for reward in config.rewards],
+        tasks={name: _map_task(config, name, change) for name in config.tasks},
         rollout=replace(rollout, tools=[change(tool) for tool in rollout.tools], **task),
+        loggers=[replace(logger, name=change(logger.name)) for logger in config.loggers],
         algorithm=replace(config.algorithm, **{part: change(getattr(config.algorithm, part)) for part in PARTS}),
         train=replace(config.train, step=change(config.train.step), composer=replace(composer, **parts)),
     )
+
+
+def _map_task(config: Config, name: str, change: Callable[[Any], Any]) -> TaskConfig:
+    task = config.tasks[name]
+    view = map_code(config.of_task(name), change)
+    return replace(task, rewards=view.rewards, rollout={key: getattr(view.rollout, key) for key in task.rollout})

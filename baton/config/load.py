@@ -17,6 +17,7 @@ from baton.config.mcp import with_usual_spellings
 from baton.config.references import FromEnvironment, as_written, is_resolvable, resolve_references
 from baton.config.rules import broken_rules
 from baton.config.schema import Config
+from baton.config.tasks import OWN_SECTIONS, in_task, is_ever_drawn, without_task
 from baton.config.tree import (
     MAX_BYTES,
     KeyPath,
@@ -38,6 +39,7 @@ Source = str | os.PathLike[str] | Mapping[str, Any]
 _MOSAIC_PARAMETERS = Path("/mnt/config/parameters.yaml")
 # These sections are passed on to other libraries, which would take the text "no" for true. It is read as false there.
 _PASSED_THROUGH = ("data.chat_template_kwargs.", "rollout.engine_args.", "train.composer.")
+_BY_NAME = ("tasks", "data.eval", "rollout.mcp_servers")  # mappings from the user's own names to sections
 
 
 @dataclasses.dataclass
@@ -71,7 +73,8 @@ def load_config(
     _choose_length(
         tree, [_train_keys(base), _train_keys(platform), _overridden_train_keys(overrides), _train_keys(last)]
     )
-    config = _validate(tree) if needs_data else _validate_with_optional_data(tree)
+    config = _validate(tree) if needs_data and not tree.get("tasks") else _validate_with_optional_data(tree)
+    _validate_tasks(config, needs_data)
     if problems := list(broken_rules(config)):
         raise ConfigError(*problems)
     config = _with_home_expanded(config)
@@ -108,12 +111,17 @@ def platform_parameters() -> Path | None:
 
 
 def config_keys(section: Any = Config, prefix: str = "") -> Iterator[tuple[str, dataclasses.Field[Any]]]:
-    """Every dotted key. A list's entries count as one section: `rewards.fn`."""
+    """Every dotted key. A list's entries count as one section, as in `rewards.fn`, and so do named ones."""
     for field in dataclasses.fields(section):
         yield prefix + field.name, field
-        inner = typing.get_args(field.type)[0] if typing.get_origin(field.type) is list else field.type
-        if dataclasses.is_dataclass(inner):
+        if prefix != "tasks." and (inner := _section_in(field.type)):  # a task's sections are the ordinary ones
             yield from config_keys(inner, f"{prefix}{field.name}.")
+
+
+def _section_in(kind: Any) -> Any:
+    if dataclasses.is_dataclass(kind):
+        return kind
+    return next(filter(None, map(_section_in, typing.get_args(kind))), None)
 
 
 def _layer(source: Source | None) -> dict[str, Any]:
@@ -122,6 +130,8 @@ def _layer(source: Source | None) -> dict[str, Any]:
     tree = copy_tree(source if isinstance(source, Mapping) else _read(Path(source)))
     if not isinstance(tree, dict):
         raise ConfigError(f"{source}: a config is a mapping of keys such as 'model' and 'data'.")
+    if isinstance(tasks := tree.get("tasks"), dict):
+        tree["tasks"] = {str(name): task for name, task in tasks.items()}
     return tree
 
 
@@ -207,11 +217,49 @@ def _expand_shorthands(tree: dict[str, Any]) -> dict[str, Any]:
     model, lora = tree.get("model", {}), tree.get("lora")
     if isinstance(model, dict) and "name" not in model and isinstance(lora, dict) and lora.get("adapter"):
         tree["model"] = model | {"name": lora["adapter"]}  # the checks replace it with the adapter's base model
-    if isinstance(tree.get("rewards"), list):
-        tree["rewards"] = [entry if isinstance(entry, dict) else {"fn": entry} for entry in tree["rewards"]]
+    if isinstance(tasks := tree.get("tasks"), dict):  # null removes a task that an earlier layer has
+        tree["tasks"] = {name: _expand_task(task) for name, task in tasks.items() if task is not None}
+    if isinstance(tree.get("loggers"), list):
+        tree["loggers"] = [entry if isinstance(entry, dict) else {"name": entry} for entry in tree["loggers"]]
     if isinstance(env := tree.get("env"), dict):
         tree["env"] = {str(name): str(v).lower() if isinstance(v, bool) else v for name, v in env.items()}
+    return _expand_task(tree)
+
+
+def _expand_task(tree: Any) -> Any:
+    """For one of the `tasks`, or for the top level: a reward given by its name, and a held-out set by its source."""
+    if not isinstance(tree, dict):
+        return tree
+    tree = {name: value for name, value in tree.items() if value is not None or name not in OWN_SECTIONS}
+    if isinstance(tree.get("rewards"), list):
+        tree["rewards"] = [entry if isinstance(entry, dict) else {"fn": entry} for entry in tree["rewards"]]
+    if isinstance(data := tree.get("data"), dict) and isinstance(data.get("eval"), dict):
+        given = {str(name): entry for name, entry in data["eval"].items() if entry is not None}
+        sets = {name: entry if isinstance(entry, dict) else {"source": entry} for name, entry in given.items()}
+        tree["data"] = data | {"eval": sets or None}
     return tree
+
+
+def _validate_tasks(config: Config, needs_data: bool) -> None:
+    """Checks the keys that each task gives as those of an ordinary config, and gives their values their types."""
+    problems = []
+    for name, task in config.tasks.items():
+        sections = {"data": task.data, "rollout": task.rollout, "eval": task.eval}
+        validate = _validate if needs_data and is_ever_drawn(task) else _validate_with_optional_data
+        try:
+            alone = validate({"model": {"name": config.model.name}, **sections})
+        except ConfigError as error:
+            problems += [in_task(name, problem) for problem in error.problems]
+            continue
+        for section, given in sections.items():
+            given.update({key: getattr(getattr(alone, section), key) for key in given})
+    if problems:
+        raise ConfigError(*problems)
+
+
+@functools.cache
+def _validator() -> pydantic.TypeAdapter[_Document]:
+    return pydantic.TypeAdapter(_Document)
 
 
 def _validate(tree: dict[str, Any]) -> Config:
@@ -220,10 +268,11 @@ def _validate(tree: dict[str, Any]) -> Config:
         advice = "put this number in quotes, or it would be respelt (1.10 as 1.1)."
         problems |= {f"env.{name}": advice for name, value in env.items() if isinstance(value, float)}
     try:
-        config = pydantic.TypeAdapter(_Document).validate_python({"config": tree}).config
+        config = _validator().validate_python({"config": tree}).config
     except pydantic.ValidationError as error:
         for detail in error.errors():
-            problems.setdefault(*_explain(detail))
+            if not _is_for_other_form(detail):
+                problems.setdefault(*_explain(detail))
     if problems:
         raise ConfigError(*(f"{name}: {problem}" for name, problem in problems.items()))
     return config
@@ -246,17 +295,31 @@ def _booleans_for_numbers(tree: dict[str, Any]) -> Iterator[tuple[str, str]]:
 
 
 def _schema_key(path: Sequence[Any]) -> str:
-    return ".".join(str(part) for part in path if not isinstance(part, int))
+    key, is_name = "", False
+    for part in without_task(tuple(path)):
+        if not is_name and not isinstance(part, int):
+            key = f"{key}.{part}" if key else str(part)
+        is_name = not is_name and key in _BY_NAME
+    return key
+
+
+def _is_for_other_form(detail: Mapping[str, Any]) -> bool:
+    """pydantic also reports that named held-out sets with a mistake in them are not a single path."""
+    return detail["loc"][1:] == ("data", "eval", "str") and isinstance(detail["input"], dict)
 
 
 def _explain(detail: Mapping[str, Any]) -> tuple[str, str]:
     """One of pydantic's errors, as the dotted key and its problem."""
     path = detail["loc"][1:]
     keys = dict(config_keys())
+    if path[:2] == ("data", "eval"):
+        path = path[:2] + path[3:]  # without the member of the union
     if detail["type"] == "unexpected_keyword_argument":
         return ".".join(map(str, path)), unknown_key(_schema_key(path), detail["input"], keys)
     if path[:2] in (("rollout", "environment"), ("rollout", "environment_kind"), ("lora", "targets")):
         path = path[:2]
+    elif path[0] == "tasks" and path[2:3] == ("weight",):
+        path = path[:3]
     elif path[-1] in ("str", "callable"):  # pydantic reports each member of a union
         path = path[:-1]
     field = keys.get(_schema_key(path))

@@ -5,13 +5,25 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from baton.config.algorithm import COMPARING, AlgorithmConfig
+from baton.config.data import SamplerConfig, eval_key
 from baton.config.mcp import broken_by_servers
 from baton.config.schema import ComposerConfig, Config, FrozenModelConfig, LoraConfig, RolloutConfig, TrainConfig
+from baton.config.tasks import broken_by_names, broken_by_tasks, in_task, is_about_own_key
 
 _ABOUT_SAMPLES = ("advantage", "whiten", "refills", "overlong_share", "max_staleness", "teacher_coef", "replay_routing")
 
 
 def broken_rules(config: Config) -> Iterator[str]:
+    """Each task must work as a run of its own would. What is wrong with the keys that they share is said once."""
+    problems = list(broken_by_tasks(config)) if config.tasks else []
+    for name, view in config.by_task().items():
+        for problem in _broken_in_one_task(view):
+            problems.append(in_task(name, problem) if is_about_own_key(problem) else problem)
+    yield from dict.fromkeys(problems)
+    yield from _broken_by_best_checkpoint(config)
+
+
+def _broken_in_one_task(config: Config) -> Iterator[str]:
     rollout = config.rollout
     if needs_rewards(config) and not _may_score(config):
         yield "rewards: nothing would score an episode. Add a reward, such as [{fn: gsm8k}], or an environment."
@@ -42,7 +54,7 @@ def broken_rules(config: Config) -> Iterator[str]:
         yield "train.composer.fsdp: Composer's wrappers would rename the weights. Use train.activation_checkpointing."
     yield from _broken_by_mesh(config.train)
     yield from _remote_paths(config)
-    yield from _broken_by_best_checkpoint(config)
+    yield from _broken_by_data(config)
     if config.health.max_rollbacks and config.checkpoint.every is None and config.train.step is None:
         yield "health.max_rollbacks: checkpoint.every is null, so a rollback would lose the whole run. Set it."
     yield from _broken_by_environment_kind(rollout)
@@ -60,7 +72,8 @@ def needs_rewards(config: Config) -> bool:
 
 def without_idle_replicas(config: Config) -> Config:
     """Supervised training samples only to evaluate, or for a client."""
-    evaluates_samples = config.data.eval is not None and (_may_score(config) or config.teacher.name)
+    evaluated = [view for view in config.by_task().values() if view.data.eval is not None]
+    evaluates_samples = any(_may_score(view) or config.teacher.name for view in evaluated)
     if config.algorithm.name != "sft" or config.train.step is not None or evaluates_samples or config.rollout.http:
         return config
     return replace(config, rollout=replace(config.rollout, replicas=0))
@@ -103,6 +116,20 @@ def _broken_by_supervised(config: Config) -> Iterator[str]:
             yield f"algorithm.{name}: sft trains on given replies, so this would be ignored. Remove it."
 
 
+def _broken_by_data(config: Config) -> Iterator[str]:
+    if isinstance(config.data.eval, dict):
+        yield from broken_by_names("data.eval", config.data.eval)
+    sampler = config.data.sampler
+    if not sampler.is_on and sampler != SamplerConfig():
+        yield "data.sampler: these settings would be ignored. Set skip_above, skip_below or revisit_below."
+    if sampler.is_on and config.train.step is None and (config.algorithm.name == "sft" or not _may_score(config)):
+        yield "data.sampler: it goes by the rewards of each row's episodes, and the training episodes get none."
+    if sampler.skip_above is not None and (sampler.skip_below or 0) > sampler.skip_above:
+        yield "data.sampler: skip_below is above skip_above, so every row would be skipped."
+    if sampler.revisit_below is not None and sampler.revisit_below <= (sampler.skip_below or 0):
+        yield "data.sampler: a row that is skipped is not revisited, so set revisit_below above skip_below."
+
+
 def _broken_by_best_checkpoint(config: Config) -> Iterator[str]:
     checkpoint = config.checkpoint
     key = "checkpoint.keep_highest" if checkpoint.keep_highest else "checkpoint.keep_lowest"
@@ -111,7 +138,7 @@ def _broken_by_best_checkpoint(config: Config) -> Iterator[str]:
         yield "checkpoint.keep_highest and checkpoint.keep_lowest: only one checkpoint is the best. Remove one of them."
     if metric and checkpoint.every is None:
         yield f"{key}: checkpoint.every is null, so none would be saved. Set checkpoint.every."
-    if metric and metric.startswith("eval/") and config.data.eval is None:
+    if metric and metric.startswith("eval/") and not config.has_held_out_rows:
         yield f"{key}: {metric} is measured on held-out rows, and there are none. Set data.eval."
 
 
@@ -136,7 +163,8 @@ def _broken_by_mesh(train: TrainConfig) -> Iterator[str]:
 def _remote_paths(config: Config) -> Iterator[str]:
     """To the operating system, `dbfs:/x` is a relative path through a folder called `dbfs:`."""
     local = {"output_dir": config.output_dir, "model.name": config.model.name}
-    local |= {"data.train": config.data.train, "data.eval": config.data.eval or ""}
+    local["data.train"] = config.data.train
+    local |= {eval_key(name): str(data.eval) for name, data in config.data.by_eval_set().items()}
     urls = {"checkpoint.dir": config.checkpoint.dir or "", "checkpoint.export_dir": config.checkpoint.export_dir or ""}
     for key, path in (local | urls).items():
         found = re.match(r"([A-Za-z][\w+.-]+):(/+)(.*)", path)

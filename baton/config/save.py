@@ -34,6 +34,8 @@ def _with_defaults(tree: Any, section: Any) -> Any:
     """`tree`, with the default value for each key of `section` that it lacks."""
     if isinstance(tree, list) and isinstance(section, list):
         return [*map(_with_defaults, tree, section), *tree[len(section) :]]
+    if isinstance(tree, dict) and isinstance(section, dict):
+        return {name: _with_defaults(value, section.get(name)) for name, value in tree.items()}
     if not isinstance(tree, dict) or not dataclasses.is_dataclass(section):
         return tree
     filled = dict(tree)

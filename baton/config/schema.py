@@ -1,5 +1,5 @@
 """Every config key, with its type, default and meaning. docs/config.md is generated from this file and
-algorithm.py.
+the sections that it imports.
 
 The sections are plain dataclasses that pydantic validates in load.py, so engines and backends run without pydantic.
 """
@@ -8,8 +8,10 @@ from dataclasses import MISSING, dataclass, replace
 from typing import Any, Literal
 
 from baton.config.algorithm import AlgorithmConfig
+from baton.config.data import EvalSetConfig, SamplerConfig
 from baton.config.health import HealthConfig
 from baton.config.keys import key
+from baton.config.loggers import LoggerConfig
 from baton.config.mcp import McpServerConfig
 from baton.config.python_tool import PythonToolConfig
 from baton.types import Code
@@ -82,7 +84,9 @@ class DataConfig:
         "A JSONL, JSON, Parquet or CSV file, a folder (also MDS), a hub data set or `reasoning-gym:NAME`.",
         min_length=1,
     )
-    eval: str | None = key(None, "Held-out rows, in any of the same forms.")
+    eval: str | dict[str, EvalSetConfig] | None = key(
+        None, "Held-out rows, in any of the same forms; or [several sets](mixtures.md#several-held-out-sets) by name."
+    )
     subset: str | None = key(None, "The hub data set's configuration, such as `main`.")
     eval_subset: str | None = key(None, "The same for `data.eval`; null is `subset`, if it has one of that name.")
     revision: str | None = key(None, "The hub data set's branch, tag or commit; null is `main`.", min_length=1)
@@ -104,6 +108,25 @@ class DataConfig:
     chat_template_kwargs: dict[str, Any] = key(dict, "Passed to the chat template, such as `enable_thinking`.")
     long_prompts: Literal["refuse", "skip"] = key("refuse", "What happens to rows that leave no room for a reply.")
     shuffle: bool = key(True, "A new seeded order for each pass; false is file order, wrapping round at the end.")
+    sampler: SamplerConfig = key(SamplerConfig, "Skips or revisits rows [by their pass rate](mixtures.md#the-sampler).")
+
+    def by_eval_set(self) -> dict[str | None, "DataConfig"]:
+        """For each held-out set, this section as if that were the only one. A set with no name is under None."""
+        if not isinstance(self.eval, dict):
+            return {} if self.eval is None else {None: self}
+        return {name: self._with_only(held_out) for name, held_out in self.eval.items()}
+
+    def _with_only(self, held_out: EvalSetConfig) -> "DataConfig":
+        return replace(
+            self,
+            eval=held_out.source,
+            eval_split=held_out.split or self.eval_split,
+            eval_subset=held_out.subset or self.eval_subset,
+            eval_revision=held_out.revision or self.eval_revision,
+            eval_options=self.eval_options | held_out.options,
+            prompt_column=held_out.prompt_column or self.prompt_column,
+            prompt_template=held_out.prompt_template or (None if held_out.prompt_column else self.prompt_template),
+        )
 
 
 @dataclass(kw_only=True)
@@ -128,14 +151,14 @@ class RolloutConfig:
     max_new_tokens: int = key(256, "Tokens per turn.", ge=1)
     temperature: float = key(1.0, "For sampling, and for the log-probs on both sides.", gt=0)
     top_p: float = key(1.0, "Sample from the likeliest tokens that hold this much probability.", gt=0, le=1)
-    top_k: int | None = key(None, "Sample from this many of the likeliest tokens; null is all of them.", ge=1)
-    stop: list[str] = key(list, "Strings that end a reply.")
+    top_k: int | None = key(None, "Sample from this many of the likeliest tokens; null is all of them.", ge=1, le=1024)
+    stop: list[str] = key(list, "Strings that end a reply, outside its thinking. The reply keeps them.")
     tensor_parallel: int = key(1, "vLLM only: devices that split each layer.", ge=1)
     pipeline_parallel: int = key(1, "vLLM only: stages that split the layers.", ge=1)
     engine_args: dict[str, Any] = key(dict, "vLLM's engine arguments, or `cache_gb` for the built-in engine.")
     max_concurrent_episodes: int = key(256, "Episodes that one replica runs at once.", ge=1)
     episode_timeout: float = key(3600.0, "Seconds after which an episode ends as a failure.", gt=0)
-    reward_workers: int = key(2, "Most processes per replica that run blocking rewards.", ge=1)
+    reward_workers: int = key(2, "Most processes per replica and task that run blocking rewards.", ge=1)
     reward_memory_gb: float | None = key(
         None, "A reward process is killed past this; null is a quarter of the node's.", gt=0
     )
@@ -155,17 +178,25 @@ class RolloutConfig:
     environment_kind: EnvironmentKind | dict[str, EnvironmentKind] | None = key(
         None, "`turns` has `step(reply)`, and `tools` offers its methods as in TRL; or one for each name. Null guesses."
     )
-    agent: Code | None = key(None, "`file.py:function` that plays an episode through an OpenAI client.")
+    agent: Code | None = key(None, "`file.py:function` that plays an episode through an OpenAI or Anthropic client.")
+    agent_sampling: Literal["run", "request"] = key(
+        "run", "Whose temperature, top_p and top_k an agent gets. With `request`, replies at others are not trained."
+    )
     run_in: Literal["auto", "processes", "threads"] = key(
         "auto", "Where agents and environments run. `auto` is processes, unless the code needs threads."
     )
-    episode_workers: int = key(2, "Most processes per replica that run agents and environments.", ge=1)
+    episode_workers: int = key(2, "Processes per replica and task that agents and environments share.", ge=1)
     episode_memory_gb: float | None = key(
         None, "One of those processes is killed past this; null is a quarter of the node's.", gt=0
     )
     http: bool = key(False, "Publish the replicas' endpoints in `endpoints.json` during training.")
     http_host: str = key("127.0.0.1", "Where the endpoints listen. Any host but loopback needs an API key.")
     api_key: str | None = key(None, "The endpoints' key; generated if one is needed and none is given.", min_length=1)
+
+    @property
+    def token_budget(self) -> int:
+        """The most tokens that one episode can sample."""
+        return self.max_new_tokens * self.max_turns
 
 
 Parts = dict[str, dict[str, Any] | None]  # a class's name, and its arguments
@@ -232,7 +263,10 @@ class EvalConfig:
     top_k: int | None = key(None, "0 keeps every token; null is `rollout.top_k`.", ge=0)
     stop: list[str] | None = key(None, "Null is `rollout.stop`.")
     max_rows: int | None = key(None, "Use only the first rows.", ge=1)
-    pass_reward: float = key(1.0, "For pass@k, an episode passes if its reward is at least this.")
+    pass_reward: float = key(1.0, "For pass@k and `data.sampler`, an episode passes if its reward is at least this.")
+
+    def passes(self, reward: float) -> bool:
+        return reward >= self.pass_reward - 1e-9  # weights of 0.7, 0.2 and 0.1 add up to just under 1
 
 
 @dataclass(kw_only=True)
@@ -276,6 +310,17 @@ class ClusterConfig:
 
 
 @dataclass(kw_only=True)
+class TaskConfig:
+    """One task of a mixture. Its sections hold only the keys that it gives, and `Config.of_task` fills in the rest."""
+
+    weight: float | dict[int, float] = key(1.0, "Its share of the draws, or [weights by step](mixtures.md#weights).")
+    data: dict[str, Any] = key(dict, "Its `train` and `eval`, and any other keys of `data` in which it differs.")
+    rewards: list[RewardConfig] = key(list, "The functions that score its episodes.")
+    rollout: dict[str, Any] = key(dict, "The keys of `rollout` in which it differs, such as `tools` or `max_turns`.")
+    eval: dict[str, Any] = key(dict, "The keys of `eval` in which it differs.")
+
+
+@dataclass(kw_only=True)
 class Config:
     output_dir: str = key("runs/baton", "The run folder. Running again with the same one resumes.", min_length=1)
     seed: int = key(0, "Decides the data order and every sample.", ge=0, lt=2**63)
@@ -284,6 +329,7 @@ class Config:
     reference: FrozenModelConfig = key(FrozenModelConfig, "The KL reference; with no name it is the starting model.")
     data: DataConfig = key(MISSING, "The prompts.")
     rewards: list[RewardConfig] = key(list, "The functions that score an episode.")
+    tasks: dict[str, TaskConfig] = key(dict, "A [mixture](mixtures.md), by name, in place of `data` and `rewards`.")
     rollout: RolloutConfig = key(RolloutConfig, "How episodes are sampled.")
     train: TrainConfig = key(TrainConfig, "How the update is made.")
     algorithm: AlgorithmConfig = key(
@@ -295,6 +341,33 @@ class Config:
     health: HealthConfig = key(HealthConfig, "What a run does when it collapses.")
     episodes: EpisodesConfig = key(EpisodesConfig, "Which steps' episodes are written.")
     mlflow: MlflowConfig = key(MlflowConfig, "Where the run is tracked.")
-    loggers: list[Code] = key(list, "Where else the metrics go: `wandb`, `tensorboard` or `file.py:Class`.")
+    loggers: list[LoggerConfig] = key(list, "Where else the metrics go: `wandb`, `tensorboard` or `file.py:Class`.")
     cluster: ClusterConfig = key(ClusterConfig, "Devices, time limits and healing.")
     env: dict[str, str] = key(dict, "Variables for every worker process.")
+
+    def of_task(self, name: str | None) -> "Config":
+        """An ordinary config, with no `tasks`, in which this task is the only one. None gives the config itself."""
+        if name is None:
+            return self
+        task = self.tasks[name]
+        return replace(
+            self,
+            tasks={},
+            data=replace(self.data, **task.data),
+            rewards=task.rewards,
+            rollout=replace(self.rollout, **task.rollout),
+            eval=replace(self.eval, **task.eval),
+        )
+
+    def by_task(self) -> dict[str | None, "Config"]:
+        """`of_task` for each. A config without `tasks` has one task, whose name is None."""
+        return {name: self.of_task(name) for name in self.tasks} or {None: self}
+
+    @property
+    def has_held_out_rows(self) -> bool:
+        return any(view.data.eval is not None for view in self.by_task().values())
+
+    @property
+    def longest_rollout(self) -> RolloutConfig:
+        """That of the task whose episodes can sample the most tokens."""
+        return max((view.rollout for view in self.by_task().values()), key=lambda rollout: rollout.token_budget)

@@ -11,11 +11,12 @@ from typing import Any
 from baton.config.mcp import McpServerConfig
 from baton.config.references import FromEnvironment, as_written
 from baton.config.schema import Config
+from baton.config.tasks import without_task
 from baton.config.tree import KeyPath, leaves
 
 # The only parts of a config in which credentials are typed. Prompts, column names and the like never hold any.
 _OPEN_SECTIONS = re.compile(
-    r"(env|rewards\.\d+\.args|rollout\.(engine_args|api_key|mcp_servers)|train\.composer|mlflow\.tracking_uri"
+    r"(env|rewards\.\d+\.args|rollout\.(engine_args|api_key|mcp_servers)|train\.composer|mlflow\.tracking_uri|loggers\.\d+\.args"
     r"|checkpoint\.(dir|export_dir))(\.|$)"
 )
 _CREDENTIAL_KEY = re.compile(
@@ -28,7 +29,7 @@ _PASSWORD_IN_TEXT = re.compile(
     r"(?P<before>://[^/:@\s]*:)(?!\$\{)[^@\s]+(?=@)"  # scheme://user:password@host
     r"|(?<=://)[^/:@\s${]{16,}(?=@)"  # scheme://token@host
     r"|(?P<field>\b(?:password|pwd|accountkey)=|[?&](?:token|sig|api_?key)=)(?!\$\{)[^;&\s]+"  # a connection string
-    r"|(?P<scheme>\bBearer )[\w.~+/=-]{8,}",  # a header inside other text
+    r"|(?P<scheme>\bBearer )(?=\S*\d)[\w.~+/=-]{8,}",  # a header inside other text
     re.I,
 )
 _SHORTEST_RECOGNISED = 8  # a shorter value could turn up in other text by chance
@@ -40,7 +41,7 @@ def shown_value(path: KeyPath, value: str | int) -> str | int:
     A secret that was typed into the config becomes an optional reference, so the config loads without it too.
     """
     text = as_written(value) if isinstance(value, str) else ""
-    if not _OPEN_SECTIONS.match(".".join(map(str, path))):
+    if not _is_open(path):
         return text or value
     if _holds_credential(path, value) and not isinstance(value, FromEnvironment):
         name = str(path[-1]) if path[0] == "env" else _variable_name("_".join(map(str, path)))
@@ -77,7 +78,7 @@ class SecretFilter:
         for place, value in leaves(config, at):
             path = with_flag(place, before)
             before = value
-            if isinstance(value, str) and _OPEN_SECTIONS.match(".".join(map(str, path))):
+            if isinstance(value, str) and _is_open(path):
                 if isinstance(value, FromEnvironment):
                     found.update(value.parts)
                 elif _holds_credential(path, value):
@@ -91,7 +92,12 @@ class SecretFilter:
         return without_passwords(text)
 
 
+def _is_open(path: KeyPath) -> bool:
+    return bool(_OPEN_SECTIONS.match(".".join(map(str, without_task(path)))))
+
+
 def _holds_credential(path: KeyPath, value: Any) -> bool:
+    path = without_task(path)
     if re.fullmatch(r"\s*|<.*>|\[.*\]", str(value)):  # empty, or a special token such as <eos>
         return False
     if path[0] == "env":

@@ -187,8 +187,10 @@ def apply_override(tree: dict[str, Any], override: str) -> None:
         slot = _slot(node, part, name)
         if isinstance(node, dict) and node.get(slot) is None:
             node[slot] = {}
-        elif parents[0] == "rewards" and isinstance(node, list) and not isinstance(node[slot], dict):
+        elif "rewards" in (parents[0], *parents[2:3]) and isinstance(node, list) and not isinstance(node[slot], dict):
             node[slot] = {"fn": node[slot]}
+        elif parents[0] == "loggers" and isinstance(node, list) and not isinstance(node[slot], dict):
+            node[slot] = {"name": node[slot]}
         node = node[slot]
     node[_slot(node, leaf, name)] = _override_value(text, name)
 

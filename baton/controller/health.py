@@ -3,10 +3,11 @@
 A run that works and then goes bad is for collapse/ to notice.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 
 from baton.config.schema import Config
+from baton.config.tasks import in_task
 from baton.controller.checkpoints.best import Ranking
 from baton.controller.schedule.dispatch import WorkerLost
 from baton.errors import BatonError, ConfigError, WeightUpdateError, nearest
@@ -17,6 +18,10 @@ _STEPS_BEFORE_WARNING = 3
 _ALL_FLAT = (
     "Every group's rewards are equal, so there is nothing to learn from. Unless the task is solved, compare the reward "
     "with the answers in episodes/, or use easier prompts or larger groups."
+)
+_LOGPROBS_DIFFER = (
+    "The sampler's and the trainer's log-probs differ widely on the same weights. Try model.dtype: float32 to see "
+    "whether rounding is the cause."
 )
 
 
@@ -29,13 +34,15 @@ class Health:
         """`report` takes an event's kind and its message."""
         self._has_collapsed = has_collapsed
         self._config = config
+        self._views = config.by_task()
         self._report = report
         self._streaks: dict[str, int] = {}
-        self._errors_in_a_row = 0
+        self._errors_in_a_row: Counter[str | None] = Counter()  # by task, or one that works would hide one that fails
         self._errors_seen = False
         self._unscored_agent_seen = False
         self._failed_tools: set[str] = set()
-        self._informative: set[str] = set()  # scores that have been something other than 0
+        self._informative: dict[tuple[str | None, str], bool] = {}  # by task and score: whether it was ever not 0
+        self._notices: set[str] = set()
         self._batches = 0
         self._unchecked_ranking = Ranking.of(config.checkpoint)
         self._last_varied_step = 0  # in which some group's rewards differed
@@ -60,18 +67,18 @@ class Health:
         self.worker_lost(failure, "Replacing it")
 
     def check_episodes(self, batch: Batch) -> None:
-        config = self._config
-        whole_run = config.train.steps * len(batch.episodes)
+        sizes = Counter(episode.task for episode in batch.episodes)
         for episode in batch.episodes:
             if episode.is_given:
                 continue
-            self._errors_in_a_row = self._errors_in_a_row + 1 if episode.error else 0
-            if self._errors_in_a_row >= min(config.rollout.max_errors_in_a_row, whole_run):
+            rollout = self._views[episode.task].rollout
+            in_a_row = self._errors_in_a_row[episode.task] + 1 if episode.error else 0
+            self._errors_in_a_row[episode.task] = in_a_row
+            if in_a_row >= min(rollout.max_errors_in_a_row, self._config.train.steps * sizes[episode.task]):
                 raise BatonError(
-                    f"{self._errors_in_a_row} episodes in a row ended in an error. The last, on {_row_of(episode)}:\n"
-                    f"{episode.error}"
+                    f"{in_a_row} episodes in a row ended in an error. The last, on {_row_of(episode)}:\n{episode.error}"
                 )
-            if config.rollout.agent and not episode.scores and not episode.error and not self._unscored_agent_seen:
+            if rollout.agent and not episode.scores and not episode.error and not self._unscored_agent_seen:
                 self._unscored_agent_seen = True
                 self._report(
                     "warning",
@@ -82,6 +89,10 @@ class Health:
                 self._errors_seen = True
                 self._report("episode_error", f"{_outcome_of_error(episode)}\n{episode.error}")
             self._check_tools(episode)
+            for notice in episode.notices:
+                if notice not in self._notices:
+                    self._notices.add(notice)
+                    self._report("warning", notice)
         self._check_scores(batch)
 
     def _check_tools(self, episode: Episode) -> None:
@@ -98,18 +109,21 @@ class Health:
         self._batches += 1
         if self._batches > (due := min(_STEPS_BEFORE_WARNING, self._config.train.steps)):
             return
-        scores = [item for episode in batch.episodes for item in episode.scores.items()]
-        self._informative.update(name for name, score in scores if score)
+        for episode in batch.episodes:
+            for name, score in episode.scores.items():
+                self._informative[episode.task, name] = self._informative.get((episode.task, name)) or bool(score)
         if self._batches < due:
             return
-        rewards = self._config.rewards
-        penalties = {name for name, reward in zip(reward_names(rewards), rewards) if reward.fn == "unfinished"}
-        for name in sorted(dict(scores).keys() - self._informative - penalties):
-            self._report(
-                "warning",
-                f"The reward '{name}' has given every episode so far 0 or no score, so it teaches nothing. Compare "
-                "what it looks for with the replies in episodes/.",
-            )
+        for task, view in self._views.items():
+            rewards = view.rewards
+            penalties = {name for name, reward in zip(reward_names(rewards), rewards) if reward.fn == "unfinished"}
+            silent = {name for (owner, name), has_told in self._informative.items() if owner == task and not has_told}
+            for name in sorted(silent - penalties):
+                message = (
+                    f"The reward '{name}' has given every episode so far 0 or no score, so it teaches nothing. Compare "
+                    "what it looks for with the replies in episodes/."
+                )
+                self._report("warning", in_task(task, message))
 
     def check_ranking(self, metrics: Metrics, is_held_out: bool) -> None:
         """Looks for the metric that ranks checkpoints, in the first figures that should have it."""
@@ -142,27 +156,39 @@ class Health:
             self._report("skipped_update", f"Step {metrics['step']} left the weights as they were: {why}.")
         if metrics["groups/flat"] < 1:
             self._last_varied_step = int(metrics["step"])
-        needs_spread = self._config.rollout.generations_per_prompt > 1 and "teacher_kl" not in metrics
         could_replay = "experts/idle" in metrics and not self._config.algorithm.replay_routing
         remedy = " In a mixture of experts, algorithm.replay_routing removes much of it." if could_replay else ""
-        symptoms = {
-            "Nearly every answer is cut off. Raise rollout.max_new_tokens or model.max_context.": (
-                metrics["endings/length"] + metrics["endings/context_full"] > 0.9
-            ),
-            "Nearly every episode runs out of turns. Raise rollout.max_turns.": metrics["endings/max_turns"] > 0.9,
-            "Every tool call fails. The errors are in the tool messages in episodes/.": (
-                0 < metrics["tools/calls"] == metrics["tools/errors"]
-            ),
-            _ALL_FLAT: metrics["groups/flat"] == 1 and needs_spread,
-            "The sampler's and the trainer's log-probs differ widely on the same weights. Try model.dtype: float32 "
-            f"to see whether rounding is the cause.{remedy}": metrics["logprob_error/mean"] > 0.1,
-        }
+        symptoms = {}
+        for task in self._views:
+            symptoms |= self._symptoms_of(task, metrics)
+        symptoms[_LOGPROBS_DIFFER + remedy] = metrics["logprob_error/mean"] > 0.1
         for message, present in symptoms.items():
             streak = self._streaks.get(message, 0)
             if streak < _STEPS_BEFORE_WARNING:
                 self._streaks[message] = streak + 1 if present and not self._has_collapsed() else 0
                 if self._streaks[message] == _STEPS_BEFORE_WARNING:
                     self._report("warning", message + self._flat_since(message))
+
+    def _symptoms_of(self, task: str | None, metrics: Metrics) -> dict[str, bool]:
+        """Whether each is present. A step that has none of the task's episodes says nothing about it."""
+        prefix = "" if task is None else f"tasks/{task}/"
+        own = defaultdict(
+            float, {name.removeprefix(prefix): v for name, v in metrics.items() if name.startswith(prefix)}
+        )
+        if task is not None and not own["episodes/count"]:
+            return {}
+        needs_spread = self._views[task].rollout.generations_per_prompt > 1 and "teacher_kl" not in metrics
+        symptoms = {
+            "Nearly every answer is cut off. Raise rollout.max_new_tokens or model.max_context.": (
+                own["endings/length"] + own["endings/context_full"] > 0.9
+            ),
+            "Nearly every episode runs out of turns. Raise rollout.max_turns.": own["endings/max_turns"] > 0.9,
+            "Every tool call fails. The errors are in the tool messages in episodes/.": (
+                0 < own["tools/calls"] == own["tools/errors"]
+            ),
+            _ALL_FLAT: own["groups/flat"] == 1 and needs_spread,
+        }
+        return {in_task(task, message): present for message, present in symptoms.items()}
 
     def _flat_since(self, message: str) -> str:
         if message != _ALL_FLAT or not (step := self._last_varied_step):
@@ -171,7 +197,8 @@ class Health:
 
 
 def _row_of(episode: Episode) -> str:
-    return "a row of the step's own" if episode.row is None else f"row {episode.row}"
+    row = "a row of the step's own" if episode.row is None else f"row {episode.row}"
+    return row if episode.task is None else f"{row} in the task '{episode.task}'"
 
 
 def _outcome_of_error(episode: Episode) -> str:

@@ -24,7 +24,7 @@ from baton.controller.signals import ControllerLoop
 def recording(checked: Checked, console: Console, trains: bool = True) -> Iterator[Recorder]:
     """Opens the run folder and the MLflow run. In the end it writes the report, and tells MLflow how the run ended."""
     folder = RunFolder(checked.config)
-    folder.begin(checked.identity, not trains, checked.mlflow_run_id)
+    folder.begin(checked.identity, not trains, checked.mlflow_run_id, checked.run_id)
     recorder = Recorder(checked.config, folder, console, checked.chat, trains)
     status = "FAILED"
     try:

@@ -14,6 +14,7 @@ from baton.config.schema import INTERACTIVE
 from baton.controller.checkpoints.export import export_model
 from baton.controller.checkpoints.saving import Saver
 from baton.controller.data.draws import PromptSource
+from baton.controller.data.sets import draws_in
 from baton.controller.evaluation import evaluate
 from baton.controller.fleet.supervision import Fleet
 from baton.controller.fleet_calls import FleetCalls
@@ -40,7 +41,7 @@ class Run:
         self._checked = checked
         self._recorder = recorder
         self._saver = saver
-        losses = Losses(Algorithm(self.config.algorithm, self.config.rollout), bool(self.config.teacher.name))
+        losses = Losses(Algorithm(self.config.algorithm, self.config.longest_rollout), bool(self.config.teacher.name))
         self._context = Context(checked, calls, losses, cache(lambda message: recorder.event("warning", message)))
         self.is_interactive = self.config.train.step == INTERACTIVE
         self.state: dict[str, Any] = {}
@@ -63,7 +64,7 @@ class Run:
         self._considered_for_saving = start.step  # the last step that has had its turn to be saved
         self.wants_save = False
         self.wants_stop = False
-        self._prompts = PromptSource(self.config, self._checked.train, start.position)
+        self._prompts = PromptSource(self.config, self._checked.train_sets, start.position, start.draws)
         self._scheduler = Scheduler(self.config, self._prompts, self.calls.fleet.dispatcher)
         self.loop.run(self._recorder.rewind(start.step))
         self.last_step = math.inf if self.is_interactive else self.config.train.steps
@@ -90,9 +91,15 @@ class Run:
         self.step = None
         self.calls.postpone_stop = False
         if update:
-            position = self._scheduler.position
+            update.metrics.update(self._prompts.observe(update.batch.episodes, update.result.rewards))
+            position, draws = self._prompts.progress(self._scheduler.position)
             self._progress = replace(
-                self._progress, step=self.version + 1, position=position, state=state, draws_cut=self._draws_cut
+                self._progress,
+                step=self.version + 1,
+                position=position,
+                draws=draws,
+                state=state,
+                draws_cut=self._draws_cut,
             )
             self.calls.run_to_completion(lambda fleet: self._record(update, fleet))
             if self.calls.run_to_completion(lambda _: self._saver.review(self.version, update.metrics["grad_norm"])):
@@ -103,7 +110,7 @@ class Run:
         self._save_if_due()
 
     def draw(self, count: int | None) -> list[Row]:
-        if self._checked.train is None:
+        if not self._checked.train_sets:
             raise StepRefused("There are no rows to draw: the config has no data.train.")
         if count is None:
             count = self.config.train.prompts_per_step
@@ -116,13 +123,13 @@ class Run:
     def evaluate_if_due(self) -> None:
         every = self.config.eval.every
         is_at_an_end = self.version in (0, self.last_step) and not self.is_interactive
-        if self._checked.eval and (is_at_an_end or (every and self.version % every == 0)):
+        if self._checked.eval_sets and (is_at_an_end or (every and self.version % every == 0)):
             self.evaluate()
             self.calls.run_unless_stopped(Fleet.usage)  # so that the next step counts only its own work
 
     def evaluate(self) -> Metrics:
         """Each version of the weights is evaluated once."""
-        if self._checked.eval is None:
+        if not self._checked.eval_sets:
             raise StepRefused("There is nothing to evaluate: the config has no data.eval.")
         self.calls.check()
         if recorded := self._recorder.recorded_evaluation(self.calls.fleet.trainers.version):
@@ -199,9 +206,9 @@ class Run:
 
     def _most_draws(self) -> float:
         passes = self.config.train.passes
-        if passes is None or self.is_interactive or self._checked.train is None:
+        if passes is None or self.is_interactive or not self._checked.train_sets:
             return math.inf
-        return self._checked.train.draws_in(passes)
+        return draws_in(passes, self._checked.train_sets)
 
     def _end_early_if_due(self, metrics: Metrics) -> None:
         if self.is_interactive or self.version >= self.last_step:

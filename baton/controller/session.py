@@ -66,17 +66,23 @@ class Session:
         self._run.state = state
 
     def draw(self, count: int | None = None) -> list[Row]:
-        """The next rows of `data.train` in the seeded order: `count` of them, or `train.prompts_per_step`."""
+        """The next rows of `data.train` in the seeded order: `count` of them, or `train.prompts_per_step`.
+
+        With `tasks` they are drawn by weight, and each has its task's name in the column `task`.
+        """
         with self._verb():
             self._untrained_step()
             return self._run.draw(count)
 
-    def sample(self, rows: Iterable[Row], generations: int | None = None) -> Groups:
-        """A group of scored episodes for each row, in order. The rows may be drawn, changed or your own."""
-        with self._verb():
-            return self._untrained_step().sample(rows, generations)
+    def sample(self, rows: Iterable[Row], generations: int | None = None, *, task: str | None = None) -> Groups:
+        """A group of scored episodes for each row, in order. The rows may be drawn, changed or your own.
 
-    def submit(self, rows: Iterable[Row], generations: int | None = None) -> Pending:
+        With `tasks`, a row of your own names its task in the column `task`, unless `task` names one for all the rows.
+        """
+        with self._verb():
+            return self._untrained_step().sample(rows, generations, task)
+
+    def submit(self, rows: Iterable[Row], generations: int | None = None, *, task: str | None = None) -> Pending:
         """Starts the same as `sample`, without waiting. Call `result()` on what it returns, or await that."""
 
         def collect() -> Groups:
@@ -84,18 +90,22 @@ class Session:
                 return self._untrained_step().collect(submission)
 
         with self._verb():
-            submission = self._untrained_step().submit(rows, generations)
+            submission = self._untrained_step().submit(rows, generations, task)
         return Pending(collect)
 
-    def episode(self, messages: Sequence[Message] | Row, tools: list[dict[str, Any]] | None = None) -> EpisodeView:
+    def episode(
+        self, messages: Sequence[Message] | Row, tools: list[dict[str, Any]] | None = None, *, task: str | None = None
+    ) -> EpisodeView:
         """An episode from a given conversation, or from a row as `sft` reads it. The assistant's tokens are trained."""
         with self._verb():
-            return self._untrained_step().episode(messages, tools)
+            return self._untrained_step().episode(messages, tools, task)
 
     def logprobs(self, episodes: Episodes, model: str = "policy", *, temperature: float | None = None) -> list[Any]:
         """For each episode, an array over its trained tokens, under the `policy`, the `reference` or the `teacher`.
 
-        Groups give a list for each group. The temperature is `rollout.temperature`, or 1 if no episode was sampled.
+        Groups give a list for each group. They are as in a policy-gradient loss: at `rollout.temperature`, and over the
+        tokens that `top_p` and `top_k` kept. With a `temperature` they are over the whole vocabulary, and so they are,
+        at temperature 1, if no episode was sampled.
         """
         with self._verb():
             return (self._run.step or self._untrained_step()).logprobs(episodes, model, temperature)

@@ -121,7 +121,7 @@ def test_a_header_that_a_reward_maps_matches_in_any_case(check, tmp_path):
     (tmp_path / "a.csv").write_text("prompt,Solution\nHi,7\n")
     rewards = [{"fn": "gsm8k", "columns": {"answer": "solution"}}]
     _, checked, problems = check(data={"train": str(tmp_path / "a.csv")}, rewards=rewards)
-    assert (problems, checked.train.rows[0]["solution"]) == ("", "7")
+    assert (problems, checked.train_sets[0].rows[0]["solution"]) == ("", "7")
 
 
 def test_parquet_values_keep_the_types_of_their_own_file(tmp_path):
@@ -247,14 +247,14 @@ def test_long_prompts_can_be_skipped_with_a_count(check):
     ]
     config, checked, _ = check(rows, model={"max_context": 64}, data={"long_prompts": "skip"})
     assert "skipping 1 of 2 rows" in checked.notes[0]
-    request = PromptSource(config, checked.train).block(1)[0]
+    request = PromptSource(config, checked.train_sets).block(1)[0]
     assert (request.row, request.prompt) == (1, [{"role": "user", "content": "Hi"}])
 
 
 def test_each_pass_draws_every_row_once_in_a_seeded_order_that_a_resume_continues(check):
     def draws(seed, first=1):
         config, checked, _ = check([{"prompt": f"{i}"} for i in range(9)], seed=seed, data={"shuffle": True})
-        source = PromptSource(config, checked.train, 3 * (first - 1))
+        source = PromptSource(config, checked.train_sets, 3 * (first - 1))
         return [(request.row, request.seed) for step in range(first, 7) for request in source.block(step)]
 
     rows = [row for row, _ in draws(0)]

@@ -9,13 +9,14 @@ import pytest
 
 from baton.config.schema import EvalConfig
 from baton.controller.outputs.metrics import eval_metrics
-from baton.types import Batch, Episode
+from baton.types import Episode
 
 
 def evaluate(rows, **settings):
     episodes = [Episode(0, row, row, i) for row, rewards in enumerate(rows) for i in range(len(rewards))]
-    batch, rewards = Batch(0, episodes, []), np.array(rows, float).ravel()
-    return eval_metrics(batch, rewards, EvalConfig(generations=len(rows[0]), **settings))
+    config = EvalConfig(generations=len(rows[0]), **settings)
+    found = eval_metrics(episodes, np.array(rows, float).ravel(), {None: config})
+    return {f"eval/{name}": value for name, value in found.items()}
 
 
 @pytest.mark.parametrize(("size", "ks"), [(1, [1]), (2, [1, 2]), (7, [1, 2, 4, 7]), (8, [1, 2, 4, 8])])

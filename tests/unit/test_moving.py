@@ -55,7 +55,7 @@ def run(tmp_path, model_folder):
             pool = RewardPool(config.rewards, 1)
             runner, groups = runner_for(config, engine, Prompter(checked.chat), pool), []
             try:
-                for request in PromptSource(config, checked.train).block(1, len(checked.train.usable)):
+                for request in PromptSource(config, checked.train_sets).block(1, len(checked.train_sets[0].usable)):
                     group = [pair async for part in runner.run_group(request) for pair in part]
                     groups.append(sorted(group, key=lambda pair: pair[0].index))
                 return groups

@@ -42,10 +42,10 @@ def shown(check, model_folder, trl_template):
             rows, model={"name": model_folder(template=trl_template(template), stops=0)}, **changes
         )
         assert problems == ""
-        request, engine = PromptSource(config, checked.train).block(1)[0], ScriptedEngine(checked.chat, ["Yes."])
+        request, engine = PromptSource(config, checked.train_sets).block(1)[0], ScriptedEngine(checked.chat, ["Yes."])
         asyncio.run(runner_for(config, engine, Prompter(checked.chat)).run(request, 0))
         text = checked.chat.decode(engine.turns[0][0])
-        assert getattr(checked.train, "first_prompt", text) == text  # what `baton check` prints
+        assert getattr(checked.train_sets[0], "first_prompt", text) == text  # what `baton check` prints
         return request, text, "\n".join(checked.notes)
 
     return run
@@ -123,7 +123,9 @@ def test_messages_that_datasets_wrote_to_csv_are_read_or_refused_but_never_train
     messages = [{"role": "system", "content": "Be brief."}, *HI]
     datasets.Dataset.from_list([{"prompt": messages}]).to_csv(tmp_path / "a.csv")  # numpy's spelling, with no commas
     config, checked, problems = check(data={"train": str(tmp_path / "a.csv")})
-    assert "Save the data as JSONL" in problems or PromptSource(config, checked.train).block(1)[0].prompt == messages
+    assert (
+        "Save the data as JSONL" in problems or PromptSource(config, checked.train_sets).block(1)[0].prompt == messages
+    )
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ import tiny
 
 from baton import BatonError, RolledBack
 from baton.controller.checkpoints.store import Checkpoint
-from baton.controller.data.draws import CheckedRows
+from baton.controller.data.sets import CheckedRows
 from baton.controller.fleet_calls import FleetCalls
 from baton.controller.loop import train_to_the_end
 from baton.controller.preflight.inputs import Checked
@@ -125,7 +125,7 @@ class World:
         config = tiny.config("m", rollout={"generations_per_prompt": size}, train=train, algorithm=algorithm)
         config.data.shuffle, self.every = False, every
         source = SimpleNamespace(take=lambda numbers: [{"prompt": f"Row {number}"} for number in numbers])
-        checked = Checked(config, None, CheckedRows(source, np.arange(rows), "", 1), None, True, {}, [], None)
+        checked = Checked(config, None, [CheckedRows(source, np.arange(rows), "", 1)], [], True, {}, [], None)
 
         async def record(batch, result, metrics, logged, last_step):
             self.logged[batch.step] = logged

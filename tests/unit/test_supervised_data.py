@@ -16,7 +16,7 @@ NO_REWARDS = BASE.replace("rewards: [gsm8k]\n", "")
 
 
 def trained_text(checked):
-    conversation = conversations.of_row(checked.train.rows[0], checked.config.data)
+    conversation = conversations.of_row(checked.train_sets[0].rows[0], checked.config.data)
     _, transcript = conversations.given_episode(checked.chat, conversation, 1, 0)
     (sequence,) = transcript.sequences
     return checked.chat.decode(sequence.token_ids[sequence.loss_mask.astype(bool)].tolist())
@@ -48,7 +48,7 @@ def test_a_spreadsheet_with_its_own_column_names_trains(check, tmp_path):
     data = {"train": str(tmp_path / "rows.csv"), "prompt_column": "question", "completion_column": "answer"}
     _, checked, _ = check(data=data | {"system_prompt": "Be brief."}, **SFT)
     assert trained_text(checked) == "12<|im_end|>"
-    assert checked.train.first_prompt.startswith("<|im_start|>system\nBe brief.")
+    assert checked.train_sets[0].first_prompt.startswith("<|im_start|>system\nBe brief.")
 
 
 @pytest.mark.parametrize(
@@ -81,7 +81,11 @@ def test_passes_count_only_the_rows_that_fit(check):
 def test_sft_keeps_its_replicas_to_score_held_out_samples(check, tmp_path):
     changes = {"data": {"eval": str(tmp_path / "rows.jsonl")}, "rewards": [f"{TASKS}:hidden_answer"]}
     _, checked, _ = check([{"messages": [USER, REPLY]}], **SFT | changes)
-    assert (checked.config.rollout.replicas, checked.eval.has_prompts, checked.eval.has_replies) == (1, True, True)
+    assert (checked.config.rollout.replicas, checked.eval_sets[0].has_prompts, checked.eval_sets[0].has_replies) == (
+        1,
+        True,
+        True,
+    )
 
 
 def test_a_step_of_ones_own_may_have_any_rows_but_must_take_a_session(check, tmp_path):

@@ -10,7 +10,6 @@ from baton.actors.rollout.episodes import user_calls
 from baton.actors.rollout.outbox import Outbox, Results
 from baton.actors.rollout.reward_actor import RewardActors
 from baton.actors.worker import Setup, Worker
-from baton.config.secrets import SecretFilter
 from baton.types import GroupRequest, Metrics, Receipt, Transcript
 
 if TYPE_CHECKING:
@@ -18,6 +17,7 @@ if TYPE_CHECKING:
 
     from baton.actors.rollout.engines.interface import Engine
     from baton.actors.rollout.episodes.prompting import Prompter
+    from baton.actors.rollout.server.endpoint import Endpoint
     from baton.actors.weights.link import Address
 
 
@@ -30,29 +30,21 @@ class RolloutActor(Worker):
         self._last_progress = time.monotonic()
         self._counters: Metrics = {}
         self._engine: Engine | None = None
+        self._endpoint: Endpoint | None = None
         self._reward_models = RewardActors()
 
     async def start(self) -> tuple[int, bool]:
         """Loads the model. Returns how many ranks will receive weights, and whether a reward needs whole groups."""
         await self.prepare()
-        from baton.actors.rollout.episodes.runner import EpisodeRunner
-        from baton.rewards.pool import RewardPool
+        from baton.actors.rollout.task_runners import TaskRunners
 
         config = self.setup.config
-        self._rewards = RewardPool(
-            config.rewards,
-            config.rollout.reward_workers,
-            config.rollout.reward_memory_gb,
-            config.train.steps,
-            self._reward_models.score,
-        )
-        (engine, self._prompter), _ = await asyncio.gather(asyncio.to_thread(self._load), self._rewards.start())
-        self._runner = EpisodeRunner(
-            config.rollout, engine, self._prompter, self._rewards, config.data.system_prompt, SecretFilter(config)
-        )
-        self._outbox = Outbox(self._runner.run_group, config.rollout.max_concurrent_episodes)
+        self._tasks = TaskRunners(config, self._reward_models.score)
+        (engine, self._prompter), _ = await asyncio.gather(asyncio.to_thread(self._load), self._tasks.start_rewards())
+        await self._tasks.start_runners(engine, self._prompter)
+        self._outbox = Outbox(self._tasks.run_group, config.rollout.max_concurrent_episodes)
         self._engine = engine
-        return engine.ranks, self._rewards.takes_groups
+        return engine.ranks, self._tasks.takes_groups
 
     def describe(self) -> str:
         """How the engine computes the model."""
@@ -67,8 +59,9 @@ class RolloutActor(Worker):
         from baton.actors.rollout.server.endpoint import Endpoint
 
         config = self.setup.config
-        self._runner.endpoint = Endpoint(config.rollout, config.model.name, self.engine, self._prompter)
-        return await self._runner.endpoint.start(self.setup.host)
+        self._endpoint = Endpoint(config.rollout, config.model.name, self.engine, self._prompter)
+        self._tasks.use_endpoint(self._endpoint)
+        return await self._endpoint.start(self.setup.host)
 
     def submit(self, requests: dict[int, GroupRequest]) -> None:
         """Starts the requests, and returns at once. `collect` reports each under its key here, its ticket."""
@@ -117,9 +110,9 @@ class RolloutActor(Worker):
 
     async def close(self) -> None:
         if self._engine is not None:
-            if self._runner.endpoint:
-                await self._runner.endpoint.close()
-            self._rewards.close()
+            await self._tasks.close()
+            if self._endpoint:
+                await self._endpoint.close()
             await self._engine.close()
 
     @property

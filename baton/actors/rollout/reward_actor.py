@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 from ray.exceptions import RayActorError
 
 from baton.actors.worker import Setup, Worker
+from baton.config.schema import RewardConfig
+from baton.config.tasks import rewards_by_key
 from baton.errors import BatonError, one_line
 from baton.types import Message
 
@@ -26,11 +28,12 @@ class RewardActor(Worker):
         self._busy_since: float | None = None
 
     async def start(self, index: int) -> None:
-        """Loads the model of the reward at `index` in the config."""
+        """Loads the model of the reward at `index` among those of all the tasks."""
+        key, config = list(rewards_by_key(self.setup.config).items())[index]
         try:
-            self._classifier = await asyncio.to_thread(self._load, index)
+            self._classifier = await asyncio.to_thread(self._load, config, key)
         except Exception as error:
-            raise BatonError(f"rewards.{index}: the reward model could not be loaded. {one_line(error)}") from None
+            raise BatonError(f"{key}: the reward model could not be loaded. {one_line(error)}") from None
         self._serving = asyncio.create_task(self._serve())
 
     async def score(self, messages: list[Message]) -> float | str:
@@ -69,12 +72,12 @@ class RewardActor(Worker):
             self._busy_since = None
         return [results[place] for place in range(len(conversations))]
 
-    def _load(self, index: int) -> Classifier:
+    def _load(self, config: RewardConfig, key: str) -> Classifier:
         from baton.models.loading import compute_dtype
         from baton.rewards.calling import Reward
         from baton.rewards.classifier import Classifier
 
-        settings = Reward(self.setup.config.rewards[index], f"rewards.{index}").function
+        settings = Reward(config, key).function
         return Classifier(settings, self.device, compute_dtype(settings.dtype, self.device))
 
 

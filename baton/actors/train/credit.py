@@ -12,7 +12,6 @@ from torch import Tensor
 
 from baton.actors.train.batching.rank_batch import RankBatch, as_float64
 from baton.actors.train.parallel.collectives import refusing_together
-from baton.algorithms.advantages import overlong_penalty
 from baton.algorithms.parts import Algorithm
 from baton.types import Episode
 
@@ -74,7 +73,7 @@ class NoCredit(Credit):
 
 
 class RewardCredit(Credit):
-    """The config's estimator, applied to the rewards after the length and KL penalties.
+    """The config's estimator, applied after the KL penalty to rewards that already have the length penalty.
 
     An unscored episode is no part of any baseline. It is trained only if there is a teacher to learn from.
     """
@@ -87,7 +86,7 @@ class RewardCredit(Credit):
         self._kl_coef = kl_coef
         self._groups = np.array([episode.group for episode in episodes])
         self._lengths = np.array([episode.sampled_tokens for episode in episodes])
-        self._rewards = rewards + overlong_penalty(self._lengths, algorithm.max_tokens, settings.overlong_share)
+        self._rewards = rewards.copy()
         self._rewards[[episode.dropped is not None for episode in episodes]] = np.nan
         self._rewarded = usable & ~np.isnan(self._rewards)
         self._by_episode = self._compare_episodes(self._rewards)

@@ -21,11 +21,12 @@ from baton.actors.train.objective import Objective
 from baton.actors.train.parallel.collectives import refusing_together
 from baton.actors.train.parallel.sharding import load_policy, reshard
 from baton.actors.train.plan import StepPlan, plan_step
-from baton.algorithms.advantages import weighted_rewards
+from baton.actors.train.policy import Distribution
+from baton.algorithms.advantages import overlong_penalty
 from baton.algorithms.parts import Algorithm
 from baton.config.schema import Config
 from baton.errors import BatonError, StepRefused
-from baton.rewards.calling import reward_weights
+from baton.rewards.weighting import RewardWeights
 from baton.types import UNUSED, Episode, Metrics, StepResult, TrainOptions
 
 
@@ -36,13 +37,14 @@ class Learner:
     """
 
     def __init__(self, config: Config, backend: Backend) -> None:
-        self._algorithm = Algorithm(config.algorithm, config.rollout)
+        self._algorithm = Algorithm(config.algorithm, config.longest_rollout)
         self._settings = self._algorithm.settings
         self._backend = backend
-        self._reward_weights = reward_weights(config.rewards)
+        self._reward_weights = RewardWeights(config)
+        self._token_budgets = {task: view.rollout.token_budget for task, view in config.by_task().items()}
         self._limit = MicrobatchLimit(config.train, backend.device)
         self._host = HostCopy(backend.device)
-        self._sampling_temperature = config.rollout.temperature
+        self._as_sampled = Distribution(config.rollout.temperature, truncated=True)
         self._kl_factor = torch.ones((), dtype=torch.float64)  # by which kl_target has changed kl_coef
         self.updating = False  # whether the step in progress has already changed the weights
         self._models = Models(config, backend)
@@ -76,13 +78,19 @@ class Learner:
             tensors += policy.parameters()
         self._host.move_out(tensors)
 
-    def logprobs(self, episodes: Sequence[Episode], fetch: Fetch, model: str, temperature: float) -> list[np.ndarray]:
-        """For each episode, the log-probs of its trained tokens under the policy, the reference or the teacher."""
+    def logprobs(
+        self, episodes: Sequence[Episode], fetch: Fetch, model: str, temperature: float | None
+    ) -> list[np.ndarray]:
+        """For each episode, the log-probs of its trained tokens under the policy, the reference or the teacher.
+
+        With a `temperature` they are over the whole vocabulary. Without, they have the sampler's, and its kept sets.
+        """
+        distribution = self._as_sampled if temperature is None else Distribution(temperature)
         self._host.move_back()
         source = self._models.get(model)
         chosen = [i for i, episode in enumerate(episodes) if episode.sampled_tokens]
         batch = self._distribute(episodes, [chosen], fetch, [source])
-        return batch.gather(self._logprobs(source, batch, temperature, batch.microbatches))
+        return batch.gather(self._logprobs(source, batch, distribution, batch.microbatches))
 
     def step(
         self, step: int, episodes: Sequence[Episode], fetch: Fetch, options: TrainOptions | None = None
@@ -99,10 +107,10 @@ class Learner:
         return result
 
     def _step(self, step: int, episodes: Sequence[Episode], fetch: Fetch, options: TrainOptions) -> StepResult:
-        rewards = weighted_rewards(episodes, self._reward_weights)
+        rewards = self._reward_weights.rewards(episodes)
         kl_coef = self._settings.kl_coef * self._kl_factor.item()
         with refusing_together(self._backend.device):
-            plan = plan_step(self._algorithm, episodes, rewards, options, kl_coef)
+            plan = plan_step(self._algorithm, episodes, rewards + self._length_penalties(episodes), options, kl_coef)
 
         frozen = self._frozen_models(plan)
         minibatches = plan.minibatches if plan.has_gradient else [_one_to_compare(episodes)]
@@ -113,7 +121,7 @@ class Learner:
         advantages = plan.credit.assign(batch, estimates)
         objective = Objective(self._algorithm, plan, batch, estimates, advantages, step)
 
-        with self._backend.policy.at_temperature(self._temperature(plan)):
+        with self._backend.policy.under(self._distribution(plan)):
             metrics = self._update(plan, batch, objective, step)
         metrics |= objective.divergence_metrics() | objective.sampler_error_metrics(*compared)
         metrics |= self._models.routing.metrics()
@@ -131,8 +139,14 @@ class Learner:
         metrics |= self._size_metrics(plan, batch, episodes) | self._limit.take_metrics()
         return StepResult(metrics, [None if math.isnan(r) else r for r in rewards.tolist()], reported.tolist())
 
-    def _temperature(self, plan: StepPlan) -> float:
-        return self._sampling_temperature if plan.loss.is_policy_gradient else 1.0
+    def _length_penalties(self, episodes: Sequence[Episode]) -> np.ndarray:
+        """Each episode is held against the budget of its own task."""
+        lengths = np.array([episode.sampled_tokens for episode in episodes])
+        budgets = np.array([self._token_budgets.get(episode.task, self._algorithm.max_tokens) for episode in episodes])
+        return overlong_penalty(lengths / budgets, 1, self._settings.overlong_share)
+
+    def _distribution(self, plan: StepPlan) -> Distribution:
+        return self._as_sampled if plan.loss.is_policy_gradient else Distribution()
 
     def _frozen_models(self, plan: StepPlan) -> dict[str, LogprobModel]:
         """Those that the step needs."""
@@ -156,7 +170,7 @@ class Learner:
         return RankBatch(episodes, minibatches, fetch, budget, self._backend.device, regime, data)
 
     def _estimate(self, plan: StepPlan, batch: RankBatch, frozen: dict[str, LogprobModel]) -> Estimates:
-        temperature = self._temperature(plan)
+        distribution = self._distribution(plan)
         first_minibatch = 1 if plan.first_update_gives_old_logprobs else 0
         count_experts = self._models.routing.counter()
 
@@ -165,30 +179,30 @@ class Learner:
             count_experts(each.pack for each in microbatches)
             return microbatches
 
-        old_logprobs = self._logprobs(self._models.policy, batch, temperature, before_updates)
-        found = {name: self._logprobs(model, batch, temperature, batch.microbatches) for name, model in frozen.items()}
+        old_logprobs = self._logprobs(self._models.policy, batch, distribution, before_updates)
+        found = {name: self._logprobs(model, batch, distribution, batch.microbatches) for name, model in frozen.items()}
         values = None
         if self._critic and plan.credit.needs_values:
             values = self._limit.retrying(self._critic.policy, batch, partial(batch.evaluate, self._critic.values))
         return Estimates(old_logprobs, found.get("reference"), found.get("teacher"), values)
 
     def _logprobs(
-        self, model: LogprobModel, batch: RankBatch, temperature: float, choose: Callable[[], list[Microbatch]]
+        self, model: LogprobModel, batch: RankBatch, distribution: Distribution, choose: Callable[[], list[Microbatch]]
     ) -> Tensor:
         """`choose` is called for each try, because running out of memory changes the batch's micro-batches."""
         with model.weights_in_place():
-            return self._limit.retrying(model.policy, batch, lambda: model.logprobs(batch, temperature, choose()))
+            return self._limit.retrying(model.policy, batch, lambda: model.logprobs(batch, distribution, choose()))
 
     def _logprobs_to_compare(self, plan: StepPlan, batch: RankBatch, estimates: Estimates) -> tuple[Tensor, Tensor]:
-        """The policy's log-probs at the sampling temperature, and a mask of the sampled tokens for which they hold.
+        """The policy's log-probs as the sampler defines them, and a mask of the sampled tokens for which they hold.
 
-        A step that trains at another temperature spends one more pass on them, over its first micro-batch.
+        A step that trains under another distribution spends one more pass on them, over its first micro-batch.
         """
-        if self._temperature(plan) == self._sampling_temperature or not batch.total(batch.sampled.sum()):
+        if plan.loss.is_policy_gradient or not batch.total(batch.sampled.sum()):
             return estimates.old_logprobs, batch.sampled
-        logprobs = self._logprobs(
-            self._models.policy, batch, self._sampling_temperature, lambda: batch.microbatches()[:1]
-        )
+        if self._as_sampled.temperature == 1 and not batch.total(batch.kept_sizes().sum().long()):
+            return estimates.old_logprobs, batch.sampled
+        logprobs = self._logprobs(self._models.policy, batch, self._as_sampled, lambda: batch.microbatches()[:1])
         tokens = batch.microbatches()[0].tokens
         return logprobs, batch.sampled & torch.zeros_like(batch.sampled).index_fill(0, tokens, True)
 

@@ -17,7 +17,7 @@ from baton.actors.train.backends.interface import Backend
 from baton.actors.train.batching.packing import Pack
 from baton.actors.train.batching.rank_batch import Microbatch, RankBatch
 from baton.actors.train.parallel.sharding import load_model_as_policy, local_shard, shard
-from baton.actors.train.policy import Policy
+from baton.actors.train.policy import Distribution, Policy
 from baton.actors.train.routing import PolicyRouting
 from baton.config.schema import Config, ModelConfig
 from baton.errors import StepRefused
@@ -34,7 +34,7 @@ class LogprobModel(ABC):
         self.policy = policy
 
     def logprobs(
-        self, batch: RankBatch, temperature: float, microbatches: Iterable[Microbatch] | None = None
+        self, batch: RankBatch, distribution: Distribution, microbatches: Iterable[Microbatch] | None = None
     ) -> Tensor:
         """The caller holds `weights_in_place`."""
 
@@ -42,7 +42,7 @@ class LogprobModel(ABC):
             self._backend.before_pass()
             return self._forward(pack)
 
-        with self.policy.at_temperature(temperature):
+        with self.policy.under(distribution):
             return batch.evaluate(one_pass, microbatches)
 
     @abstractmethod
@@ -123,7 +123,8 @@ class FrozenModel(LogprobModel):
     def _forward(self, pack: Pack) -> Tensor:
         unknown = pack.targets >= self._vocabulary
         ids = np.where(pack.ids < self._vocabulary, pack.ids, 0)
-        logprobs = self.policy(replace(pack, ids=ids, targets=np.where(unknown, 0, pack.targets))).logprobs
+        kept = pack.kept and pack.kept.below(self._vocabulary)
+        logprobs = self.policy(replace(pack, ids=ids, targets=np.where(unknown, 0, pack.targets), kept=kept)).logprobs
         return logprobs.masked_fill(torch.as_tensor(unknown, device=logprobs.device), UNKNOWN_TOKEN_LOGPROB)
 
 

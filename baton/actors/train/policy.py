@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from baton.actors.train.batching.packing import Pack
+from baton.actors.train.kept_logprobs import kept_logprobs
 from baton.actors.train.parallel.context import ContextSplit
 from baton.actors.train.parallel.mesh import Mesh
 from baton.models.attention.packed import run_packed, use_packed_attention
@@ -20,12 +21,20 @@ from baton.models.probe import Path, find_path
 from baton.models.recurrence.kernels import wrap_kernels
 from baton.models.recurrence.tree import TreeRecurrence
 from baton.models.rope import Rope
+from baton.support.kept_sets import KeptSets
 
 LOGITS_PER_CHUNK = 1 << 26  # on a GPU, four times as many
 
 
+class Distribution(NamedTuple):
+    """How logits become log-probs."""
+
+    temperature: float = 1.0
+    truncated: bool = False  # normalised over the sampler's kept set, for a token that has one
+
+
 class TokenOutputs(NamedTuple):
-    """For each trained token of a pack, in float32 and at the policy's temperature."""
+    """For each trained token of a pack, in float32 and under the policy's `Distribution`."""
 
     logprobs: Tensor  # from a value model, the values
     entropy: Tensor | None = None
@@ -37,7 +46,7 @@ class Policy(torch.nn.Module):
     def __init__(self, model: Any, temperature: float) -> None:
         super().__init__()
         self.model = model
-        self._temperature = temperature
+        self._distribution = Distribution(temperature)
         self._after_head: Callable[[Tensor], Tensor] | None = None
         self._gives_values = False
         self.path = Path(obstacle="it has not been probed")
@@ -50,14 +59,14 @@ class Policy(torch.nn.Module):
         return self.path.is_packed
 
     @contextmanager
-    def at_temperature(self, temperature: float) -> Iterator[None]:
+    def under(self, distribution: Distribution) -> Iterator[None]:
         """The block must include any backward pass, which computes logits again."""
-        previous = self._temperature
-        self._temperature = temperature
+        previous = self._distribution
+        self._distribution = distribution
         try:
             yield
         finally:
-            self._temperature = previous
+            self._distribution = previous
 
     @torch.no_grad()
     def probe(self) -> Policy:
@@ -100,15 +109,18 @@ class Policy(torch.nn.Module):
         states = self._states(pack, split)[torch.as_tensor(rows, device=device)]
         vocabulary = self.model.config.get_text_config().vocab_size
         size = rows_per_chunk(vocabulary, states.is_cuda)
+        all_kept = split.kept if self._distribution.truncated else None
         parts, order = [], []
         for i, chunk in enumerate(states.split(size)):
-            tokens = np.flatnonzero(row_of_token // size == i)
+            in_chunk = row_of_token // size == i
+            tokens = np.flatnonzero(in_chunk)
+            kept = all_kept and all_kept.select(in_chunk)
             order.append(tokens)
             picks = torch.as_tensor(np.stack([row_of_token[tokens] % size, split.targets[tokens]]), device=device)
             if (i + 1) * size < len(rows):
-                parts.append(checkpoint(self._pick, chunk, picks, use_reentrant=False))
+                parts.append(checkpoint(self._pick, chunk, picks, kept, use_reentrant=False))
             else:  # the backward pass starts with the last chunk, so it is kept
-                parts.append(self._pick(chunk, picks))
+                parts.append(self._pick(chunk, picks, kept))
         return torch.cat(parts, 1)[:, torch.as_tensor(np.argsort(np.concatenate(order)), device=device)]
 
     def _states(self, pack: Pack, split: ContextSplit) -> Tensor:
@@ -136,9 +148,12 @@ class Policy(torch.nn.Module):
             run()
         return captured[0]
 
-    def _pick(self, states: Tensor, picks: Tensor) -> Tensor:
+    def _pick(self, states: Tensor, picks: Tensor, kept: KeptSets | None) -> Tensor:
         logits = self._after_head(self.model.get_output_embeddings()(states)) if self._after_head else states
-        logits = logits.float() if self._temperature == 1 else logits.float() / self._temperature
+        temperature = self._distribution.temperature
+        logits = logits.float() if temperature == 1 else logits.float() / temperature
+        if kept:
+            return kept_logprobs(logits, picks[0], picks[1], kept, self.with_entropy)
         if not self.with_entropy:
             return _Logprobs.apply(logits, *picks)[None]
         logprobs = logits.log_softmax(-1)

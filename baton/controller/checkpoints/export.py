@@ -74,7 +74,7 @@ def staged_export(config: Config, target: Path, step: int) -> Iterator[Path]:
 def save_tokenizer(config: Config, chat: ChatFormat, folder: Path) -> None:
     """Writes the tokenizer, the chat template and the generation settings. Raises OSError if it cannot."""
     try:
-        chat.save_for_inference(folder, config.rollout.temperature)
+        chat.save_for_inference(folder, config.rollout.temperature, config.rollout.top_p, config.rollout.top_k)
     except OSError:
         raise
     except Exception as error:  # tokenizers reports a full disk as a plain Exception

@@ -154,6 +154,7 @@ class Saver:
             identity=progress.identity | self._identity,  # a session without data keeps what the run's data was
             output_dir=self._config.output_dir,
             mlflow_run_id=self._recorder.tracker.run_id,
+            run_id=self._recorder.folder.state().get("run_id"),
             scores=(saved.scores if saved and saved.step == progress.step else {}) | self._scores(progress.step),
         )
 

@@ -46,6 +46,8 @@ class Checkpoint:
     scores: dict[str, float] = field(default_factory=dict)  # by the metric that ranks checkpoints, if there is one
     rollbacks: int = 0  # that the run has made after a collapse
     skipped_steps: list[int] = field(default_factory=list)  # whose batches those left out, also later steps
+    run_id: str | None = None  # by which the loggers beside MLflow know the run
+    draws: dict[str, Any] = field(default_factory=dict)  # each task's place, its sampler, and the next draws
 
 
 Spare = Callable[[list[Checkpoint]], Collection[int]]  # given the whole checkpoints, the steps that must stay

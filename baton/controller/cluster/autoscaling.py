@@ -6,11 +6,11 @@ import time
 import ray
 
 from baton.config.schema import Config
+from baton.config.tasks import reward_models
 from baton.controller.cluster import ray_runtime
 from baton.controller.cluster.placement import Node, Placement, plan
 from baton.controller.outputs.console import Console
 from baton.errors import ConfigError
-from baton.rewards.model import declared_models
 
 _POLL_SECONDS = 1.0
 
@@ -54,7 +54,7 @@ def _plan_now(config: Config, with_trainers: bool) -> Placement:
 def _bundles(config: Config, with_trainers: bool) -> list[dict[str, int]]:
     rollout = config.rollout
     trainers = config.train.replicas if with_trainers else 0
-    declared = declared_models(config.rewards) if rollout.replicas else {}
+    declared = reward_models(config) if rollout.replicas else {}
     models = [args for args in declared.values() if args.get("device") != "cpu"]
     has_gpus = "GPU" in ray.cluster_resources()
     if config.cluster.device == "cpu" or (config.cluster.device == "auto" and not has_gpus):

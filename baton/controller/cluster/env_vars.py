@@ -30,6 +30,8 @@ _DEFAULTS = {
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",  # the tracker retries by itself
     "MLFLOW_HTTP_REQUEST_TIMEOUT": "20",
+    "WANDB_ERROR_REPORTING": "false",
+    "OPENAI_AGENTS_DISABLE_TRACING": "1",  # or the Agents SDK uploads every episode wherever OPENAI_API_KEY is set
     "VLLM_NO_USAGE_STATS": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_HUB_VERBOSITY": "error",
@@ -154,7 +156,8 @@ def user_files(config: Config) -> dict[str, bytes]:
     map_code(config, code.append)
     sources = [entry.rpartition(":")[0] for entry in code if isinstance(entry, str)]
     paths = {Path(source) for source in sources if source.endswith(".py")}
-    paths.update(server_files(config.rollout.mcp_servers))
+    for view in config.by_task().values():
+        paths.update(server_files(view.rollout.mcp_servers))
     for folder in {Path(), *(path.parent for path in paths)}:
         paths.update(_imported_from(folder))
     paths.update(neighbour for path in list(paths) for neighbour in path.parent.glob("*.py"))

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 
 from baton.config.rules import needs_vllm
 from baton.config.schema import Config
+from baton.config.tasks import reward_models, rewards_by_key
 from baton.controller.cluster.memory.settings import MemoryPlan
 from baton.errors import ConfigError
-from baton.rewards.model import declared_models
 
 
 @dataclass(frozen=True)
@@ -117,7 +117,7 @@ def on_enough_nodes(config: Config, with_trainers: bool = True) -> Placement:
     """On an imagined cluster, with as many nodes of eight GPUs as the run needs."""
     replica = config.rollout.tensor_parallel * config.rollout.pipeline_parallel
     trainers = config.train.replicas if with_trainers else 0
-    sizes = [max(8, replica)] * (trainers + config.rollout.replicas + len(config.rewards))
+    sizes = [max(8, replica)] * (trainers + config.rollout.replicas + len(reward_models(config)))
     if config.cluster.colocate and trainers and config.rollout.replicas:  # no GPU is left over for a reward model
         total = max(trainers, replica * config.rollout.replicas)
         per_node = max(1, 8 // replica) * replica
@@ -196,7 +196,7 @@ def _on_gpus(config: Config, engine: str, nodes: Sequence[Node], train: list[str
 
 def _place_reward_models(config: Config, placement: Placement, nodes: Sequence[Node], gpus: int) -> None:
     """Each takes a GPU that is left over. Where the two sides share GPUs and none is left, it shares one too."""
-    for count, (index, args) in enumerate(declared_models(config.rewards).items()):
+    for count, (index, args) in enumerate(reward_models(config).items()):
         name = f"reward-{index}"
         last = placement.rollout[-1 - count % len(placement.rollout)].bundle
         free = (node for node in nodes if node.gpus > sum(b.gpus for b in placement.bundles if b.node == node))
@@ -207,9 +207,10 @@ def _place_reward_models(config: Config, placement: Placement, nodes: Sequence[N
         elif placement.colocated:
             placement.reward[index] = ActorSlot(name, last, [0])
         else:
+            key = list(rewards_by_key(config))[index]
             raise ConfigError(
-                f"rewards.{index}: the reward model needs a GPU, and all {gpus} are taken. Lower the replicas, or set "
-                f"cluster.colocate: true or rewards.{index}.args.device: cpu."
+                f"{key}: the reward model needs a GPU, and all {gpus} are taken. Lower the replicas, or set "
+                f"cluster.colocate: true or {key}.args.device: cpu."
             )
 
 

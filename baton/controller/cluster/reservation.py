@@ -13,7 +13,7 @@ from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from baton.actors.worker import Setup
-from baton.config.schema import Config
+from baton.config.schema import Config, RewardConfig
 from baton.controller.cluster import env_vars, forking
 from baton.controller.cluster.placement import ActorSlot, Bundle, Placement
 from baton.controller.cluster.ray_runtime import is_our_own, this_node
@@ -104,16 +104,20 @@ def _with_absolute_folders(config: Config) -> Config:
     def absolute(name: Any) -> Any:
         return str(Path(name).absolute()) if isinstance(name, str) and Path(name).is_dir() else name
 
-    rewards = list(config.rewards)
-    for index, args in declared_models(rewards).items():
-        rewards[index] = replace(rewards[index], args=args | {"model": absolute(str(args["model"]))})
+    def absolute_models(rewards: list[RewardConfig]) -> list[RewardConfig]:
+        models = {
+            index: args | {"model": absolute(str(args["model"]))} for index, args in declared_models(rewards).items()
+        }
+        return [replace(reward, args=models.get(index, reward.args)) for index, reward in enumerate(rewards)]
+
     return replace(
         config,
         model=replace(config.model, name=absolute(config.model.name)),
         teacher=replace(config.teacher, name=absolute(config.teacher.name)),
         reference=replace(config.reference, name=absolute(config.reference.name)),
         lora=replace(config.lora, adapter=absolute(config.lora.adapter)),
-        rewards=rewards,
+        rewards=absolute_models(config.rewards),
+        tasks={name: replace(task, rewards=absolute_models(task.rewards)) for name, task in config.tasks.items()},
     )
 
 

@@ -179,6 +179,7 @@ def sampler_drifts(history: History, config: Config) -> Alarm | None:
     return None
 
 
+REWARD_SIGNS: tuple[Sign, ...] = (learning_stops, reward_falls, reward_declines)  # harder rows would show them too
 SIGNS: tuple[Sign, ...] = (
     *(gradient_is_lost, gradient_spikes, learning_stops, reward_falls, entropy_collapses, entropy_explodes),
     *(reward_declines, entropy_runs_out, sampler_drifts),

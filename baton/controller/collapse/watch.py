@@ -7,8 +7,9 @@ from dataclasses import replace
 from typing import Any
 
 from baton.config.schema import Config
+from baton.config.tasks import in_task
 from baton.controller.collapse.history import STRETCH, History, Reading
-from baton.controller.collapse.signs import SIGNS, Alarm, Sign
+from baton.controller.collapse.signs import REWARD_SIGNS, SIGNS, Alarm, Sign
 
 LOOKBACK = 30  # an alarm blames only the latest steps, so weights that are this much older count as healthy
 _QUIET_STEPS = 100  # for which a sign must be absent before it is reported again
@@ -19,9 +20,11 @@ class Watch:
 
     def __init__(self, config: Config, lines: Iterable[dict[str, Any]] = ()) -> None:
         self._config = config
-        self._history = History()
-        self._last_seen: dict[Sign | str, int] = {}  # for each sign, and for each kind of collapse
-        self._collapses: dict[str, Alarm] = {}  # by kind: those that are not over
+        self._signs = _signs_to_watch(config)
+        self._views = {task: config.of_task(task) for task in self._signs}
+        self._histories = {task: History() for task in self._signs}
+        self._last_seen: dict[tuple[str | None, Sign | str], int] = {}  # for each sign, and for each kind of collapse
+        self._collapses: dict[tuple[str | None, str], Alarm] = {}  # by task and kind: those that are not over
         self._step = 0
         for line in lines:
             self.add(line)
@@ -38,29 +41,58 @@ class Watch:
 
     def add(self, line: dict[str, Any]) -> list[Alarm]:
         """Takes a step's metrics, and returns what the user should be told."""
-        reading = Reading.of(line, self._config.rollout.generations_per_prompt)
-        self._history.add(reading)
-        self._step = reading.step
-        self._collapses = {kind: alarm for kind, alarm in self._collapses.items() if not self._is_over(alarm)}
-        alarms = []
-        for sign in SIGNS:
-            if (alarm := sign(self._history, self._config)) is None:
-                continue
-            was_quiet = self._step - self._last_seen.get(sign, -_QUIET_STEPS) >= _QUIET_STEPS
-            self._last_seen[sign] = self._step
-            if alarm.suspects:
-                self._last_seen[alarm.kind] = self._step
-            if alarm.suspects and alarm.kind not in self._collapses:
-                self._collapses[alarm.kind] = self._within_lookback(alarm)
-                alarms.append(alarm)
-            elif was_quiet and not self._collapses:
-                alarms.append(alarm)
-        return alarms
+        self._step = int(line["step"])
+        readings = {task: Reading.of(_line_of(task, line), self._group_size(task)) for task in self._signs}
+        for task, reading in readings.items():
+            self._histories[task].add(reading)
+        self._collapses = {key: alarm for key, alarm in self._collapses.items() if not self._is_over(key[0], alarm)}
+        present = [task for task, reading in readings.items() if task is None or reading.is_scored]
+        return [alarm for task in present for sign in self._signs[task] if (alarm := self._news(task, sign))]
 
-    def _is_over(self, collapse: Alarm) -> bool:
-        is_quiet = self._step - self._last_seen[collapse.kind] > STRETCH
-        return is_quiet and collapse.is_over(self._history.recent[-STRETCH:])
+    def _news(self, task: str | None, sign: Sign) -> Alarm | None:
+        """The sign's alarm, unless the user has been told of it."""
+        if (alarm := sign(self._histories[task], self._views[task])) is None:
+            return None
+        alarm = replace(alarm, message=in_task(task, alarm.message))
+        was_quiet = self._step - self._last_seen.get((task, sign), -_QUIET_STEPS) >= _QUIET_STEPS
+        self._last_seen[task, sign] = self._step
+        if alarm.suspects:
+            self._last_seen[task, alarm.kind] = self._step
+        if alarm.suspects and (task, alarm.kind) not in self._collapses:
+            self._collapses[task, alarm.kind] = self._within_lookback(alarm)
+            return alarm
+        return alarm if was_quiet and not self._collapses else None
+
+    def _group_size(self, task: str | None) -> int:
+        return min(view.rollout.generations_per_prompt for view in self._views[task].by_task().values())
+
+    def _is_over(self, task: str | None, collapse: Alarm) -> bool:
+        is_quiet = self._step - self._last_seen[task, collapse.kind] > STRETCH
+        return is_quiet and collapse.is_over(self._histories[task].recent[-STRETCH:])
 
     def _within_lookback(self, alarm: Alarm) -> Alarm:
         first = max(alarm.suspects[0], self._step - LOOKBACK + 1)
         return replace(alarm, suspects=range(first, max(first, alarm.suspects[-1]) + 1))
+
+
+def _signs_to_watch(config: Config) -> dict[str | None, list[Sign]]:
+    """By task, with None for the whole run.
+
+    The mean reward also falls when a schedule turns to a harder task, so then each task's own is watched. A sampler
+    lowers it by design, as it leaves out the rows that are solved.
+    """
+    steady = [task for task, view in config.by_task().items() if not view.data.sampler.is_on]
+    has_schedule = any(isinstance(task.weight, dict) for task in config.tasks.values())
+    if len(steady) == len(config.by_task()) and not has_schedule:
+        return {None: list(SIGNS)}
+    whole_run = [sign for sign in SIGNS if sign not in REWARD_SIGNS]
+    return {None: whole_run, **{task: list(REWARD_SIGNS) for task in steady}}
+
+
+def _line_of(task: str | None, line: dict[str, Any]) -> dict[str, Any]:
+    """A step's metrics with the task's own rewards. If the step has none of its episodes, it has no reward."""
+    if task is None:
+        return line
+    prefix = f"tasks/{task}/"
+    own = {name.removeprefix(prefix): value for name, value in line.items() if name.startswith(prefix)}
+    return line | {"reward/mean": None} | own

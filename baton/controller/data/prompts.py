@@ -12,6 +12,7 @@ from baton.models.text.messages import BadRow, as_message, as_schemas, looks_lik
 from baton.types import Message, Prompt, Row, TokenPrompt
 
 TOOLS = "tools"  # the column with a row's own schemas
+TASK = "task"  # the column with which a row of a mixture names its task
 _FIELD = re.compile(r"\{\{([^{}]*)\}\}|\{([^\W\d][\w -]*)\}")
 
 
@@ -33,6 +34,11 @@ def make_example(row: Row, config: DataConfig) -> Example:
         answer = [call["function"] for call in reply["tool_calls"]] if "tool_calls" in reply else reply["content"]
         example.columns = row | {name: answer for name in ("reference", "answer") if name not in row}
     return example
+
+
+def with_task(row: Row, task: str | None) -> Row:
+    """A row of a mixture has its task's name as a column, unless its data has a column of that name."""
+    return row if task is None or TASK in row else row | {TASK: task}
 
 
 def prompt_columns(config: DataConfig) -> list[str]:

@@ -18,7 +18,7 @@ from baton.controller.signals import first_of
 
 
 class RewardModel:
-    """The reward at `index` under `rewards`. Its actor is replaced whenever it is lost."""
+    """The reward at `index` among those of all the tasks. Its actor is replaced whenever it is lost."""
 
     def __init__(self, index: int, slot: ActorSlot, limits: ClusterConfig) -> None:
         self._index = index

@@ -46,6 +46,7 @@ class Fleet:
     ) -> None:
         """`on_failure` is told of each actor that is about to be replaced, and raises if the run should not go on."""
         self._rollout = config.rollout
+        self._task_rollouts = [view.rollout for view in config.by_task().values()]
         self._limits = config.cluster
         self._placement = placement
         self._on_failure = on_failure
@@ -124,7 +125,7 @@ class Fleet:
 
         It is called between two steps, when the episode which caused that has been delivered and is not played again.
         """
-        if not (self._rollout.tools or self._rollout.environment or self._rollout.agent):
+        if not any(rollout.tools or rollout.environment or rollout.agent for rollout in self._task_rollouts):
             return
         replicas = self._ready_replicas()
         limit = self._limits.stuck_timeout
@@ -188,7 +189,7 @@ class Fleet:
         replica = self._replicas[index]
         for model in self._models:
             await model.introduce_to(replica)
-        if self._rollout.http or self._rollout.agent:
+        if self._rollout.http or any(rollout.agent for rollout in self._task_rollouts):
             replica.url = await replica.call(RolloutActor.open_endpoint)
         if self.trainers.ranks:
             await self.trainers.started.wait()

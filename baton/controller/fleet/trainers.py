@@ -62,7 +62,7 @@ class Trainers:
                 self.version += 1
         return result
 
-    async def logprobs(self, batch: Batch, model: Model, temperature: float) -> list[np.ndarray] | None:
+    async def logprobs(self, batch: Batch, model: Model, temperature: float | None) -> list[np.ndarray] | None:
         """None if the work was abandoned."""
         shared = ray.put(batch)
         async with self._lock_with_devices():

@@ -10,6 +10,8 @@ from tqdm import tqdm
 from baton.errors import printable
 from baton.types import Metrics
 
+_MOST_TASKS_IN_A_LINE = 4
+
 
 class Console:
     """Everything that the controller prints goes through one, so that no message breaks the progress bar."""
@@ -28,19 +30,21 @@ class Console:
 
     def evaluation(self, subject: str, metrics: Metrics) -> None:
         """`subject` is such as "at step 3"."""
-
-        def figure(mean: str) -> str:
-            error = metrics[f"eval/{mean.removesuffix('/mean')}/stderr"]
-            return f"{metrics[f'eval/{mean}']:.3f} (standard error {error:.3f})"
-
+        parts = [found[1] for name in metrics if (found := re.fullmatch(r"eval/(.+)/endings/stop", name))]
         if "eval/reward/mean" in metrics:
-            self.say(f"Held-out reward {subject}: {figure('reward/mean')}{_shortfall(metrics, 'eval/')}")
+            self.say(f"Held-out reward {subject}: {_figure(metrics, 'eval/reward/mean')}{_shortfall(metrics, 'eval/')}")
         for name in metrics:
-            if found := re.fullmatch(r"eval/(pass_at_(\d+)/mean)", name):
-                self.say(f"  pass@{found[2]}: {figure(found[1])}")
-        for name, words in (("loss", "loss"), ("teacher_kl", "KL to the teacher")):
-            if f"eval/{name}" in metrics:
-                self.say(f"Held-out {words} {subject}: {figure(name)}")
+            if found := re.fullmatch(r"eval/pass_at_(\d+)/mean", name):
+                self.say(f"  pass@{found[1]}: {_figure(metrics, name)}")
+        for part in parts:
+            if (name := f"eval/{part}/reward/mean") in metrics:
+                self.say(f"  {part}: {_figure(metrics, name)}{_shortfall(metrics, f'eval/{part}/')}")
+        for measure, words in (("loss", "loss"), ("teacher_kl", "KL to the teacher")):
+            if f"eval/{measure}" in metrics:
+                self.say(f"Held-out {words} {subject}: {_figure(metrics, f'eval/{measure}')}")
+                for name in metrics:
+                    if found := re.fullmatch(rf"(eval/(.+)/{measure})/stderr", name):
+                        self.say(f"  {found[2]}: {_figure(metrics, found[1])}")
 
     def step(self, metrics: Metrics, total: int | None) -> None:
         """A session that the user drives has no `total`."""
@@ -66,10 +70,17 @@ class Console:
             self._bar = None
 
 
+def _figure(metrics: Metrics, mean: str) -> str:
+    return f"{metrics[mean]:.3f} (standard error {metrics[mean.removesuffix('/mean') + '/stderr']:.3f})"
+
+
 def _headline(metrics: Metrics) -> str:
     figures = []
     if "reward/mean" in metrics:
         figures.append(f"reward {metrics['reward/mean']:.3f}{_shortfall(metrics)}")
+    by_task = [found for name in metrics if (found := re.fullmatch(r"tasks/([^/]+)/reward/mean", name))]
+    if 0 < len(by_task) <= _MOST_TASKS_IN_A_LINE:
+        figures.append(", ".join(f"{found[1]} {metrics[found[0]]:.3f}" for found in by_task))
     if "teacher_kl" in metrics:
         figures.append(f"KL to the teacher {metrics['teacher_kl']:.3f}")
     return " | ".join(figures) or f"loss {metrics['loss']:.3f}"

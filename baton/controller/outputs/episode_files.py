@@ -8,7 +8,7 @@ import math
 import os
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import pairwise
+from itertools import pairwise, repeat
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from baton.actors.worker import on_node
 from baton.config.schema import EpisodesConfig
 from baton.controller.cluster.ray_runtime import this_node
 from baton.support.storage import replace_file
-from baton.types import Batch, StepResult, fetch
+from baton.types import Batch, Row, StepResult, fetch
 
 _MAX_PENDING_FILES = 2
 _TOKENS_PER_TASK = 500_000  # most of a second's work, which is about what it costs to start one
@@ -64,12 +64,17 @@ class EpisodeFiles:
                 file.unlink()
 
 
-def episode_lines(batch: Batch, rewards: Sequence[float | None], advantages: Sequence[float | None]) -> Iterator[bytes]:
-    """Fetches the transcripts a few hundred at a time."""
+def episode_lines(
+    batch: Batch, rewards: Sequence[float | None], advantages: Sequence[float | None], more: Sequence[Row] = ()
+) -> Iterator[bytes]:
+    """`more` has further fields for each line. The transcripts are fetched a few hundred at a time."""
     parts = (batch.transcripts[start : start + 256] for start in range(0, len(batch.episodes), 256))
     transcripts = (transcript for part in parts for transcript in fetch(part))
-    for episode, transcript, reward, advantage in zip(batch.episodes, transcripts, rewards, advantages):
-        yield json.dumps(episode.as_json(transcript, reward=reward, advantage=advantage), default=str).encode() + b"\n"
+    for episode, transcript, reward, advantage, fields in zip(
+        batch.episodes, transcripts, rewards, advantages, more or repeat({})
+    ):
+        line = episode.as_json(transcript, reward=reward, advantage=advantage, **fields)
+        yield json.dumps(line, default=str).encode() + b"\n"
 
 
 def _task_count(batch: Batch) -> int:

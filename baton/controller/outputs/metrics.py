@@ -3,7 +3,7 @@
 import math
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import compress
 
@@ -12,8 +12,6 @@ import numpy as np
 from baton.algorithms.advantages import scored_groups
 from baton.config.schema import EvalConfig
 from baton.types import FINISH_REASONS, Batch, Episode, Metrics, StepResult
-
-_ROUNDING = 1e-9  # weights of 0.7, 0.2 and 0.1 add up to just under 1
 
 
 class Stopwatch:
@@ -38,38 +36,63 @@ def step_metrics(batch: Batch, result: StepResult, times: Metrics, rollout_idle:
     """A step with no rewards has no reward metrics, and one that sampled nothing has none about sampling."""
     episodes = batch.episodes
     rewards = np.array(result.rewards, dtype=float)
-    is_sampled = np.array([not episode.is_given for episode in episodes])
-    sampled = list(compress(episodes, is_sampled))
-    has_reward = (is_sampled & can_score) | ~np.isnan(rewards)
+    sampled = [episode for episode in episodes if not episode.is_given]
     ages = [batch.step - 1 - e.oldest_version for e in sampled if e.oldest_version is not None] or [0]
-    metrics: Metrics = {"step": batch.step}
-    if has_reward.any():
-        metrics |= _reward_metrics(episodes, rewards[has_reward])
-        flat = [np.ptp(rewards[members]) == 0 for members in scored_groups(rewards, [e.group for e in episodes])]
-        metrics["groups/flat"] = _mean(flat) if flat else 1.0
-        metrics["groups/scored"] = len({episode.group for episode in compress(episodes, ~np.isnan(rewards))})
-    if sampled:
-        metrics |= _sampling_metrics(sampled) | {"time/rollout_idle": min(rollout_idle, times["time/step"])}
     return {
-        **metrics,
-        "episodes/count": len(episodes),
+        "step": batch.step,
+        **_episode_metrics(episodes, rewards, can_score),
+        **({"time/rollout_idle": min(rollout_idle, times["time/step"])} if sampled else {}),
         **result.metrics,
         "staleness/max": max(ages),
         "staleness/mean": _mean(ages),
         **times,
         "time/train_idle": times["time/step"] - times["time/train"] - times["time/weight_sync"],
         "tokens/per_second": sum(episode.sampled_tokens for episode in episodes) / times["time/step"],
+        **_metrics_by_task(episodes, rewards, can_score),
     }
 
 
-def eval_metrics(batch: Batch, rewards: np.ndarray, config: EvalConfig, can_score: bool = True) -> Metrics:
-    """The standard error is over rows, since the samples of one row are not independent."""
-    found = {"episodes/count": len(batch.episodes), **_sampling_metrics(batch.episodes)}
-    if can_score:
-        rows = [rewards[members].mean() for members in scored_groups(rewards, [e.group for e in batch.episodes])]
-        found = _reward_metrics(batch.episodes, rewards) | {"reward/stderr": _standard_error(rows)} | found
-        found |= _passes(batch, rewards, config)
-    return {"step": batch.step} | {f"eval/{name}": value for name, value in found.items()}
+def _metrics_by_task(episodes: Sequence[Episode], rewards: np.ndarray, can_score: bool) -> Metrics:
+    """A task that has no episode in the step has no metrics in it."""
+    metrics = {}
+    for task in sorted({episode.task for episode in episodes if episode.task is not None}):
+        is_member = [episode.task == task for episode in episodes]
+        members = list(compress(episodes, is_member))
+        found = _episode_metrics(members, rewards[is_member], can_score)
+        found["groups/share"] = len({e.group for e in members}) / len({e.group for e in episodes})
+        metrics |= {f"tasks/{task}/{name}": value for name, value in found.items()}
+    return metrics
+
+
+def _episode_metrics(episodes: Sequence[Episode], rewards: np.ndarray, can_score: bool) -> Metrics:
+    is_sampled = np.array([not episode.is_given for episode in episodes])
+    has_reward = (is_sampled & can_score) | ~np.isnan(rewards)
+    metrics: Metrics = {}
+    if has_reward.any():
+        metrics |= _reward_metrics(episodes, rewards[has_reward])
+        flat = [np.ptp(rewards[members]) == 0 for members in scored_groups(rewards, [e.group for e in episodes])]
+        metrics["groups/flat"] = _mean(flat) if flat else 1.0
+        metrics["groups/scored"] = len({episode.group for episode in compress(episodes, ~np.isnan(rewards))})
+    if is_sampled.any():
+        metrics |= _sampling_metrics(list(compress(episodes, is_sampled)))
+    return metrics | {"episodes/count": len(episodes)}
+
+
+def eval_metrics(
+    episodes: Sequence[Episode], rewards: np.ndarray, by_task: Mapping[str | None, EvalConfig], can_score: bool = True
+) -> Metrics:
+    """The names have no prefix. The standard error is over rows, since the samples of one row are not independent."""
+    found = {"episodes/count": len(episodes), **_sampling_metrics(episodes)}
+    if not can_score:
+        return found
+    groups = scored_groups(rewards, [episode.group for episode in episodes])
+    rows = [rewards[members].mean() for members in groups]
+    metrics = _reward_metrics(episodes, rewards) | {"reward/stderr": _standard_error(rows)}
+    generations = {by_task[episode.task].generations for episode in episodes}
+    if len(generations) > 1:  # a row must not count for more because it has more samples
+        metrics["reward/mean"] = _mean(rows)
+    passed = np.array([by_task[episode.task].passes(reward) for episode, reward in zip(episodes, rewards)])
+    return metrics | found | _passes(groups, passed, min(generations))
 
 
 def per_token_mean(name: str, sums: np.ndarray, lengths: Sequence[int], rows: Sequence[int]) -> Metrics:
@@ -83,13 +106,11 @@ def per_token_mean(name: str, sums: np.ndarray, lengths: Sequence[int], rows: Se
     return {name: mean, f"{name}/stderr": _standard_error(residuals.tolist())}
 
 
-def _passes(batch: Batch, rewards: np.ndarray, config: EvalConfig) -> Metrics:
+def _passes(groups: list[list[int]], passed: np.ndarray, generations: int) -> Metrics:
     """pass@k for the powers of two below `generations`, and for that. A row counts if it has k scored episodes."""
-    passed = rewards >= config.pass_reward - _ROUNDING
-    groups = scored_groups(rewards, [episode.group for episode in batch.episodes])
     counts = [(len(members), int(passed[members].sum())) for members in groups]
     metrics: Metrics = {}
-    for k in [*(2**power for power in range((config.generations - 1).bit_length())), config.generations]:
+    for k in [*(2**power for power in range((generations - 1).bit_length())), generations]:
         rows = [_pass_at(k, samples, passes) for samples, passes in counts if samples >= k]
         metrics |= {f"pass_at_{k}/mean": _mean(rows), f"pass_at_{k}/stderr": _standard_error(rows)}
     return metrics
@@ -120,6 +141,7 @@ def _sampling_metrics(episodes: Sequence[Episode]) -> Metrics:
         **{f"endings/{ending}": endings[ending] / len(episodes) for ending in FINISH_REASONS},
         "turns/mean": turns / len(episodes),
         "tokens/sampled": sampled,
+        "tokens/masked": sum(episode.masked_tokens for episode in episodes),
         "tokens/per_turn": sampled / max(turns, 1),
         "tools/calls": sum(episode.tool_calls for episode in episodes),
         "tools/errors": sum(episode.tool_errors for episode in episodes),

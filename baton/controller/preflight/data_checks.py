@@ -6,11 +6,12 @@ from dataclasses import dataclass, replace
 
 from baton.actors.rollout.episodes.prompting import Prompter
 from baton.actors.rollout.episodes.task import Task
+from baton.config.data import eval_key
 from baton.config.schema import Config, DataConfig
 from baton.controller.data import conversations
-from baton.controller.data.draws import CheckedRows
-from baton.controller.data.prompts import make_example, prompt_columns
+from baton.controller.data.prompts import TASK, make_example, prompt_columns, with_task
 from baton.controller.data.rows import Rows, has_subset
+from baton.controller.data.sets import CheckedRows
 from baton.controller.preflight.problems import Problems
 from baton.controller.preflight.row_checks import RowChecker, Uses
 from baton.errors import ConfigError
@@ -29,6 +30,7 @@ class Consumers:
     task: Task | None
     rewards: dict[str, Reward]
     can_score: bool
+    task_name: str | None  # under `tasks`
 
     def required_columns(self) -> list[str]:
         users: list[Reward | Task] = [*self.rewards.values(), *([self.task] if self.task else [])]
@@ -38,24 +40,26 @@ class Consumers:
 def check_data(
     config: Config, consumers: Consumers, problems: Problems, notes: list[str]
 ) -> tuple[Config, dict[str, CheckedRows]]:
-    """Returns the config with its prompt column settled, and the sets by their keys."""
-    mapped = [name for reward in consumers.rewards.values() for name in reward.mapped_from]
-    needed = [*prompt_columns(config.data), *consumers.required_columns(), *mapped]
-    if config.algorithm.name == "sft":
-        needed.append(config.data.completion_column)
-    given = {"data.train": bool(config.data.train), "data.eval": config.data.eval is not None}
+    """For one task's config. Returns it with its prompt column settled, and the sets by their keys."""
+    trained: dict[str, str | None] = {"data.train": None} if config.data.train else {}
+    held_out = {eval_key(name): name for name in config.data.by_eval_set()}
     sets: dict[str, CheckedRows] = {}
     rollout = config.rollout
     has_tools = bool(rollout.tools or rollout.mcp_servers or rollout.agent or rollout.http)  # a client may send some
-    for key in [key for key, is_given in given.items() if is_given]:
+    for key, name in (trained | held_out).items():
         with problems.collect():
-            rows = _open_rows(config.data, key, needed)
-            if config.algorithm.name == "sft" and not sets:
-                config = _with_conversation_column(config, rows[0], notes)
-            uses = _uses_of_train(config, rows[0]) if key == "data.train" else _uses_of_eval(config, rows[0], consumers)
-            checker = _checker(config, consumers, rows, uses, problems)
-            sets[key] = checker.check(rows, key, config.eval.max_rows if key == "data.eval" else None, notes)
+            view = config if name is None else replace(config, data=config.data.by_eval_set()[name])
+            rows = _open_rows(view, key, consumers)
+            if config.algorithm.name == "sft" and not sets and name is None:
+                view = config = _with_conversation_column(config, rows[0], notes)
+            uses = _uses_of_eval(view, key, rows[0], consumers) if key in held_out else _uses_of_train(view, rows[0])
+            checker = _checker(view, consumers, rows, uses, problems)
+            limit = config.eval.max_rows if key in held_out else None
+            checked = checker.check(rows, key, limit, notes, consumers.task_name)
+            sets[key] = replace(checked, name=name, can_score=consumers.can_score)
             has_tools |= checker.has_tools
+            if consumers.task_name and rows[0].get(TASK, consumers.task_name) != consumers.task_name:
+                notes.append(f"{key}: the rows keep their own column '{TASK}', so it does not name their task.")
     if has_tools and consumers.prompter:
         notes.append(consumers.prompter.tools.description)
     return config, sets
@@ -72,14 +76,14 @@ def _uses_of_train(config: Config, first: Row) -> Uses:
     return Uses(prompts=has_prompt and config.rollout.replicas > 0, replies=False)
 
 
-def _uses_of_eval(config: Config, first: Row, consumers: Consumers) -> Uses:
+def _uses_of_eval(config: Config, key: str, first: Row, consumers: Consumers) -> Uses:
     has_measure = consumers.can_score or bool(config.teacher.name)
     samples = has_measure and config.rollout.replicas > 0
     if samples:
         return Uses(prompts=True, replies=config.algorithm.name == "sft" and _has_reply(first, config.data))
     if config.algorithm.name != "sft" and not _has_reply(first, config.data):
         raise ConfigError(
-            "data.eval: there is nothing to measure on these rows. To score samples, give `rewards` and a rollout "
+            f"{key}: there is nothing to measure on these rows. To score samples, give `rewards` and a rollout "
             f"replica. To measure the loss, give the rows a reply in the column '{config.data.completion_column}'."
         )
     return Uses(prompts=False, replies=True)
@@ -89,7 +93,7 @@ def _checker(config: Config, consumers: Consumers, rows: Rows, uses: Uses, probl
     if not uses.prompts:
         return RowChecker(config, consumers.prompter, None, {}, [], uses)
     task = consumers.task
-    columns = _columns_of(rows, config.data)
+    columns = _columns_of(with_task(rows[0], consumers.task_name), config.data)
     fitting = {}
     for name, reward in consumers.rewards.items():
         with problems.collect():
@@ -120,10 +124,15 @@ def _has_reply(row: Row, data: DataConfig) -> bool:
     return True
 
 
-def _open_rows(data: DataConfig, key: str, needed: list[str]) -> Rows:
+def _open_rows(config: Config, key: str, consumers: Consumers) -> Rows:
+    data = config.data
+    mapped = [name for reward in consumers.rewards.values() for name in reward.mapped_from]
+    needed = [*prompt_columns(data), *consumers.required_columns(), *mapped]
+    if config.algorithm.name == "sft":
+        needed.append(data.completion_column)
     if key == "data.train":
         return Rows(data.train, data.train_split, data.subset, needed, key, data.revision, data.options)
-    assert data.eval is not None
+    assert isinstance(data.eval, str)
     is_same_source = data.eval == data.train
     revision = data.eval_revision or (data.revision if is_same_source else None)
     subset = data.eval_subset
@@ -133,8 +142,8 @@ def _open_rows(data: DataConfig, key: str, needed: list[str]) -> Rows:
     return Rows(data.eval, data.eval_split, subset, needed, key, revision, inherited | data.eval_options)
 
 
-def _columns_of(rows: Rows, data: DataConfig) -> list[str]:
+def _columns_of(first: Row, data: DataConfig) -> list[str]:
     try:
-        return list(make_example(rows[0], data).columns)
+        return list(make_example(first, data).columns)
     except BadRow:  # it is reported with the other rows' problems
-        return list(rows[0])
+        return list(first)

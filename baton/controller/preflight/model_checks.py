@@ -36,7 +36,7 @@ _RESERVED_ENGINE_ARGS = {
     "data_parallel_size": "rollout.replicas",
     **dict.fromkeys(("logprobs_mode", "generation_config", "override_generation_config"), "rollout.temperature"),
     **dict.fromkeys(("distributed_executor_backend", "worker_extension_cls", "weight_transfer_config"), ""),
-    "skip_tokenizer_init": "",
+    **dict.fromkeys(("skip_tokenizer_init", "return_sampling_mask"), ""),
 }
 
 

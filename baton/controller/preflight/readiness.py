@@ -12,10 +12,12 @@ from baton.controller.cluster import autoscaling
 from baton.controller.cluster.launch import Connect
 from baton.controller.cluster.placement import Placement
 from baton.controller.fleet.http_access import check_http_host
-from baton.controller.outputs import tracking
 from baton.controller.outputs.console import Console
+from baton.controller.outputs.loggers import mlflow_logger
+from baton.controller.outputs.loggers.choosing import chosen_loggers
 from baton.controller.outputs.run_lock import exclusive
 from baton.controller.preflight import folder_checks, inputs, model_checks, paths, replay_checks
+from baton.controller.preflight.reward_trial import try_rewards
 from baton.controller.signals import run_stoppable
 from baton.support.storage import finish_interrupted_writes
 
@@ -37,11 +39,14 @@ def ready(config: Config, connect: Connect, console: Console, only_checking: boo
             newest = folder_checks.check_resumable(config, checked.identity if checked else {})
             if newest and checked:
                 checked.mlflow_run_id = newest.mlflow_run_id
+                checked.run_id = newest.run_id
             if checked and not only_checking and not problems:
                 checked.start.keep()
+        with problems.collect():
+            chosen_loggers(config)
         if only_checking:
             with problems.collect():
-                tracking.check_reachable(config)
+                mlflow_logger.check_reachable(config)
         if only_checking or not problems:
             stack.enter_context(connect())
             with problems.collect():
@@ -58,7 +63,7 @@ def check_task(config: Config, problems: inputs.Problems, needs_weights: bool = 
     """The checks that need neither the run folder nor Ray."""
     if checked := inputs.check_inputs(config, problems, needs_weights):
         with problems.collect():
-            run_stoppable(lambda stop: inputs.try_rewards(config, checked, stop))
+            run_stoppable(lambda stop: try_rewards(checked, stop))
     with problems.collect():
         check_http_host(config)
     return checked

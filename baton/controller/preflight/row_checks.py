@@ -17,9 +17,9 @@ from baton.actors.rollout.episodes.runner import as_messages
 from baton.actors.rollout.episodes.task import CHOICE, Task
 from baton.config.schema import Config
 from baton.controller.data import conversations
-from baton.controller.data.draws import CheckedRows
-from baton.controller.data.prompts import TOOLS, Example, column, make_example, prompt_columns
+from baton.controller.data.prompts import TOOLS, Example, column, make_example, prompt_columns, with_task
 from baton.controller.data.rows import Rows
+from baton.controller.data.sets import CheckedRows
 from baton.controller.data.text_rows import MAX_ROW_CHARACTERS
 from baton.errors import ConfigError, one_line
 from baton.models.text.messages import BadRow, as_schemas
@@ -89,7 +89,7 @@ class RowChecker:
         self.has_tools = False  # whether any row that has been checked shows the model a tool
         self._unembedded = prompter.chat.tokens_without_embeddings() if prompter else []
 
-    def check(self, rows: Rows, key: str, limit: int | None, notes: list[str]) -> CheckedRows:
+    def check(self, rows: Rows, key: str, limit: int | None, notes: list[str], task: str | None) -> CheckedRows:
         digest, usable, prompts, too_long = hashlib.sha256(), array("q"), array("q"), 0
         problems, remarks = _Findings(), _Findings()
         subject = "conversation" if self._uses.replies else "prompt"
@@ -100,7 +100,7 @@ class RowChecker:
             try:
                 if len(text) > 6 * MAX_ROW_CHARACTERS:
                     raise BadRow(f"a row may be at most {MAX_ROW_CHARACTERS >> 20} MiB.")
-                fits, identity = self._check_row(row)
+                fits, identity = self._check_row(with_task(row, task))
                 if not fits and self._config.data.long_prompts == "refuse":
                     raise BadRow(f"{overflow}. Raise model.max_context, or set data.long_prompts: skip.")
             except BadRow as error:
@@ -129,7 +129,9 @@ class RowChecker:
         fingerprint = digest.hexdigest()[:16]
         longest = self._longest_tokens()
         bound = max(longest, self._longest[0] + _ADDED_TOKENS)  # a token is at least a byte
-        return CheckedRows(rows, numbers, fingerprint, longest, hashes, self._first_prompt, *self._uses, bound)
+        return CheckedRows(
+            rows, numbers, fingerprint, longest, hashes, self._first_prompt, *self._uses, bound, task=task
+        )
 
     def _check_row(self, row: Row) -> tuple[bool, Any]:
         """Whether it fits in the context, and what makes it the same as another row."""

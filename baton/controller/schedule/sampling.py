@@ -10,12 +10,17 @@ import asyncio
 import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import NamedTuple
 from weakref import WeakSet
 
 from baton.config.schema import Config
-from baton.controller.data.draws import OWN_SEEDS, Draw, PromptSource, make_request
+from baton.controller.data.draws import Draw, PromptSource
+from baton.controller.data.prompts import TASK
+from baton.controller.data.sets import OWN_SEEDS, make_request
 from baton.controller.schedule.dispatch import Dispatcher
+from baton.errors import nearest
+from baton.models.text.messages import BadRow
 from baton.types import Batch, Episode, GroupRequest, Row, Stored
 
 Group = tuple[list[Episode], list[Stored]]
@@ -37,6 +42,7 @@ class Submission:
     requests: list[GroupRequest]
     draws: list[int | None]  # for each group whose row has come straight from the data: which draw it is
     step: int
+    size: int | None  # of each group; None is its task's own
     may_reuse: bool = False  # the rows are the last draw, unchanged
     places: list[_GroupPlace] = field(default_factory=list)
     own_block: asyncio.Future[Batch] | None = None  # has those of its groups that had not been sampled ahead
@@ -47,7 +53,7 @@ class Scheduler:
     """The draws and the sampling of one fleet. `submit` and `collect` run on the controller's loop."""
 
     def __init__(self, config: Config, prompts: PromptSource, dispatcher: Dispatcher) -> None:
-        self._config = config
+        self._views = config.by_task()
         self._staleness = config.algorithm.max_staleness
         self._prompts = prompts
         self._dispatcher = dispatcher
@@ -72,7 +78,7 @@ class Scheduler:
         return min(waiting, default=self._prompts.position)
 
     def draw(self, count: int) -> list[Row]:
-        draws = self._prompts.take(count)
+        draws = self._prompts.take(count, self._step)
         self._ahead = {number: place for number, place in self._ahead.items() if number >= draws[0].number}
         self._drawn |= {id(draw.data): draw for draw in draws}
         rows = [draw.data for draw in draws]
@@ -84,12 +90,29 @@ class Scheduler:
         draw = self._drawn.get(id(row))
         return draw.row if draw else None
 
-    def prepare(self, rows: Sequence[Row], size: int) -> Submission:
-        """Raises BadRow for a row that has no prompt."""
-        submission = Submission([], [], self._step)
-        temperature = self._config.rollout.temperature
+    def task_of(self, row: Row, given: str | None = None) -> str | None:
+        """The task that is `given`, or that it was drawn from, or that it names. Raises BadRow if that is no task."""
+        if given is None and None in self._views:
+            return None
+        if given is None and (draw := self._drawn.get(id(row))):
+            return draw.task
+        name = row.get(TASK) if given is None else given
+        if name is None or (isinstance(name, str) and name in self._views):
+            return name
+        names = list(filter(None, self._views))
+        known = f"The tasks are: {', '.join(names)}." if names else "The config has no `tasks`."
+        raise BadRow(f"there is no task {name!r:.60}.{nearest(str(name)[:60], names)} {known}")
+
+    def prepare(self, rows: Sequence[Row], size: int | None, given_task: str | None) -> Submission:
+        """Raises BadRow for a row that has no prompt or no task."""
+        submission = Submission([], [], self._step, size)
         for group, row in enumerate(rows):
+            task = self.task_of(row, given_task)
+            if task not in self._views:
+                first = next(iter(self._views))
+                raise BadRow(f"it needs a task. Pass task={first!r}, or give the row a column '{TASK}'.")
             draw = self._drawn.get(id(row))
+            draw = draw if draw and draw.task == task else None
             if draw and draw.number not in self._seeded:
                 self._seeded.add(draw.number)
                 submission.draws.append(draw.number)
@@ -99,7 +122,8 @@ class Scheduler:
                 submission.draws.append(None)
                 seed = OWN_SEEDS, self._step, self._own_seeds
             data = copy.deepcopy(row)  # the step may change its own dict before the request is dispatched
-            request = make_request(self._config, data, self.row_number(row), self._step, group, seed, size, temperature)
+            number = draw.row if draw else None
+            request = make_request(self._views[task], task, data, number, self._step, group, seed, size)
             submission.requests.append(request)
         if self._last_draw and None not in submission.draws:
             submission.may_reuse = self._fingerprint(rows) == self._last_draw
@@ -126,11 +150,10 @@ class Scheduler:
             return
         self._has_sent_ahead = True
         count = len(like.requests)
-        size = len(like.requests[0].indices)
         for ahead in range(int(min(self._staleness, steps_left))):
             first = self._prompts.position + ahead * count
             numbers = [number for number in range(first, first + count) if number not in self._ahead]
-            requests = self._prompts.requests(self._prompts.peek(numbers), self._step + ahead + 1, size)
+            requests = self._prompts.requests(self._prompts.peek(numbers), self._step + ahead + 1, like.size)
             self._ahead.update(zip(numbers, self._send(requests, version)))
 
     async def collect(self, submission: Submission) -> list[Group]:
@@ -153,8 +176,8 @@ class Scheduler:
         if not requests:
             return []
         block = self._dispatcher.submit(requests, version)
-        size = len(requests[0].indices)
-        return [_GroupPlace(block, group * size, size, version) for group in range(len(requests))]
+        sizes = [len(request.indices) for request in requests]
+        return [_GroupPlace(block, start, size, version) for start, size in zip(accumulate(sizes, initial=0), sizes)]
 
     def _fingerprint(self, rows: Sequence[Row]) -> str:
         return repr(list(rows)) if self._staleness else ""

@@ -11,7 +11,6 @@ from functools import partial
 from typing import Any, NamedTuple, get_args
 from weakref import WeakSet
 
-from baton.algorithms.advantages import weighted_rewards
 from baton.config.algorithm import COMPARING
 from baton.controller.data import conversations
 from baton.controller.fleet.supervision import Fleet
@@ -26,7 +25,7 @@ from baton.controller.step.episodes import Bundle, EpisodeView
 from baton.controller.step.losses import Losses
 from baton.errors import StepRefused, nearest
 from baton.models.text.messages import BadRow
-from baton.rewards.calling import reward_weights
+from baton.rewards.weighting import RewardWeights
 from baton.types import Batch, Code, Metrics, Row, StepResult, TrainOptions, Transcript
 
 SKIPPED = "skipped"  # why an episode is dropped whose batch was blamed for a collapse
@@ -70,22 +69,22 @@ class Step:
         self.update: Update | None = None
         scheduler.begin_step(number)
 
-    def sample(self, rows: Any, generations: int | None) -> list[list[EpisodeView]]:
-        submission = self.submit(rows, generations, sample_ahead=True)
+    def sample(self, rows: Any, generations: int | None, task: str | None) -> list[list[EpisodeView]]:
+        submission = self.submit(rows, generations, task, sample_ahead=True)
         try:
             return self.collect(submission)
         except (Stopped, KeyboardInterrupt):  # a notebook's next call should not wait behind these
             self._scheduler.cancel(submission)
             raise
 
-    def submit(self, rows: Any, generations: int | None, sample_ahead: bool = False) -> Submission:
-        size = self._config.rollout.generations_per_prompt if generations is None else generations
+    def submit(self, rows: Any, generations: int | None, task: str | None, sample_ahead: bool = False) -> Submission:
         rows = _as_rows(rows)
-        check_count("generations", size, most=65536)
+        if generations is not None:
+            check_count("generations", generations, most=65536)
         if not self._config.rollout.replicas:
             raise StepRefused("There is nothing to sample with: rollout.replicas is 0.")
         try:
-            submission = self._scheduler.prepare(rows, size)
+            submission = self._scheduler.prepare(rows, generations, task)
         except BadRow as error:
             raise StepRefused(f"A row cannot be sampled: {error}") from None
         self._send(submission, sample_ahead)
@@ -105,10 +104,12 @@ class Step:
         self._sampled += [view for group in views for view in group]
         return views
 
-    def episode(self, source: Any, tools: Any) -> EpisodeView:
-        data = self._config.data
+    def episode(self, source: Any, tools: Any, task: str | None) -> EpisodeView:
+        is_row = isinstance(source, dict) and "role" not in source
         try:
-            if isinstance(source, dict) and "role" not in source:
+            task = self._scheduler.task_of(source if is_row else {}, task)
+            data = self._config.of_task(task).data
+            if is_row:
                 conversation = conversations.of_row(source if tools is None else source | {"tools": tools}, data)
             elif isinstance(source, list | tuple):
                 conversation = conversations.of_messages(list(source), tools, data)
@@ -118,6 +119,7 @@ class Step:
             record, transcript = conversations.given_episode(self._context.checked.chat, conversation, self.number, row)
         except BadRow as error:
             raise StepRefused(f"No episode can be made of this conversation: {error}") from None
+        record.task = task
         return EpisodeView(record, None, Bundle.of(self._context.id, transcript), 0, next(self._context.origins))
 
     def train(self, episodes: Any, advantages: Any, loss: Code | None, columns: Mapping[str, Any]) -> Metrics:
@@ -172,10 +174,9 @@ class Step:
         if model == "teacher" and not self._config.teacher.name:
             raise StepRefused("There is no teacher. Name one in the config, as in teacher: {name: ...}.")
         given = batches.Given(episodes, self._context.id)
-        if temperature is None:
-            any_sampled = any(not view._record.is_given for view in given.episodes)
-            temperature = self._config.rollout.temperature if any_sampled else 1.0
-        if not isinstance(temperature, int | float) or not 0 < temperature < math.inf:
+        if temperature is None and all(view._record.is_given for view in given.episodes):
+            temperature = 1.0
+        if temperature is not None and not (isinstance(temperature, int | float) and 0 < temperature < math.inf):
             raise StepRefused(f"`temperature` must be a positive number, not {temperature!r:.60}.")
         if not given.episodes:
             return given.shaped([])
@@ -195,7 +196,7 @@ class Step:
 
     def _views(self, groups: Sequence[Group]) -> list[list[EpisodeView]]:
         records = [record for episodes, _ in groups for record in episodes]
-        rewards = iter(weighted_rewards(records, reward_weights(self._config.rewards)).tolist())
+        rewards = iter(RewardWeights(self._config).rewards(records).tolist())
         references = {stored.bundle for _, transcripts in groups for stored in transcripts}
         bundles = {ref: Bundle(self._context.id, ref, partial(_read, self._calls, ref)) for ref in references}
         self._context.bundles.update(bundles.values())

@@ -93,6 +93,9 @@ class Comparison:
 
     def _gradients(self, checkpoint: str) -> Iterator[Finding]:
         expected = self._gradient
+        if not _joined(expected).any():
+            self.notes.append("rollout.top_p or rollout.top_k kept one token at every place, so there is no gradient.")
+            return
         gradient = {name: moment / (1 - self._beta1) for name, moment in self._plain.first_moments(checkpoint).items()}
         scale = _joined(gradient) @ _joined(expected) / np.square(_joined(expected)).sum()
         worst = max(expected, key=lambda name: np.square(gradient[name] - scale * expected[name]).sum())

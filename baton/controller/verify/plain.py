@@ -119,7 +119,12 @@ class PlainModel:
         trained = torch.tensor(np.flatnonzero(sequence.loss_mask), device=self._device)
         weights = self._on_device(self._outside_blocks)
         logits = functional_call(self._model, weights, ids[None], {"use_cache": False}).logits[0, trained - 1]
-        return (logits.float() / self._temperature).log_softmax(-1).gather(1, ids[trained, None])[:, 0]
+        logits = logits.float() / self._temperature
+        if sequence.kept:
+            is_cut = torch.ones_like(logits, dtype=torch.bool)
+            is_cut[torch.tensor(sequence.kept.owners()), torch.tensor(sequence.kept.ids)] = False
+            logits = logits.masked_fill(is_cut, -torch.inf)
+        return logits.log_softmax(-1).gather(1, ids[trained, None])[:, 0]
 
     def _run_block(self, block: _Block, *args: Any, **kwargs: Any) -> Any:
         return functional_call(block, self._on_device(block.named_parameters()), args, kwargs)

@@ -13,13 +13,14 @@ from baton.config.health import HealthConfig
 from baton.config.rules import without_idle_replicas
 from baton.config.schema import INTERACTIVE, CheckpointConfig, ComposerConfig, Config, EpisodesConfig, EvalConfig
 from baton.config.secrets import without_passwords
+from baton.config.tasks import is_ever_drawn
 from baton.controller.checkpoints.store import Checkpoints
 from baton.controller.health import Health
 from baton.controller.opening import running
 from baton.controller.outputs.console import Console
 from baton.controller.outputs.recorder import Recorder
 from baton.controller.outputs.run_folder import RunFolder
-from baton.controller.outputs.tracking import Tracker
+from baton.controller.outputs.tracking import NoTracker
 from baton.controller.preflight.inputs import Checked
 from baton.controller.run import Run
 from baton.errors import BatonError, ConfigError, one_line
@@ -89,8 +90,12 @@ def _with_a_plain_update(config: Config) -> Config:
         max_grad_norm=None,
         composer=ComposerConfig(fsdp=config.train.composer.fsdp),
     )
+    tasks = {name: replace(task, weight=float(is_ever_drawn(task))) for name, task in config.tasks.items()}
+    if tasks:  # one batch then has every task
+        train = replace(train, prompts_per_step=sum(map(is_ever_drawn, tasks.values())))
     return replace(
         config,
+        tasks=tasks,
         algorithm=algorithm,
         train=train,
         rollout=replace(config.rollout, http=False),
@@ -108,7 +113,7 @@ def scratch_run(checked: Checked) -> Iterator[Run]:
     checked = replace(checked, config=replace(config, train=replace(config.train, lr=_learning_rate(config))))
     folder = RunFolder(checked.config)
     folder.begin(checked.identity, False, None)
-    recorder = Recorder(checked.config, folder, _ConsoleWithoutSteps(), checked.chat, tracker=_NoTracker)
+    recorder = Recorder(checked.config, folder, _ConsoleWithoutSteps(), checked.chat, tracker=NoTracker)
     recorder.health = _HealthWithoutStepChecks(checked.config, recorder.event)
     with running(checked, recorder) as run:
         with run.loop.stopping_on_signals():
@@ -132,10 +137,3 @@ class _HealthWithoutStepChecks(Health):
 class _ConsoleWithoutSteps(Console):
     def step(self, metrics: Metrics, total: int | None) -> None:
         pass
-
-
-class _NoTracker(Tracker):
-    """Leaves every request in its queue."""
-
-    def _drain(self) -> None:
-        self._first_attempt_done.set()

@@ -68,7 +68,7 @@ class Trial:
         self._checked = checked
         self._config = checked.config
         self._random = np.random.default_rng(self._config.seed)
-        rows = checked.train
+        rows = self._rows = next(iter(checked.train_sets), None)
         samples = bool(self._config.rollout.replicas and rows and rows.has_prompts and not rows.has_replies)
         self.found = Observations(samples, run.calls.run_unless_stopped(Fleet.compute_dtype))
 
@@ -95,10 +95,10 @@ class Trial:
         found.reloading = np.concatenate([np.abs(new - old.trainer) for new, old in zip(reloaded, found.after)])
 
     def _episodes(self) -> list[list[EpisodeView]]:
-        """Enough groups for every replica and every train rank to have one."""
-        count = max(2, self._config.rollout.replicas, self._config.train.replicas)
+        """Enough groups for every replica, every train rank and every task to have one."""
+        count = max(2, self._config.rollout.replicas, self._config.train.replicas, len(self._checked.train_sets))
         if not self.found.samples:
-            rows = self._checked.train
+            rows = self._rows
             sources = self._session.draw(2 * count) if rows and rows.has_replies else self._made_up(2 * count)
             return [[self._session.episode(source)] for source in sources]
         started = time.perf_counter()
@@ -122,7 +122,8 @@ class Trial:
         ]
 
     def _logprobs(self, episodes: Sequence[EpisodeView]) -> list[np.ndarray]:
-        return self._session.logprobs(episodes, temperature=self._config.rollout.temperature)
+        temperature = None if self.found.samples else self._config.rollout.temperature  # None is as they were sampled
+        return self._session.logprobs(episodes, temperature=temperature)
 
     def _observe(self, groups: list[list[EpisodeView]]) -> list[Observed]:
         numbers = [number for number, group in enumerate(groups) for _ in group]

@@ -9,12 +9,12 @@ from functools import cached_property
 import torch
 
 from baton.config.schema import Config
+from baton.config.tasks import reward_models
 from baton.controller.cluster.memory.engine import EngineMemory, reward_model_bytes
 from baton.controller.cluster.memory.hardware import Hardware
 from baton.controller.cluster.memory.settings import GIB
 from baton.controller.cluster.memory.trainer import TrainerMemory
 from baton.controller.cluster.placement import Bundle, Node, Placement
-from baton.rewards.model import declared_models
 
 # What a process holds outside torch's allocator. These are allowances, and were not measured.
 CUDA_CONTEXT = 0.75 * GIB
@@ -50,7 +50,7 @@ class Cards:
                 cards[slot.bundle, gpu].replicas += 1
         for index, slot in placement.reward.items():
             for gpu in slot.gpus:
-                model = reward_model_bytes(declared_models(config.rewards)[index], auto_dtype)
+                model = reward_model_bytes(reward_models(config)[index], auto_dtype)
                 cards[slot.bundle, gpu].reward_models += CUDA_CONTEXT + model
         self._cards = list(cards.values())
 
