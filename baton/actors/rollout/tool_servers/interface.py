@@ -1,9 +1,13 @@
 """What a toolbox needs of tools that run in another process."""
 
+import os
+import sys
 from contextlib import AbstractAsyncContextManager
 from typing import Any, NamedTuple, Protocol
 
 from baton.errors import BatonError
+
+CORES = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 class ToolServerError(BatonError):

@@ -8,7 +8,6 @@ keeps their parsing and their processes away from the loop that drives the engin
 import asyncio
 import functools
 import json
-import os
 import tempfile
 import threading
 from collections.abc import AsyncIterator, Coroutine
@@ -18,7 +17,7 @@ from typing import Any, TypeVar
 import pydantic_core
 from mcp import MCPError, types
 
-from baton.actors.rollout.tool_servers.interface import ToolResult, ToolServerError
+from baton.actors.rollout.tool_servers.interface import CORES, ToolResult, ToolServerError
 from baton.actors.rollout.tool_servers.mcp_connection import Broken, Connection, Hung
 from baton.config.mcp import McpServerConfig
 from baton.config.secrets import SecretFilter
@@ -40,7 +39,7 @@ class McpServer:
         self._is_shared = config.session == "shared"
         self._limit = config.max_sessions or (_DEFAULT_PROCESSES if config.command and not self._is_shared else None)
         self._slots = asyncio.Semaphore(self._limit) if self._limit else nullcontext()
-        self._starts = asyncio.Semaphore(os.cpu_count() or 1)  # more at once would only run into start_timeout
+        self._starts = asyncio.Semaphore(CORES)  # more at once would only run into start_timeout
         self._connections: set[Connection] = set()
         self._shared: Connection | None = None
         listed, has_session = asyncio.run_coroutine_threadsafe(self._list_tools(), _loop()).result()

@@ -1,7 +1,6 @@
 """The built-in tool `python`, which runs the model's code in a fresh sandbox for each call."""
 
 import asyncio
-import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
@@ -9,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from baton.actors.rollout.tool_servers.interface import ToolResult, ToolServerError
+from baton.actors.rollout.tool_servers.interface import CORES, ToolResult, ToolServerError
 from baton.config.python_tool import PYTHON, PythonToolConfig
 from baton.sandbox import Outcome, Sandbox, SandboxError
 
@@ -38,7 +37,7 @@ class PythonTool:
         )
         self._sandbox.check(self.key)
         # A program's time starts when it does, so waiting for a thread costs the policy nothing.
-        self._threads = ThreadPoolExecutor(config.workers or os.cpu_count(), "python-tool")
+        self._threads = ThreadPoolExecutor(config.workers or CORES, "python-tool")
         code = {"type": "string", "description": "The Python code."}
         parameters = {"type": "object", "properties": {"code": code}, "required": ["code"]}
         function = {"name": PYTHON, "description": _DESCRIPTION, "parameters": parameters}
