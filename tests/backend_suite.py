@@ -18,6 +18,7 @@ from baton.actors.train.backends.factory import open_backend
 from baton.actors.train.learner import Learner
 from baton.actors.train.parallel.shard_files import load_tensors, save_tensors
 from baton.actors.weights.link import host_store, join_store
+from baton.support.kept_sets import KeptSets
 from baton.types import Episode, TokenSequence, TrainOptions, Transcript
 
 LR = 0.5
@@ -52,16 +53,18 @@ def train_on(learner, records, step=1, **options):
     return learner.step(step, *as_batch(records, step), TrainOptions(**options))
 
 
+def as_sequence(record):
+    ids, mask, versions = (np.array(record[name]) for name in ("token_ids", "loss_mask", "versions"))
+    sets = reference.kept_sets(record)
+    kept = sets and KeptSets.of([own for own in sets if own])
+    return TokenSequence(ids, mask, np.float32(record["logprobs"]), versions, kept=kept)
+
+
 def as_batch(records, step=1):
     """The episodes, and the function that fetches their transcripts."""
     episodes, transcripts = [], []
     for record in records:
-        sequences = [
-            TokenSequence(
-                np.array(s["token_ids"]), np.array(s["loss_mask"]), np.float32(s["logprobs"]), np.array(s["versions"])
-            )
-            for s in record["sequences"]
-        ]
+        sequences = list(map(as_sequence, record["sequences"]))
         scores = record.get("scores", {"r": record["reward"]})
         episode = Episode(step, 0, record["group"], record["index"], record.get("ending", "stop"), scores)
         episode.dropped = record.get("dropped")

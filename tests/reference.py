@@ -3,10 +3,13 @@
 Nothing here imports Baton. Episodes are dicts, as in a run's episodes/ files.
 """
 
+import base64
 import json
 import statistics
+import zlib
 from pathlib import Path
 
+import numpy as np
 import torch
 import transformers
 
@@ -27,11 +30,34 @@ def records(path):
     return [json.loads(line) for line in Path(path).read_text().splitlines()]
 
 
-def logprobs(model, ids, temperature=1.0):
+def kept_sets(sequence):
+    """For each token, the ids that the sampler drew it from. None, or an empty set, is the whole vocabulary."""
+    if "kept_ids" not in sequence:
+        return None
+    ids = np.frombuffer(zlib.decompress(base64.b64decode(sequence["kept_ids"])), "<i4").cumsum()
+    return [part.tolist() for part in np.split(ids, np.cumsum(sequence["kept_sizes"])[:-1])]
+
+
+def distributions(model, ids, temperature=1.0, kept=None):
+    """Row i has the log-probs for token i + 1."""
+    logits = model(torch.tensor(ids)[None], use_cache=False).logits[0, :-1].double() / temperature
+    if kept:
+        vocabulary = torch.arange(logits.shape[1])
+        allowed = [torch.isin(vocabulary, torch.tensor(own)) if own else vocabulary >= 0 for own in kept[1:]]
+        logits = logits.masked_fill(~torch.stack(allowed), -torch.inf)
+    return logits.log_softmax(-1)
+
+
+def logprobs(model, ids, temperature=1.0, kept=None):
     """Entry i scores token i + 1."""
-    ids = torch.tensor(ids)
-    logits = model(ids[None], use_cache=False).logits[0, :-1].double() / temperature
-    return logits.log_softmax(-1).gather(1, ids[1:, None])[:, 0]
+    return distributions(model, ids, temperature, kept).gather(1, torch.tensor(ids)[1:, None])[:, 0]
+
+
+def warped(logits, top_p=1.0, top_k=None):
+    """Log-probs after transformers' own top-k and top-p."""
+    logits = transformers.TopKLogitsWarper(top_k)(None, logits) if top_k else logits
+    logits = transformers.TopPLogitsWarper(top_p)(None, logits) if top_p < 1 else logits
+    return logits.log_softmax(-1)
 
 
 def advantages(episodes):
@@ -54,13 +80,14 @@ def sgd_step(model, episodes, lr, temperature=1.0, clip=None, cap=2.0, kl=0.0, s
     for episode, advantage in zip(episodes, advantages(episodes)):
         for sequence in episode["sequences"]:
             mask = torch.tensor(sequence["loss_mask"][1:], dtype=torch.bool)
-            now = logprobs(model, sequence["token_ids"], temperature)[mask]
+            kept = kept_sets(sequence)
+            now = logprobs(model, sequence["token_ids"], temperature, kept)[mask]
             behind = now.detach() - torch.tensor(sequence["logprobs"][1:], dtype=torch.float64)[mask]
             gap = max(gap, behind.abs().max().item())
             if episode["reward"] is not None:
                 loss = -advantage * behind.exp().clamp(max=cap) * now
                 if kl:
-                    difference = logprobs(start, sequence["token_ids"], temperature)[mask].detach() - now
+                    difference = logprobs(start, sequence["token_ids"], temperature, kept)[mask].detach() - now
                     loss = loss + kl * (difference.exp() - difference - 1)
                 (loss.sum() / tokens).backward()
     parameters = [parameter for parameter in model.parameters() if parameter.grad is not None]

@@ -12,6 +12,7 @@ import torch
 from backend_suite import make_episodes, on_ranks, start, train_on, weights_of
 from preset_suite import check_case, check_lora
 from replay_suite import MIXTURES, own_experts, replaying
+from truncation_suite import check_truncated_updates
 
 from baton.actors.train.batching.packing import pack_sequences
 from baton.actors.train.parallel.shard_files import load_tensors, save_tensors
@@ -126,6 +127,7 @@ def algorithms_job(folder, unpackable, scratch):
     check_case("gspo", folder, "cpu", 4096, scratch, context_parallel=2)  # its ratio is a whole sequence's
     check_case("ppo", folder, "cpu", 4096, scratch, offload=True, context_parallel=2)  # a critic and a frozen reference
     check_lora(folder, "cpu", scratch, activation_checkpointing=True, context_parallel=2, shard_size=1)
+    check_truncated_updates(folder, "cpu", context_parallel=2)
     with pytest.raises(ConfigError, match=r"train\.context_parallel: set it to 1"):
         start(unpackable, context_parallel=2)
 

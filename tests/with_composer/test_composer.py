@@ -9,6 +9,7 @@ from harness import LR, ROOT, baton, settings
 from memory_suite import check_leaving, check_limits, check_updates, collect_faster
 from post_training_suite import check_refusals, check_starting_adapter, save_adapter
 from preset_suite import check_case, check_lora
+from truncation_suite import check_truncated_updates
 
 from baton.actors.train.backends.composer_parts import build_parts, import_composer
 from baton.actors.train.parallel.sharding import local_shard
@@ -39,6 +40,7 @@ def conformance(folders, device, fsdp, scratch):
         check_backend(folder, f"{scratch}/{i}", device, **options)
     check_case("ppo", folders[0], device, 30, scratch, **options)
     check_lora(folders[0], device, scratch, **options)
+    check_truncated_updates(folders[0], device, **options)
     check_refusals(folders[0], device=device, lr=0.1, **options)
     adapter = save_adapter(folders[0], f"{scratch}/adapter-{torch.distributed.get_rank()}")
     check_starting_adapter(folders[0], adapter, device=device, lr=0.1, **options)

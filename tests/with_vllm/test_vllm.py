@@ -12,6 +12,7 @@ import torch
 from endpoint_suite import EndpointSuite
 from engine_suite import PROMPT, VLLM_VARIABLES, EngineSuite, Rig
 from harness import LR, TASKS, Command, baton, is_running, settings, wait_for
+from truncation_suite import TruncationSuite
 
 from baton.actors.rollout.engines.interface import Request
 from baton.actors.rollout.engines.vllm.arguments import set_variables
@@ -67,7 +68,7 @@ def rig(model_folder):
         rig.close()
 
 
-class TestConformance(EngineSuite, EndpointSuite):
+class TestConformance(EngineSuite, EndpointSuite, TruncationSuite):
     def test_tokens_come_in_runs_except_to_a_streaming_client(self, rig, monkeypatch):
         generate, lengths = rig.engine.llm.generate, []
 
