@@ -26,8 +26,6 @@ _KEYS = (
     "rollout.temperature",
     "rollout.top_p",
     "rollout.top_k",
-    "rollout.top_p",
-    "rollout.top_k",
     "checkpoint.dir",
     "checkpoint.keep_highest",
     "checkpoint.keep_lowest",

@@ -93,7 +93,7 @@ class Recorder:
             self.tracker.log_samples(_table(batch, result, transcripts))
             self._send_traces(batch, result)
             is_sampled = not batch.episodes[0].is_given
-            if last_step and step in (1, last_step) and is_sampled and self._config.data.eval is None:
+            if last_step and step in (1, last_step) and is_sampled and not self._config.has_held_out_rows:
                 self._show_sample(step == last_step, transcripts[0])
         self.health.check_episodes(batch)
         for alarm in self.watch.add(line):  # as a resumed run will read it
@@ -184,8 +184,9 @@ def _question(transcript: Transcript) -> str:
 
 def _table(batch: Batch, result: StepResult, transcripts: list[Transcript]) -> dict[str, list[Any]]:
     episodes = batch.episodes[: len(transcripts)]
+    task = ["task"] if batch.episodes[0].task else []
     return {
-        **{name: [getattr(e, name) for e in episodes] for name in ("step", "row", "index", "finish_reason")},
+        **{name: [getattr(e, name) for e in episodes] for name in ("step", *task, "row", "index", "finish_reason")},
         "prompt": [_question(transcript)[-_SAMPLE_CHARACTERS:] for transcript in transcripts],
         "text": [transcript.text[-_SAMPLE_CHARACTERS:] for transcript in transcripts],
         "reward": result.rewards[: len(episodes)],

@@ -85,10 +85,10 @@ class Scheduler:
         self._last_draw = self._fingerprint(rows)
         return rows
 
-    def row_number(self, row: Row) -> int | None:
-        """Its place in `data.train`, if this step drew it."""
+    def row_number(self, row: Row, task: str | None) -> int | None:
+        """Its place in the task's `data.train`, if this step drew it from there."""
         draw = self._drawn.get(id(row))
-        return draw.row if draw else None
+        return draw.row if draw and draw.task == task else None
 
     def task_of(self, row: Row, given: str | None = None) -> str | None:
         """The task that is `given`, or that it was drawn from, or that it names. Raises BadRow if that is no task."""

@@ -115,7 +115,7 @@ class Step:
                 conversation = conversations.of_messages(list(source), tools, data)
             else:
                 raise BadRow(f"expected a list of messages or a row, and found {source!r:.60}.")
-            row = self._scheduler.row_number(source)
+            row = self._scheduler.row_number(source, task)
             record, transcript = conversations.given_episode(self._context.checked.chat, conversation, self.number, row)
         except BadRow as error:
             raise StepRefused(f"No episode can be made of this conversation: {error}") from None
