@@ -152,13 +152,22 @@ def _parser() -> argparse.ArgumentParser:
         "report",
         _report,
         "write one HTML page about a run",
-        "It shows the curves, events and sample episodes of a run, finished or not.",
+        "It shows the curves, events and sample episodes of a run, finished or not, and can compare it with another.",
         "runs/sums",
-        "runs/sums -o sums.html",
+        "runs/sums runs/slower -o sums.html",
+        "runs/mixture --task sums --ending length --max-reward 0",
     )
     report.add_argument("run", type=_path, metavar="RUN", help="the run's output_dir")
-    report.add_argument("-o", "--output", type=_path, metavar="FILE", help="RUN/report.html by default")
+    report.add_argument("other", type=_path, nargs="?", metavar="OTHER", help="a second run, to compare it with")
+    report.add_argument(
+        "-o", "--output", type=_path, metavar="FILE", help="by default RUN/report.html, or RUN/compare.html for two"
+    )
     report.add_argument("--tokenizer", type=_path, metavar="PATH", help="a tokenizer.json, if the model's is not found")
+    filters = report.add_argument_group("search the episode files, and show only episodes with")
+    filters.add_argument("--task", metavar="NAME", help="this task of a mixture")
+    filters.add_argument("--ending", help="this ending, such as stop or length")
+    filters.add_argument("--min-reward", type=float, metavar="X", help="this reward or more")
+    filters.add_argument("--max-reward", type=float, metavar="X", help="this reward or less")
 
     add(
         "serve",
@@ -245,8 +254,10 @@ def _export(arguments: argparse.Namespace) -> None:
 
 def _report(arguments: argparse.Namespace) -> None:
     from baton.commands import report
+    from baton.report.choosing import Wanted
 
-    report.run(arguments.run, arguments.output, arguments.tokenizer)
+    wanted = Wanted(arguments.task, arguments.ending, arguments.min_reward, arguments.max_reward)
+    report.run(arguments.run, arguments.output, arguments.tokenizer, arguments.other, wanted)
 
 
 def _interrupt(*_: Any) -> None:

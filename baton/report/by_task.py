@@ -14,7 +14,7 @@ _SIDE_BY_SIDE = {
     "Held-out reward by task or set": "eval/reward/mean",
     "Held-out loss by task or set": "eval/loss",
     "Held-out KL to the teacher by task or set": "eval/teacher_kl",
-    "Episodes by task": "episodes/count",
+    "Share of the groups by task": "groups/share",
     "Tokens per turn by task": "tokens/per_turn",
 }
 _NAMES_A_PART = re.compile(

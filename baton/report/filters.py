@@ -1,11 +1,12 @@
 """The menus that filter the episodes on the page. They work by CSS alone, so that the page still needs no script.
 
-Each option has an id, and each episode lists the ids of the options that it passes. Users' text is only ever a label.
+An episode, a group or a step is hidden when each of its episodes is rejected by some option that is chosen.
+Users' text is only ever a label, and never part of a selector.
 """
 
 import operator
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 
 from baton.report.reading import Record, spread
@@ -17,7 +18,7 @@ _MAX_THRESHOLDS = 12
 class Option:
     label: object
     passes: Callable[[Record], bool]
-    id: str = ""
+    classes: list[str] = field(default_factory=list)  # one for each kind of episode that it rejects
 
 
 class Filters:
@@ -37,12 +38,22 @@ class Filters:
             for title, options in menus.items()
             if not all(option.passes(episode) for option in options for episode in episodes)
         }
-        self.options = [option for options in self.menus.values() for option in options]
-        for number, option in enumerate(self.options):
-            option.id = f"only-{number}"
+        self._options = [option for options in self.menus.values() for option in options]
+        self._classes = {kind: f"not-{number}" for number, kind in enumerate(dict.fromkeys(map(self._kind, episodes)))}
+        for kind, name in self._classes.items():
+            for place in kind:
+                self._options[place].classes.append(name)
+        self.conditions: dict[str, int] = {}  # a selector, and the mark of the elements that it hides
 
-    def passed_by(self, episode: Record) -> str:
-        return " ".join(option.id for option in self.options if option.passes(episode))
+    def mark(self, episodes: Iterable[Record]) -> int:
+        """For the element that holds these episodes. It adds to `conditions`, so those come last on the page."""
+        classes = sorted({self._classes[self._kind(episode)] for episode in episodes})
+        condition = "".join(f":has(.{name}:checked)" for name in classes)
+        return self.conditions.setdefault(condition, len(self.conditions))
+
+    def _kind(self, episode: Record) -> tuple[int, ...]:
+        """The options that reject it."""
+        return tuple(place for place, option in enumerate(self._options) if not option.passes(episode))
 
 
 def _each_value(episodes: Sequence[Record], key: str) -> list[Option]:

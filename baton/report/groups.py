@@ -75,8 +75,12 @@ class Group:
     cards: list[Card]
 
     @property
+    def episodes(self) -> list[Record]:
+        return [card.episode for card in self.cards]
+
+    @property
     def rewards_differ(self) -> bool:
-        return rewards_differ([card.episode for card in self.cards])
+        return rewards_differ(self.episodes)
 
 
 def sampled_groups(run: SavedRun, tokenizer: Tokenizer | None, wanted: Wanted) -> dict[int, list[Group]]:

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
 from html.parser import HTMLParser
@@ -13,7 +14,9 @@ import pytest
 from harness import ROOT
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from baton import cli
 from baton.errors import BatonError, ConfigError
+from baton.report.choosing import Wanted
 from baton.report.curves import charts
 from baton.report.page import write_report
 from baton.report.timeline import timeline
@@ -234,9 +237,9 @@ def given(*turns, **changes):
     return record
 
 
-def drawn(root):
+def drawn(root, within=".//section[@id='curves']"):
     """The metrics of each chart that shows without a click, by its title."""
-    figures = root.findall(".//section[@id='curves']/div/figure")
+    figures = root.findall(f"{within}/div/figure")
     return {text(f.find("figcaption")): [line.get("data-metric") for line in f.iter("g")] for f in figures}
 
 
@@ -286,6 +289,139 @@ def test_the_users_own_metrics_get_curves_whatever_their_names_and_values(tmp_pa
     own = {"dpo/margin": 0.5, "level": 0, "eval/win rate %": True, "größe": -1e200}
     metrics = [{"step": 1, "lr": 0.1, "note": "text", "vast": 10**400}, {"step": 1} | own, {"step": 2, "größe": 1e200}]
     assert drawn(page(make_run(tmp_path, metrics=metrics))) == {name: [name] for name in own}
+
+
+def mixture(folder, task="code", lr=0.1, shift=0.0):
+    """Its first 20 groups are math, and only one episode was cut off."""
+    outcomes = [("math", 0.0, "stop"), ("math", 1.0, "stop")] * 20 + [(task, 0.5, "stop"), (task, 0.0, "length")]
+    outcomes += [(task, None, "exception"), (task, 1.0, "stop")]
+    episodes = [
+        episode("q", f"e{i}", task=name, group=i // 2, index=i, reward=reward, ending=ending)
+        for i, (name, reward, ending) in enumerate(outcomes)
+    ]
+    names = ["reward/mean", "tasks/mine", "tasks/math/reward/mean", "tasks/math/scores/exact"]
+    metrics = [{"step": step} | {name: step * i + shift for i, name in enumerate(names, 1)} for step in (1, 2)]
+    metrics[1] |= {f"tasks/{task}/reward/mean": 0.5, f"tasks/{task}/episodes/count": 4}
+    names = ["eval/reward/mean", "eval/math/reward/mean", "eval/math/aime/reward/mean", "eval/math/aime/reward/stderr"]
+    make_run(folder, episodes, metrics=metrics, eval=[{"step": 2} | dict.fromkeys(names, 0.25)])
+    config = {
+        "model": {"name": str(OLD_RUN / "model")},
+        "train": {"lr": lr},
+        "tasks": {"math": {}, task: {"weight": 2}},
+    }
+    (folder / "config.yaml").write_text(json.dumps(config | {"output_dir": str(folder)}))
+    return folder
+
+
+def test_each_task_and_held_out_set_has_its_curves_apart_from_the_whole_runs(tmp_path):
+    root = page(mixture(tmp_path))
+    assert drawn(root) == {"Reward": ["reward/mean", "eval/reward/mean"], "tasks/mine": ["tasks/mine"]}
+    side_by_side = drawn(root, ".//section[@id='tasks']")
+    assert side_by_side["Reward by task"] == ["tasks/math/reward/mean", "tasks/code/reward/mean"]
+    assert side_by_side["Held-out reward by task or set"] == ["eval/math/reward/mean", "eval/math/aime/reward/mean"]
+    assert {text(part.find("summary")): drawn(part, ".") for part in root.findall(".//details[@class='part']")} == {
+        "math": {"Reward": ["tasks/math/reward/mean", "eval/math/reward/mean"], "Scores": ["tasks/math/scores/exact"]},
+        "code": {"Reward": ["tasks/code/reward/mean"]},
+        "math/aime": {"Reward": ["eval/math/aime/reward/mean"]},
+    }
+    assert root.find(".//g[@data-metric='eval/math/aime/reward/mean']/path[@class='error']") is not None
+
+
+def differences(root):
+    return {text(row[0]): [text(cell) for cell in row[1:]] for row in root.findall(".//*[@id='differences']//tr")}
+
+
+def test_two_runs_share_their_axes_and_only_the_keys_that_differ_are_listed(tmp_path, monkeypatch):
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    first, second = mixture(tmp_path / "a"), mixture(tmp_path / "b", "sql", lr=0.2, shift=1.0)
+    assert cli.main(["report", str(first), str(second)]) == 0
+    root = Tree((first / "compare.html").read_text()).root
+    own, other = root.findall(".//g[@data-metric='reward/mean']")
+    assert (own.get("class"), other.get("class")) == ("c1", "c1 compared")
+    assert own.findall("circle")[1].get("cy") == other.findall("circle")[0].get("cy")  # both are 2
+    assert [text(point) for point in other.findall("circle")] == ["b, step 1: 2", "b, step 2: 3"]
+    assert "tasks/sql/reward/mean" in drawn(root, ".//section[@id='tasks']")["Reward by task"]
+    assert differences(root) == {
+        "Key": ["a", "b"],
+        "train.lr": ["0.1", "0.2"],
+        "tasks.code.weight": ["2", "not set"],
+        "tasks.sql.weight": ["not set", "2"],
+    }
+
+
+def test_a_key_that_an_old_run_lacks_differs_only_if_it_is_not_the_default(tmp_path):
+    newer = make_run(tmp_path / "new")
+    config = (OLD_RUN / "config.yaml").read_text().replace("\nrollout:\n", "\nrollout:\n  top_p: 0.9\n  stop: []\n")
+    (newer / "config.yaml").write_text(config + "loggers: [{name: wandb}]\n")
+    assert differences(page(OLD_RUN, output=tmp_path / "page.html", other=newer)) == {
+        "Key": ["run", "new"],
+        "rollout.top_p": ["1.0", "0.9"],
+        "loggers.0.name": ["not set", '"wandb"'],
+    }
+
+
+def test_filters_on_the_command_line_search_every_file_to_its_end(tmp_path, monkeypatch):
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    monkeypatch.setattr("baton.report.choosing._BYTES_READ", 1000)
+    folder = mixture(tmp_path)
+    (folder / "episodes/000001.jsonl").rename(folder / "episodes/000002.jsonl")
+    for step in (1, *range(3, 20)):
+        (folder / f"episodes/{step:06d}.jsonl").write_text(json.dumps(episode("q", "a", task="math")) + "\n")
+
+    def shown(flags):
+        assert cli.main(["report", str(folder), *flags.split()]) == 0
+        return ["".join(marks(card)) for card in Tree((folder / "report.html").read_text()).root.iter("article")]
+
+    assert shown("--task code") == ["e40", "e41", "e43", "e42"]
+    assert shown("--ending length") == shown("--task code --max-reward 0") == ["e41"]
+    assert shown("--min-reward 0.25 --max-reward 0.75") == ["e40"]
+    assert (
+        "No episode in the run's files has ending timeout"
+        in write_report(folder, wanted=Wanted(ending="timeout"))[1][0]
+    )
+    mistakes = {
+        "Did you mean 'math'": Wanted("maths"),
+        "one of stop": Wanted(ending="long"),
+        "above": Wanted(None, None, 1, 0),
+    }
+    for message, wanted in mistakes.items():
+        with pytest.raises(ConfigError, match=message):
+            write_report(folder, wanted=wanted)
+
+
+CHOOSING = """<script>
+const menus = [...document.querySelectorAll('select')], seen = [];
+const shown = selector => [...document.querySelectorAll(selector)].filter(element => element.checkVisibility());
+for (const choice of [[0, 0, 0, 0], [1, 0, 0, 0], [0, 2, 0, 0], [0, 2, 2, 0], [0, 0, 0, 2], [2, 0, 1, 3]]) {
+  menus.forEach((menu, i) => menu.selectedIndex = choice[i]);
+  seen.push([shown('.group').length, shown('article pre').map(text => text.textContent).join(' ')]);
+}
+document.body.id = JSON.stringify(seen);
+</script>"""
+
+
+@pytest.mark.skipif(BROWSER is None, reason="needs Chromium or Chrome")
+def test_in_a_browser_the_menus_filter_episodes_and_the_names_of_tasks_and_runs_stay_text(tmp_path):
+    task = HOSTILE[:45] + "</style>"
+    path, _ = write_report(mixture(tmp_path / "<i>a", task), other=mixture(tmp_path / "<i>b", HOSTILE))
+    html = re.sub('<meta http-equiv="Content-Security-Policy".*', "", path.read_text())
+    path.write_text(html.replace("</body>", f"{CHOOSING}</body>"))
+    root = in_browser(path)
+    assert text(root.find("head/title")) == "<i>a against <i>b · Baton"
+    assert [len(list(root.iter(tag))) for tag in ("script", "img", "i")] == [1, 0, 0]
+    assert [[text(option) for option in menu] for menu in root.iter("select")] == [
+        ["any", task, "math"],
+        *[["any", "0", "0.5", "1"]] * 2,
+        ["any", "exception", "length", "stop"],
+    ]
+    assert json.loads(root.find("body").get("id")) == [
+        [4, "e1 e0 e40 e41 e3 e2 e43 e42"],
+        [2, "e40 e41 e43 e42"],
+        [4, "e1 e40 e3 e43"],
+        [1, "e40"],
+        [1, "e41"],
+        [2, "e0 e2"],
+    ]
 
 
 def test_mistakes_are_named(tmp_path):
