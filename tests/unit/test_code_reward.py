@@ -88,6 +88,21 @@ LAYOUTS = {
             }
         },
     ),
+    "open-r1, function_call": (
+        ADD,
+        {
+            "verification_info": {
+                "test_cases": [
+                    {"input": given, "output": out, "type": "function_call", "fn_name": "add"}
+                    for given, out in (([2, 0], [2]), ([2, 3], [5]))
+                ]
+            }
+        },
+    ),
+    "Codeforces": (
+        "a, b = input().count('x'), len(input())\nprint(a + b)",
+        {"official_tests": [{"input": f"xx\r\n{b}\r\n", "output": out} for b, out in (("", "2\r\n"), ("abc", "5"))]},
+    ),
     "unittest": (ADD, {"test": UNITTEST}),
     "pytest": (ADD, {"test": PYTEST}),
 }
@@ -142,6 +157,28 @@ def test_exiting_forging_and_always_equal_objects_score_zero(layout, code):
 )
 def test_a_program_cannot_reach_or_bend_the_tests(code, tests):
     assert score(code, {"tests": tests}) == 0
+
+
+def test_a_function_that_needs_no_import_is_not_taken_for_the_replys():
+    row = {"tests": [{"input": [4], "output": 24, "fn_name": "factorial"}]}
+    assert score("pass", row) == 0
+    assert score("def factorial(n): return prod(range(1, n + 1)) % pow(5, 3, 100)", row) == 1
+
+
+def test_a_test_can_capture_what_the_program_prints_but_not_the_other_way_round():
+    tests = """
+import contextlib, io
+with contextlib.redirect_stdout(io.StringIO()) as printed:
+    heard = greet(lambda: print("secret"))
+assert printed.getvalue() == "secret\\nhello\\n" and heard == ""
+"""
+    code = "import sys\ndef greet(f):\n    f()\n    heard = sys.stdout.getvalue()\n    print('hello')\n    return heard"
+    assert score(code, {"tests": tests}) == 1
+
+
+def test_tests_that_need_the_program_in_their_own_process_are_named():
+    row = {"tests": "def test_save(tmp_path):\n    assert save(tmp_path)"}
+    assert "use tmp_path, so a correct program may fail" in Code().remark_on("code", row, "rewards.0")
 
 
 def test_a_reply_cannot_redefine_the_prompts_helper():
@@ -255,6 +292,7 @@ def test_packed_tests_cannot_run_code(tmp_path):
         ({"tests": "print(add(2, 3))"}, "assert nothing"),
         ({"tests": "from not_installed import add\nassert add()"}, "'not_installed'"),
         ({"test": CHECK}, "entry_point"),
+        ({"tests": "assert sum(2, 3) == 5"}, "only Python's own names"),
         ({"verification_info": "{'language': 'cpp', 'test_cases': []}"}, "another language"),
     ],
 )

@@ -53,7 +53,7 @@ class _Judge:
 
     def _connect(self) -> None:
         """The solution supplies only the names that it was asked for, so it cannot replace `abs` or `math`."""
-        _, offered, _ = self._peer.receive()
+        _, offered = self._peer.receive()
         names = {name: offered[name] for name in self._job["names"] if name in offered}
         if not names or not names.keys() >= set(self._job["required"]):
             raise NameError

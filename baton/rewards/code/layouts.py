@@ -16,7 +16,8 @@ from baton.types import Row
 # Tests are read from the first group of which the row fills a column, and from all of that group's columns.
 COLUMNS = (
     ("tests",),
-    ("verification_info",),  # open-r1
+    ("verification_info",),  # open-r1's verifiable-coding-problems
+    ("official_tests",),  # open-r1's codeforces
     ("input_output",),  # APPS and TACO
     ("public_test_cases", "private_test_cases"),  # LiveCodeBench
     ("public_tests", "private_tests", "generated_tests"),  # CodeContests
@@ -131,20 +132,20 @@ def _unit_tests(pieces: list[str], row: Row) -> UnitTests:
 
 
 def _as_text(value: Any) -> str:
-    """APPS has some inputs and outputs as lists of lines."""
+    """APPS has some as lists of lines. Codeforces has Windows line ends, which `input` would keep."""
     if value is None or isinstance(value, dict):
         raise BadRow("one of its tests has no text for its input or output")
-    return "\n".join(map(str, value)) if isinstance(value, list) else str(value)
+    text = "\n".join(map(str, value)) if isinstance(value, list) else str(value)
+    return text.replace("\r\n", "\n")
 
 
 def _call_tests(name: str, items: list[dict[str, Any]]) -> CallTests:
     if not name.isidentifier():
         raise BadRow("its function's name is not a Python name")
     cases = []
+    is_apps = all(item.get("is_apps") or item.get("type") == "function_call" for item in items)  # open-r1's copy of it
     # APPS wraps the results of some problems in a list.
-    may_be_wrapped = all(
-        item.get("is_apps") and isinstance(item["output"], list) and len(item["output"]) == 1 for item in items
-    )
+    may_be_wrapped = is_apps and all(isinstance(item["output"], list) and len(item["output"]) == 1 for item in items)
     for item in items:
         args, expected = item["input"], item["output"]
         try:
@@ -156,7 +157,7 @@ def _call_tests(name: str, items: list[dict[str, Any]]) -> CallTests:
             raise BadRow("one of its tests has arguments or a result that are not JSON") from None
         if not isinstance(args, list):
             raise BadRow("one of its tests does not give its arguments as a list")
-        if item.get("is_apps"):
+        if is_apps:
             args = list(map(_with_integer_keys, args))
         cases.append((args, [expected, expected[0]] if may_be_wrapped else [expected]))
     return CallTests(name, cases)

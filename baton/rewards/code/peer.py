@@ -7,10 +7,13 @@ A side that waits for an answer serves the other's requests meanwhile, so a solu
 from __future__ import annotations
 
 import builtins
+import io
 import json
 import operator
 import os
+import sys
 from collections.abc import Callable
+from contextlib import redirect_stdout
 from typing import Any, NoReturn
 
 from baton.rewards.code.values import decode, encode
@@ -92,7 +95,8 @@ class Peer:
         self._send("ask", operation, args, kwargs)
         kind, *fields = self.receive()
         try:
-            value, changes = fields
+            value, changes, printed = fields
+            print(printed, end="")  # for a test that captures it
             for place, changed in changes.items():
                 _overwrite(sent[place], changed)
             if kind == "raised":
@@ -109,7 +113,7 @@ class Peer:
 
     def offer(self, value: Any) -> None:
         """Sends the first message, which the other side gets from `receive`."""
-        self._send("returned", value, {})
+        self._send("offer", value)
 
     def receive(self) -> list[Any]:
         """Serves requests until something else arrives."""
@@ -126,20 +130,21 @@ class Peer:
 
     def _serve(self, operation: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if self._guarded and not self._may(operation, args):
-            self._send("raised", (AttributeError, ("A solution cannot reach this.",)), {})
+            self._send("raised", (AttributeError, ("A solution cannot reach this.",)), {}, "")
             return
         given = [*args, *kwargs.values()]
         before = {place: self._encode(value) for place, value in enumerate(given) if _is_mutable(value)}
+        printed = io.StringIO()
         try:
-            kind, value = "returned", _OPERATIONS[operation](*args, **kwargs)
+            with redirect_stdout(sys.stdout if self._guarded else printed):  # what the tests print stays with them
+                kind, value = "returned", _OPERATIONS[operation](*args, **kwargs)
         except Exception as error:
             # Some of the built-in errors take fixed arguments, so they travel as their base.
             error_type = UnicodeError if isinstance(error, UnicodeError) else type(error)
             is_plain = error_type is type(error) and not isinstance(error, OSError)
             kind, value = "raised", (error_type, error.args if is_plain and len(error.args) < 2 else (str(error),))
-        self._send(
-            kind, value, {place: given[place] for place in before if self._encode(given[place]) != before[place]}
-        )
+        changes = {place: given[place] for place in before if self._encode(given[place]) != before[place]}
+        self._send(kind, value, changes, printed.getvalue())
 
     def _may(self, operation: str, args: tuple[Any, ...]) -> bool:
         """A generator's attributes lead to the tests' variables, so only the tests' own classes show theirs."""

@@ -1,6 +1,7 @@
 """The `code` reward: it runs a reply's program against the row's tests, and keeps the two in separate processes."""
 
 import json
+import re
 import time
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
@@ -23,6 +24,7 @@ Verdict = tuple[float, str]  # the share of the tests that passed, and what beca
 PASSED, WRONG, ERROR, OUT_OF_TIME = "passed", "wrong answer", "error", "the reward's timeout"
 _SHARED = ("baton.rewards.code.values", "baton.rewards.code.peer")
 _SOLUTION, _JUDGE = "baton.rewards.code.solution", "baton.rewards.code.judge"
+_NEEDS_ONE_PROCESS = re.compile(r"\b(mock|monkeypatch|tmp_path|tmpdir|tempfile|asyncio)\b")
 _IMPORT_SECONDS = 20  # for the libraries that unit tests import, on top of the time limit
 
 
@@ -73,6 +75,11 @@ class Code(SandboxedReward):
         except BadRow as problem:
             return f"'{name}' gives the row no score, since {str(problem).rstrip('.')}."
         if isinstance(found, UnitTests):
+            if used := _NEEDS_ONE_PROCESS.search(found.source):
+                return (
+                    f"the tests use {used[0]}, so a correct program may fail them: '{name}' runs it in another sandbox "
+                    "than the tests, and the two share no files, patches or event loop."
+                )
             return f"'{name}' runs the tests {'as a script' if found.style == 'script' else f'with {found.style}'}."
         how = "a program's input and output" if isinstance(found, StdioTests) else "a function's arguments and result"
         return f"'{name}' reads each test as {how}."

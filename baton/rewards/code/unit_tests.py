@@ -54,6 +54,8 @@ def read_unit_tests(source: str, entry_point: str | None, starter: str = "", ref
     imports = "".join(f"import {module} as {name}\n" for name, module in libraries.items())
     imports += "".join(f"{ast.unparse(node)}\n" for node in body if _is_library_import(node))
     supplied = used - {*vars(builtins), *libraries, "solution"}
+    if not supplied and not solutions_own:
+        raise BadRow("its tests use only Python's own names. The column 'entry_point' can name the model's function")
     return UnitTests(style, source, steps, f"{starter}\n{imports}", sorted(supplied | solutions_own), required, starter)
 
 
