@@ -52,6 +52,7 @@ class Endpoint:
         """Binds a free port, and returns the base URL once requests are being answered."""
         host = self._config.http_host
         listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or a body waits 40 ms behind its headers
         in_url = f"[{host}]" if ":" in host else host
         public = node_address if host in ("0.0.0.0", "::") else in_url
         self._root = f"http://{public}:{listener.getsockname()[1]}"

@@ -111,7 +111,7 @@ class Exchange:
         caller = self._caller
         own = self._conversation.sampling
         vocabulary = caller.prompter.chat.model_config.vocab_size
-        if caller.episode and getattr(caller.rollout, "agent_sampling", "run") == "run":
+        if caller.episode and caller.rollout.agent_sampling == "run":
             for name in settings.ignored(self._ask.body, own, vocabulary):
                 caller.notify(_IGNORED.format(name=name))
             return own

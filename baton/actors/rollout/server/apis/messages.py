@@ -100,6 +100,7 @@ class _Body(Body):
     output_format: _Format | None = None  # its name in older clients
     max_tokens: int | None = Field(None, ge=1)
     stop_sequences: bodies.StopTexts | None = None
+    thread: dict[str, Any] | None = None
 
 
 class MessagesApi(Api):
@@ -107,7 +108,13 @@ class MessagesApi(Api):
 
     def read(self, body: bytes) -> Ask:
         request = bodies.parse_body(_Body, body)
-        request.refuse("mcp_servers", "container")
+        request.refuse("mcp_servers", "container", "compaction")
+        if request.thread is not None:  # on this code, Anthropic's client goes on by sending whole conversations
+            raise ApiError(
+                "Baton keeps no threads. Send the whole conversation, or give thread() unsupported_request_behavior="
+                '"continue_unthreaded".',
+                code="thread_unsupported_request",
+            )
         system = [{"role": "system", "content": _text(request.system)}] if request.system else []
         messages = [each for message in request.messages for each in message.for_template()]
         ask = Ask(request, max_tokens=request.max_tokens, stop=request.stop_sequences or [])
@@ -177,7 +184,8 @@ def count_tokens(body: bytes, caller: Caller) -> Json:
 
 def error_body(error: ApiError) -> Json:
     kind = _ERRORS.get(error.status, "invalid_request_error")
-    return {"type": "error", "error": {"type": kind, "message": str(error)}}
+    details = {"details": {"error_code": error.code}} if error.code else {}
+    return {"type": "error", "error": {"type": kind, "message": str(error)} | details}
 
 
 def _content(block: Block, is_whole: bool) -> Json:
