@@ -38,6 +38,12 @@ def kept_sets(sequence):
     return [part.tolist() for part in np.split(ids, np.cumsum(sequence["kept_sizes"])[:-1])]
 
 
+def kept_sizes(episodes):
+    """The size of each trained token's set."""
+    sequences = [sequence for episode in episodes for sequence in episode["sequences"]]
+    return [size for each in sequences for size, mask in zip(each["kept_sizes"], each["loss_mask"]) if mask]
+
+
 def distributions(model, ids, temperature=1.0, kept=None):
     """Row i has the log-probs for token i + 1."""
     logits = model(torch.tensor(ids)[None], use_cache=False).logits[0, :-1].double() / temperature

@@ -31,12 +31,11 @@ def assert_frequencies(ids, logprobs):
     """Pearson's statistic is within five standard deviations of its mean, and no cut token is drawn."""
     counts, kept = Counter(ids), finite(logprobs)
     assert counts.keys() <= set(kept)
-    expected = logprobs[kept].exp() * len(ids)
+    expected = logprobs.detach()[kept].exp() * len(ids)
     statistic = ((torch.tensor([counts[token] for token in kept]) - expected).square() / expected).sum()
     assert statistic < len(kept) - 1 + 5 * math.sqrt(2 * (len(kept) - 1))
 
 
-@torch.no_grad()
 def expected_rows(model, request, tokens):
     """Transformers' distribution for each token of a reply."""
     ids = request.prompt + [token.id for token in tokens]
@@ -115,7 +114,7 @@ def truncated_episodes(model, rewards=REWARDS, top_p=0.3, version=0):
     """`make_episodes`, with each token's set as `model`'s nucleus and the token itself.
 
     So siblings that share a place have different sets. Every fourth set is the token alone, and the second episode has
-    no sets, as if it came from a task without top_p.
+    no sets, as a given conversation has none.
     """
     episodes = make_episodes(model, rewards, (2, 12, 7, 3), temperature=TEMPERATURE, version=version)
     for sequence in (each for episode in episodes[:1] + episodes[2:] for each in episode["sequences"]):

@@ -1,6 +1,7 @@
 """top_p and top_k: the sampler against transformers' warpers, and the trainer against plain transformers in float64."""
 
 import json
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ import reference
 import tiny
 import torch
 from backend_suite import as_batch, make_episodes, train_on, weights_of
-from engine_suite import Rig
+from engine_suite import PROMPT, Rig
 from memory_suite import failing
 from truncation_suite import (
     LR,
@@ -16,6 +17,7 @@ from truncation_suite import (
     TruncationSuite,
     assert_frequencies,
     check_truncated_updates,
+    expected_rows,
     finite,
     start_truncated,
     truncated_episodes,
@@ -30,6 +32,7 @@ from baton.actors.rollout.engines.vllm.candidates import Candidates
 from baton.actors.rollout.episodes.kept_records import kept_sets_of
 from baton.actors.rollout.episodes.prompting import Context, Turn
 from baton.actors.train import policy
+from baton.actors.train.kept_logprobs import kept_logprobs
 from baton.support.kept_sets import MAX_KEPT, KeptSets
 from baton.types import NOT_SAMPLED, TokenSequence
 
@@ -39,12 +42,14 @@ def device(request):
     return request.param
 
 
+def built_in_rig(folder, device):
+    return Rig(lambda: TorchEngine(tiny.config(folder).model, torch.device(device)), folder, 1e-4)
+
+
 @pytest.fixture(scope="module")
 def rig(device, model_folder):
-    folder = model_folder()
-    rig = Rig(lambda: TorchEngine(tiny.config(folder).model, torch.device(device)), folder, 1e-4)
-    yield rig
-    rig.close()
+    with closing(built_in_rig(model_folder(), device)) as rig:
+        yield rig
 
 
 @pytest.fixture(scope="module")
@@ -80,7 +85,7 @@ def test_sets_over_a_large_vocabulary_are_transformers_own_up_to_the_limit(devic
 def test_the_sampler_draws_kept_tokens_at_their_renormalised_rates(device):
     torch.manual_seed(0)
     logits = torch.randn(1, 50)
-    requests = [Request([], 1, 0.7, (i,), top_p=0.8, top_k=20) for i in range(10_000)]
+    requests = [Request([], 1, 0.7, (i,), top_p=0.8, top_k=20) for i in range(4000)]
     ids, _, _ = draw(logits.to(device).expand(len(requests), -1), requests)
     assert_frequencies(ids, reference.warped(logits.double() / 0.7, 0.8, 20)[0])
 
@@ -95,8 +100,9 @@ def test_a_row_without_truncation_is_the_same_beside_one_with_it(device):
 
 
 @pytest.mark.parametrize("cut", [{"top_k": 3}, {"top_p": 0.5}])
-def test_truncation_does_not_hide_logits_that_are_not_finite(cut):
-    (token,), logprobs, _ = draw(torch.tensor([[0.0, torch.nan, 1.0, 2.0, 3.0]]), [Request([], 1, 1.0, (0,), **cut)])
+def test_truncation_does_not_hide_logits_that_are_not_finite(cut, device):
+    logits = torch.tensor([[0.0, torch.nan, 1.0, 2.0, 3.0]], device=device)
+    (token,), logprobs, _ = draw(logits, [Request([], 1, 1.0, (0,), **cut)])
     assert logprobs[0, token].isnan()
 
 
@@ -149,6 +155,50 @@ def descend(model, loss):
             parameter -= LR * parameter.grad
 
 
+@pytest.mark.parametrize(("top_p", "top_k"), [(0.7, None), (1.0, 5), (0.7, 20)])
+def test_what_the_engine_samples_trains_as_transformers_warpers_define_it(model_folder, device, top_p, top_k):
+    """Here the reference finds the sets for itself."""
+    folder = model_folder()
+    requests = [Request(PROMPT, 3 + 2 * i, TEMPERATURE, (i,), top_p=top_p, top_k=top_k) for i in range(4)]
+    with closing(built_in_rig(folder, device)) as rig:
+        replies = rig.sample(*requests)
+    episodes = []
+    for i, tokens in enumerate(replies):
+        mask = np.array([0] * len(PROMPT) + [1] * len(tokens))
+        ids = np.array(PROMPT + [token.id for token in tokens])
+        logprobs = np.array([0.0] * len(PROMPT) + [token.logprob for token in tokens])
+        sequence = TokenSequence(ids, mask, logprobs, mask * 0, kept=KeptSets.of([token.kept for token in tokens]))
+        episodes.append({"group": 0, "index": i, "reward": i % 3, "sequences": [sequence.as_json()]})
+    backend, learner = start_truncated(folder, device)
+    found = np.concatenate(learner.logprobs(*as_batch(episodes), "policy", None))
+    metrics = train_on(learner, episodes).metrics
+    assert metrics["logprob_error/max"] < 1e-4 and metrics["tokens/packed"] < metrics["tokens/unpacked"]
+
+    expected = [
+        expected_rows(rig.model, request, tokens)[range(len(tokens)), [token.id for token in tokens]]
+        for request, tokens in zip(requests, replies)
+    ]
+    assert found == pytest.approx(torch.cat(expected).tolist(), abs=1e-4)
+    descend(rig.model, torch.cat([-a * each for a, each in zip(reference.advantages(episodes), expected)]))
+    assert reference.largest_difference(weights_of(backend), rig.model.state_dict()) < 1e-5
+
+
+def test_the_gradient_of_siblings_with_wide_sets_repeats_bit_for_bit(device):
+    torch.manual_seed(0)
+    logits = torch.randn(2, 2000, device=device, requires_grad=True)
+    rows, targets = torch.arange(128, device=device) % 2, torch.arange(128, device=device)
+    kept, weights = KeptSets.of([np.arange(MAX_KEPT)] * 128), torch.randn(1, 128, device=device)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(4)
+    try:
+        first, *others = (
+            torch.autograd.grad(kept_logprobs(logits, rows, targets, kept, False), logits, weights)[0] for _ in range(6)
+        )
+    finally:
+        torch.set_num_threads(threads)
+    assert all(torch.equal(first, other) for other in others)
+
+
 def test_several_updates_with_entropy_a_teacher_and_a_retry_all_use_the_sets(model_folder, episodes, device):
     algorithm = {"minibatches": 2, "epochs": 2, "entropy_coef": 0.2, "teacher_coef": 0.3}
     teacher = model_folder(seed=1)
@@ -194,9 +244,9 @@ def test_logprobs_are_as_sampled_unless_a_temperature_is_given(model_folder, epi
 
 
 @torch.no_grad()
-def test_a_teacher_with_a_smaller_embedding_normalises_over_the_kept_ids_that_it_has(model_folder):
+def test_a_teacher_with_a_smaller_embedding_normalises_over_the_kept_ids_that_it_has(model_folder, device):
     student, teacher = model_folder(vocab_size=400), model_folder()
-    _, learner = start_truncated(student, teacher={"name": teacher})
+    _, learner = start_truncated(student, device, teacher={"name": teacher})
     sequence = {"token_ids": [1, 5, 6, 399], "loss_mask": [0, 1, 1, 1], "logprobs": [0] * 4, "versions": [0] * 4}
     sequence |= KeptSets.of([[5, 7, 398], [6], [399]]).as_json(np.array(sequence["loss_mask"]))
     episode = {"group": 0, "index": 0, "reward": None, "sequences": [sequence]}

@@ -19,7 +19,7 @@ def kept_logprobs(logits: Tensor, rows: Tensor, targets: Tensor, kept: KeptSets,
     columns = np.arange(len(owners)) - (np.cumsum(kept.sizes) - kept.sizes)[owners]
     owner, column, ids = torch.as_tensor(np.stack([owners, columns, kept.ids]), device=logits.device)
     # One look-up for both, since the gradient of each look-up is as large as the logits.
-    found = logits[torch.cat([rows, rows[owner]]), torch.cat([targets, ids])]
+    found = _look_up(logits, torch.cat([rows, rows[owner]]), torch.cat([targets, ids]))
     chosen, members = found.split([len(rows), len(ids)])
 
     # Sums along the rows of a padded table have a fixed order on a GPU, which sums by `index_add` do not.
@@ -33,3 +33,11 @@ def kept_logprobs(logits: Tensor, rows: Tensor, targets: Tensor, kept: KeptSets,
     every = table - log_total[:, None]
     entropy = -(every.exp() * every.masked_fill(every == -torch.inf, 0)).sum(-1)
     return torch.stack([logprobs, entropy])
+
+
+def _look_up(logits: Tensor, rows: Tensor, ids: Tensor) -> Tensor:
+    """`logits[rows, ids]`, with a gradient that repeats bit for bit although siblings look up the same entries.
+
+    Indexing adds the repeats in a fixed order only on a GPU, and `index_select` only on a CPU.
+    """
+    return logits[rows, ids] if logits.is_cuda else logits.flatten().index_select(0, rows * logits.shape[1] + ids)
