@@ -301,7 +301,9 @@ def mixture(folder, task="code", lr=0.1, shift=0.0):
     ]
     names = ["reward/mean", "tasks/mine", "tasks/math/reward/mean", "tasks/math/scores/exact"]
     metrics = [{"step": step} | {name: step * i + shift for i, name in enumerate(names, 1)} for step in (1, 2)]
+    metrics[0] |= {"tasks/math/groups/share": 1.0}
     metrics[1] |= {f"tasks/{task}/reward/mean": 0.5, f"tasks/{task}/episodes/count": 4}
+    metrics[1] |= {"tasks/math/groups/share": 0.75, f"tasks/{task}/groups/share": 0.25}
     names = ["eval/reward/mean", "eval/math/reward/mean", "eval/math/aime/reward/mean", "eval/math/aime/reward/stderr"]
     make_run(folder, episodes, metrics=metrics, eval=[{"step": 2} | dict.fromkeys(names, 0.25)])
     config = {
@@ -324,6 +326,8 @@ def test_each_task_and_held_out_set_has_its_curves_apart_from_the_whole_runs(tmp
         "code": {"Reward": ["tasks/code/reward/mean"]},
         "math/aime": {"Reward": ["eval/math/aime/reward/mean"]},
     }
+    share = root.find(".//g[@data-metric='tasks/code/groups/share']")
+    assert [text(point) for point in share.findall("circle")] == ["step 1: 0", "step 2: 0.25"]
     assert root.find(".//g[@data-metric='eval/math/aime/reward/mean']/path[@class='error']") is not None
 
 
@@ -352,10 +356,12 @@ def test_two_runs_share_their_axes_and_only_the_keys_that_differ_are_listed(tmp_
 def test_a_key_that_an_old_run_lacks_differs_only_if_it_is_not_the_default(tmp_path):
     newer = make_run(tmp_path / "new")
     config = (OLD_RUN / "config.yaml").read_text().replace("\nrollout:\n", "\nrollout:\n  top_p: 0.9\n  stop: []\n")
-    (newer / "config.yaml").write_text(config + "loggers: [{name: wandb}]\n")
+    config = config.replace("\ntrain:\n", "\ntrain:\n  betas: [0.9, 0.95]\n")
+    (newer / "config.yaml").write_text(config + "loggers: [{name: wandb, args: {}}]\n")
     assert differences(page(OLD_RUN, output=tmp_path / "page.html", other=newer)) == {
         "Key": ["run", "new"],
         "rollout.top_p": ["1.0", "0.9"],
+        "train.betas.1": ["0.999", "0.95"],
         "loggers.0.name": ["not set", '"wandb"'],
     }
 
