@@ -2,6 +2,7 @@
 
 import json
 
+import logged
 import pytest
 import reference
 from harness import episodes_of, mlflow_run, settings
@@ -21,7 +22,9 @@ def test_a_step_of_ones_own_goes_back_skips_the_batch_across_a_resume_and_does_s
     monkeypatch.setattr("baton.controller.outputs.episode_files._TOKENS_PER_TASK", 1)
     changes = {"checkpoint": {"every": 5, "keep": 1, "keep_lowest": "age"}, "health": {"max_rollbacks": 1}}
     changes |= {"rollout": {"max_new_tokens": 3}, "train": {"steps": 14, "lr": LR}, "env": ONE_THREAD}
-    config = settings(tmp_path, model_folder(), **changes)
+    for name, value in logged.wandb_variables(tmp_path).items():
+        monkeypatch.setenv(name, value)
+    config = settings(tmp_path, model_folder(), loggers=["wandb", "tensorboard"], **changes)
     run, visits = tmp_path / "run", []
 
     def step(session):
@@ -49,6 +52,15 @@ def test_a_step_of_ones_own_goes_back_skips_the_batch_across_a_resume_and_does_s
     top = (run / "report.html").read_text().partition('class="headlines"')[0]
     assert "The gradient has spiked" in top and "Going back to the checkpoint of step 10" in top
     assert {"events/gradient_spike", "events/rollback"} <= mlflow_run(config)[1].data.metrics.keys()
+    surviving = {line["step"]: line["time/step"] for line in reference.records(run / "metrics.jsonl")}
+    client, tracked = mlflow_run(config)
+    history = sorted(client.get_metric_history(tracked.info.run_id, "time/step"), key=lambda metric: metric.timestamp)
+    assert {metric.step: metric.value for metric in history} == surviving
+    assert {row["step"]: row["time/step"] for row in logged.wandb_rows(run) if "time/step" in row} == surviving
+    saved_id = json.loads((run / "checkpoints/step-000014/commit.json").read_text())["run_id"]
+    assert {record["run_id"] for record in logged.wandb_records(run, "run")} == {saved_id}
+    board = logged.tensorboard_values(logged.tensorboard_reader(run / "tensorboard"), "time/step")
+    assert board == [(number, pytest.approx(seconds)) for number, seconds in surviving.items()]
 
     with pytest.raises(baton.BatonError, match=r"(?s)max_rollbacks \(1\) is used up.*checkpoint of step 15"):
         baton.train(config, ["train.steps=20"], step=step)

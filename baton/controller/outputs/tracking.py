@@ -15,7 +15,7 @@ from baton.config.secrets import SecretFilter
 from baton.controller.outputs.loggers.choosing import chosen_loggers
 from baton.controller.outputs.loggers.delivery import Delivery
 from baton.controller.outputs.loggers.interface import Logger, Record, RunInfo
-from baton.controller.outputs.loggers.mlflow_logger import MlflowLogger, check_reachable, tracking_uri, unusable  # noqa: F401
+from baton.controller.outputs.loggers.mlflow_logger import MlflowLogger, tracking_uri, unusable
 from baton.controller.outputs.run_folder import RunFolder
 
 _FLUSH_SECONDS = 30.0

@@ -44,6 +44,7 @@ class Delivery:
         self._postponed: list[Job] = []
         self._postponed_records: list[Record] = []
         self._give_up_at: float | None = None
+        self._is_closing = threading.Event()
         self._is_abandoned = False
         self._is_unreachable = False
         self._warned_of_refusal = False
@@ -70,6 +71,7 @@ class Delivery:
         self.call(self.logger.close)
         self._queue.put(None)
         self._give_up_at = time.monotonic() + patience
+        self._is_closing.set()
 
     def join(self, deadline: float) -> None:
         """After this the logger gets no further call, since another run may open the same folder."""
@@ -136,6 +138,7 @@ class Delivery:
         Returns whether the job succeeded.
         """
         failures = 0
+        pause = _RETRY_SECONDS
         while True:
             self._stop_if_abandoned()
             error = self._attempt(job)
@@ -153,6 +156,8 @@ class Delivery:
                 self._warn_of_refusal(error)
                 return False
             time.sleep(_RETRY_SECONDS)
+            self._is_closing.wait(pause - _RETRY_SECONDS)
+            pause = max(_RETRY_SECONDS, min(2 * pause, self.logger.longest_pause))
 
     def _attempt(self, job: Job) -> BaseException | None:
         try:

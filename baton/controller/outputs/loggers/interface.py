@@ -44,6 +44,7 @@ class Logger:
 
     title: str  # its name in messages
     records_per_call = 1  # the most that `log_metrics` gets. A call that fails is repeated whole.
+    longest_pause = 0.0  # in seconds. The pause between attempts doubles up to this.
 
     def open(self, run: RunInfo, say: Callable[[str], None]) -> str:
         """Starts or continues the run. Returns a name for where it logs: a place with a new name gets the history."""

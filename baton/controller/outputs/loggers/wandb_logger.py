@@ -1,7 +1,11 @@
 """Weights & Biases."""
 
+import json
 import os
+import subprocess
+import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -9,11 +13,17 @@ from typing import Any, Literal
 from baton.controller.outputs.loggers.interface import Logger, Record, RunInfo
 from baton.errors import ConfigError, one_line
 
-_COUNT = "baton/records"  # how many records the run has been given. After a resume, its summary says how many arrived.
+# W&B uploads or writes a record some seconds after it is given it, so a kill loses the last few. Each record carries
+# its number, and the last number that is found at a resume says how many arrived. The two modes count apart, since an
+# offline run may be uploaded and then continued online.
+_ONLINE_COUNT = "baton/records"
+_OFFLINE_COUNT = "baton/offline_records"
+_READ_SECONDS = 300
 _SETTINGS: dict[str, Any] = {
     "console": "off",
     "silent": True,
     "reinit": "create_new",  # the user's program may have a run of its own
+    "stop_fn": lambda: None,  # or the server could interrupt training
     "init_timeout": 20.0,
     "finish_timeout": 20.0,
     "finish_timeout_raises": True,
@@ -40,6 +50,7 @@ class WandbLogger(Logger):
     mode: Literal["online", "offline", "disabled"] | None = None
 
     title = "W&B"
+    longest_pause = 60.0  # each attempt to open leaves a folder
     __pydantic_config__ = {"coerce_numbers_to_str": True}  # noqa: RUF012
 
     def check(self, key: str) -> None:
@@ -64,41 +75,50 @@ class WandbLogger(Logger):
     def open(self, run: RunInfo, say: Callable[[str], None]) -> str:
         import wandb
 
+        self._say = say
         given = self._given
-        self._run = wandb.init(
-            id=given.run_id or run.id,
-            resume="allow",
-            dir=run.folder,
-            project=given.project or "baton",
-            entity=self.entity,
-            name=self.name or given.run_name or run.name,
-            group=self.group,
-            notes=self.notes,
-            tags=given.run_tags,
-            mode=given.mode,
-            config=run.config,
-            allow_val_change=True,
-            settings=wandb.Settings(**_SETTINGS, base_url=given.base_url),
-        )
+        run_id = given.run_id or run.id
+        earlier_files = [file for file in run.folder.glob("wandb/offline-run-*/*.wandb") if run_id in file.name]
+        try:
+            self._run = wandb.init(
+                id=run_id,
+                resume="allow",
+                dir=run.folder,
+                project=given.project or "baton",
+                entity=self.entity,
+                name=self.name or given.run_name or run.name,
+                group=self.group,
+                notes=self.notes,
+                tags=given.run_tags,
+                mode=given.mode,
+                config=run.config,
+                allow_val_change=True,
+                settings=wandb.Settings(**_SETTINGS, base_url=given.base_url),
+            )
+        except (wandb.Error, TimeoutError):
+            # W&B's service keeps the id of a run that failed to start, and would refuse every further attempt.
+            wandb.setup().assert_service().inform_finish(run_id)
+            raise
+        self._count_name = _OFFLINE_COUNT if self._run.offline else _ONLINE_COUNT
         self._run.define_metric("step")
-        self._run.define_metric(_COUNT, hidden=True)
+        self._run.define_metric(self._count_name, hidden=True)
         self._run.define_metric("*", step_metric="step")
-        self._is_online = not self._run.offline and not self._run.disabled
-        self._count = int(self._run.summary.get(_COUNT, 0)) if self._is_online else 0
         self._exit_code = 1
-        if self._is_online:
-            say(f"W&B: {self._run.url}")
-        elif self._run.offline:
+        self._count = 0
+        if self._run.offline:
+            self._count = _records_written(earlier_files)
             say(f"W&B: offline, in {run.folder / 'wandb'}. Upload it with `wandb sync`.")
+        elif not self._run.disabled:
+            self._count = int(self._run.summary.get(_ONLINE_COUNT, 0))
+            say(f"W&B: {self._run.url}")
         return f"{given.mode} {given.base_url} {self._run.path}"
 
     def records_received(self) -> int | None:
-        return self._count if self._is_online else None
+        return self._count
 
     def log_metrics(self, records: Sequence[Record]) -> None:
         for record in records:
-            count = {_COUNT: self._count + 1} if self._is_online else {}
-            self._run.log({**record.metrics, "step": record.step, **count})
+            self._run.log({**record.metrics, "step": record.step, self._count_name: self._count + 1})
             self._count += 1
 
     def log_samples(self, columns: dict[str, list[Any]]) -> None:
@@ -120,9 +140,22 @@ class WandbLogger(Logger):
         self._run.summary["report"] = wandb.Html(path.read_text(), inject=False, data_is_not_path=True)
 
     def close(self) -> None:
-        self._run.finish(self._exit_code)
+        try:
+            self._run.finish(self._exit_code)
+        except TimeoutError:
+            self._say("W&B has not uploaded everything. Run the same command again to send it the rest.")
 
     def is_outage(self, error: BaseException) -> bool:
         from wandb.errors import AuthenticationError, UsageError
 
         return super().is_outage(error) and not isinstance(error, AuthenticationError | UsageError)
+
+
+def _records_written(files: list[Path]) -> int:
+    """Each process of an offline run writes a file. W&B can read one only from its command line."""
+    for file in sorted(files, key=lambda file: file.stat().st_mtime_ns, reverse=True):
+        command = [sys.executable, "-P", "-m", "wandb", "leet", "inspect", "--summary", "--json", str(file)]
+        with suppress(subprocess.SubprocessError, ValueError, KeyError):  # it is damaged, or has no record
+            done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_READ_SECONDS)
+            return int(json.loads(done.stdout)["summary"][_OFFLINE_COUNT])
+    return 0
