@@ -197,7 +197,7 @@ def apply_override(tree: dict[str, Any], override: str) -> None:
 
 def _override_value(text: str, name: str) -> Any:
     """YAML for numbers, quoted text, lists and mappings. Anything else is kept as typed, `#` and `: ` included."""
-    if re.match(r"""[\["']|\{\s*(\}|["']|[\w.]+:)""", text) or re.fullmatch("|".join(_SCALARS.values()), text):
+    if re.match(r"""[\["']|\{\s*(\}|["']|[\w.-]+:)""", text) or re.fullmatch("|".join(_SCALARS.values()), text):
         return copy_tree(parse_yaml(text, f"The override of {name}", keep_spelling=True))
     return text
 

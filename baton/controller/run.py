@@ -208,7 +208,7 @@ class Run:
         passes = self.config.train.passes
         if passes is None or self.is_interactive or not self._checked.train_sets:
             return math.inf
-        return draws_in(passes, self._checked.train_sets)
+        return draws_in(passes, self.config, self._checked.train_sets)
 
     def _end_early_if_due(self, metrics: Metrics) -> None:
         if self.is_interactive or self.version >= self.last_step:

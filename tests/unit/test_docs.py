@@ -52,17 +52,19 @@ def test_the_examples_run(page, tmp_path, monkeypatch, model_folder):
         for variable in re.findall(r"\$\{env:(\w+)\}", text):
             monkeypatch.setenv(variable, "made-up")
         tree = parse_yaml(text, page)
-        config = load_config(merge(BASE, tree))
+        config = load_config(merge({"model": BASE["model"]} if "tasks" in tree else BASE, tree))
         config.train.composer.callbacks.clear()  # those need Composer, which has an environment of its own
         map_code(config, lambda code: ":" in str(code) and user_code.load(code, page))
-        for reward in load_rewards(config.rewards):
-            reward.check(ROW, Task(config.rollout).lends_environments)
-            if reward.runs_in_worker:
-                call(reward)
-        if config.rollout.environment or config.rollout.tools:
-            made, engine, prompter = parts(model_folder(stops=0), [REPLY], **tree["rollout"])
-            episode, _ = asyncio.run(runner_for(made, engine, prompter).run(REQUEST, 0))
-            assert episode.error is None and episode.turns
+        for name, task in config.by_task().items():
+            given = tree if name is None else tree["tasks"][name]
+            for reward in load_rewards(task.rewards):
+                reward.check(ROW, Task(task.rollout).lends_environments)
+                if reward.runs_in_worker:
+                    call(reward)
+            if task.rollout.environment or task.rollout.tools:
+                made, engine, prompter = parts(model_folder(stops=0), [REPLY], **given["rollout"])
+                episode, _ = asyncio.run(runner_for(made, engine, prompter).run(REQUEST, 0))
+                assert episode.error is None and episode.turns
 
 
 def call(reward):

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from baton.config.schema import Config
+from baton.config.tasks import is_ever_drawn
 from baton.controller.data.prompts import make_example, with_task
 from baton.types import GroupRequest, Row
 
@@ -47,8 +48,9 @@ class CheckedRows:
         return config if self.name is None else replace(config, data=config.data.by_eval_set()[self.name])
 
 
-def draws_in(passes: float, sets: Sequence[CheckedRows]) -> int:
-    return max(1, round(passes * sum(len(rows.usable) for rows in sets)))
+def draws_in(passes: float, config: Config, sets: Sequence[CheckedRows]) -> int:
+    drawn = [rows for rows in sets if rows.task is None or is_ever_drawn(config.tasks[rows.task])]
+    return max(1, round(passes * sum(len(rows.usable) for rows in drawn)))
 
 
 def eval_block(config: Config, sets: Sequence[CheckedRows], step: int) -> list[GroupRequest]:

@@ -97,7 +97,7 @@ def _with_steps_for_passes(config: Config, train_sets: list[CheckedRows], notes:
     draws_cut = 0  # by a run that is being extended, whose last batch was short
     with suppress(Exception):  # the checks of the folders say what is wrong with them
         draws_cut = next(Checkpoints(config).newest_first()).draws_cut
-    steps = math.ceil((draws_in(passes, train_sets) + draws_cut) / config.train.prompts_per_step)
+    steps = math.ceil((draws_in(passes, config, train_sets) + draws_cut) / config.train.prompts_per_step)
     rows = "as many rows as the tasks have together, drawn by weight," if config.tasks else "data.train"
     notes.append(f"train.passes: {passes:g} over {rows} comes to {steps:,} steps.")
     return replace(config, train=replace(config.train, steps=steps))
