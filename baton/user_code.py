@@ -50,8 +50,20 @@ def is_async(function: Callable[..., Any]) -> bool:
     return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
 
 
+class RelayedError(Exception):
+    """Stands for an exception in another process, which may not survive pickling."""
+
+    traceback: str
+
+    @classmethod
+    def of(cls, type_name: str, message: str, traceback: str) -> "RelayedError":
+        return type(type_name, (cls,), {"traceback": traceback})(message)
+
+
 def user_traceback(error: BaseException) -> str:
     """The traceback from the first frame that is not Baton's own."""
+    if isinstance(error, RelayedError):
+        return error.traceback
     frames = error.__traceback__
     ours = f"{Path(__file__).parent}/", "<frozen", importlib.__file__
     while frames and frames.tb_frame.f_code.co_filename.startswith(ours):

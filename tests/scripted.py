@@ -42,7 +42,8 @@ class WholeReplies(ScriptedEngine):
 
 
 def parts(folder, replies, context=None, **rollout):
-    config = tiny.config(folder, rollout={"max_new_tokens": 400} | rollout)
+    """On threads unless a test says otherwise, since a worker would take seconds to import the test's module."""
+    config = tiny.config(folder, rollout={"max_new_tokens": 400, "run_in": "threads"} | rollout)
     config.model.max_context = context
     prompter = Prompter(ChatFormat(config.model))
     return config, ScriptedEngine(prompter.chat, replies), prompter

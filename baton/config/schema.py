@@ -185,7 +185,7 @@ class RolloutConfig:
     run_in: Literal["auto", "processes", "threads"] = key(
         "auto", "Where agents and environments run. `auto` is processes, unless the code needs threads."
     )
-    episode_workers: int = key(2, "Processes per replica and task that agents and environments share.", ge=1)
+    episode_workers: int = key(1, "Processes per replica and task that agents and environments share.", ge=1)
     episode_memory_gb: float | None = key(
         None, "One of those processes is killed past this; null is a quarter of the node's.", gt=0
     )

@@ -9,14 +9,8 @@ need the live environments.
 
 import asyncio
 import itertools
-import os
-import socket
-import sys
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
 from typing import Any
-
-import psutil
 
 from baton.config.schema import RewardConfig
 from baton.errors import BatonError
@@ -24,6 +18,7 @@ from baton.rewards import worker
 from baton.rewards.calling import load_rewards, reward_names
 from baton.rewards.conventions import Played
 from baton.rewards.results import Result
+from baton.support.workers.parent import MemoryLimit, WorkerProcess, reaped
 from baton.types import GroupRequest, Message
 from baton.user_code import user_traceback
 
@@ -32,98 +27,48 @@ AskModel = Callable[[int, list[Message]], Awaitable[float]]  # takes the reward'
 WithEnvironments = Callable[[Callable[..., Any], dict[str, Any]], Awaitable[Any]]  # calls a reward, adding them
 
 _ATTEMPTS = 2
-_START_SECONDS = 600
+_VARIABLES = {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
 
 
-class _Process:
+class _Process(WorkerProcess):
     """One worker process, and the calls that are waiting for its answers."""
 
-    def __init__(self, configs: Sequence[RewardConfig], max_bytes: float) -> None:
-        self._max_bytes = max_bytes
+    def __init__(self, configs: Sequence[RewardConfig], memory: MemoryLimit) -> None:
+        super().__init__(worker.__name__, configs, self._take_answer, memory, _VARIABLES)
         self._calls: dict[int, asyncio.Future[Outcome]] = {}
         self._numbers = itertools.count()
-        self._process: asyncio.subprocess.Process | None = None
-        self.usable = True
-        self.started = asyncio.create_task(self._start(configs))
+        self._retired = False
 
-    async def _start(self, configs: Sequence[RewardConfig]) -> None:
-        ours, theirs = socket.socketpair()
-        with theirs:
-            self._process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", "-m", worker.__name__, str(theirs.fileno())),
-                stdin=asyncio.subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                env=os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": _package_path()},
-            )
-        reader, self._writer = await asyncio.open_connection(sock=ours)
-        worker.send(self._writer, sys.path)
-        worker.send(self._writer, configs)
-        with suppress(asyncio.IncompleteReadError, ConnectionError):
-            await worker.receive(reader)
-        self._reading = asyncio.create_task(self._read(reader, self._process))
+    @property
+    def usable(self) -> bool:
+        return self.alive and not self._retired
 
-    async def _read(self, reader: asyncio.StreamReader, process: asyncio.subprocess.Process) -> None:
-        guard = asyncio.create_task(self._guard_memory(process.pid))
-        with suppress(asyncio.IncompleteReadError, ConnectionError):
-            while True:
-                number, score, error = await worker.receive(reader)
-                if (call := self._calls.get(number)) and not call.done():
-                    call.set_result((score, error))
-        self.kill()
-        self._writer.close()
-        status = await process.wait()
-        cause = guard.result() if guard.done() else None
-        guard.cancel()
-        for call in self._calls.values():
-            if not call.done():
-                call.set_result((None, cause or f"Its process died with status {status}."))
-
-    async def _guard_memory(self, pid: int) -> str | None:
-        """Kills a worker that grows too large, before the node runs short of memory and Ray kills an actor."""
-        with suppress(psutil.Error):
-            process = psutil.Process(pid)
-            while process.memory_info().rss <= self._max_bytes:
-                await asyncio.sleep(0.1)
-            self.kill()
-            return f"It used more than rollout.reward_memory_gb ({self._max_bytes / 2**30:.1f})."
-        return None
+    def _take_answer(self, message: tuple[int, list[Result] | None, str | None]) -> None:
+        number, results, error = message
+        if call := self._calls.get(number):
+            call.set_result((results, error))
 
     async def call(self, index: int, arguments: dict[str, Any], count: int, timeout: float) -> Outcome:
         """After a failure the process is retired, and ends with its last call."""
-        await asyncio.wait([self.started], timeout=_START_SECONDS)
-        if not self.started.done():
-            self.kill()
-            return None, f"Its process did not import it within {_START_SECONDS} s."
-        self.started.result()
-        if self._reading.done():
-            return None, "Its process died."
+        if not await asyncio.shield(self.ready):
+            return None, self.ended.result()
         number = next(self._numbers)
         answer = self._calls[number] = asyncio.get_running_loop().create_future()
         outcome: Outcome = None, f"It ran past its timeout of {timeout:g} s."
         try:
-            worker.send(self._writer, (number, index, arguments, count))
-            await asyncio.wait([answer], timeout=timeout)
-            outcome = answer.result() if answer.done() else outcome
+            self.send((number, index, arguments, count))
+            await asyncio.wait([answer, self.ended], timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
+            if answer.done():
+                outcome = answer.result()
+            elif self.ended.done():
+                outcome = None, self.ended.result()
             return outcome
         finally:
             del self._calls[number]
             if outcome[1] is not None:
-                self.usable = False
-            if not self.usable and not self._calls:
+                self._retired = True
+            if self._retired and not self._calls:
                 self.kill()
-
-    def kill(self) -> None:
-        self.usable = False
-        if self._process is not None and self._process.returncode is None:
-            with suppress(psutil.Error):  # asyncio's own kill may reap the process, and then warn that it is missing
-                process = psutil.Process(self._process.pid)
-                for member in [process, *process.children(recursive=True)]:
-                    with suppress(psutil.Error):
-                        member.kill()
-
-    async def reaped(self) -> None:
-        if self._process is not None:
-            await self._process.wait()
 
 
 class RewardPool:
@@ -140,7 +85,7 @@ class RewardPool:
         """`steps` is the run's length. Without `ask_model`, reward models give no score."""
         self._steps = steps
         self._ask_model = ask_model
-        self._max_bytes = memory_gb * 2**30 if memory_gb else psutil.virtual_memory().total / 4
+        self._memory = MemoryLimit("rollout.reward_memory_gb", memory_gb)
         self._configs = list(configs)
         self._names = reward_names(configs)
         self._rewards = load_rewards(configs)
@@ -156,10 +101,8 @@ class RewardPool:
         if any(reward.runs_in_worker for reward in self._rewards):
             process = self._spawn()
             self._idle.append(process)
-            await process.started
-            await asyncio.sleep(0)
-            if not process.usable:
-                raise BatonError("A reward worker died while importing the rewards. Its traceback is in the logs.")
+            if not await asyncio.shield(process.ready):
+                raise BatonError(f"A reward worker died while importing the rewards. {process.ended.result()}")
 
     async def score(
         self,
@@ -194,8 +137,7 @@ class RewardPool:
 
     async def reaped(self) -> None:
         """Waits for the processes that `close` killed. Call it before the event loop ends."""
-        with suppress(TimeoutError):
-            await asyncio.wait_for(asyncio.gather(*(process.reaped() for process in self._all)), 5)
+        await reaped(self._all)
 
     async def _score(
         self, index: int, request: GroupRequest, played: Played, call_with_environments: WithEnvironments | None
@@ -248,13 +190,7 @@ class RewardPool:
         return self._idle.pop() if self._idle and not fresh else self._spawn()
 
     def _spawn(self) -> _Process:
-        self._all = {process for process in self._all if process.usable or process._calls}
-        process = _Process(self._configs, self._max_bytes)
+        self._all = {process for process in self._all if not process.ended.done()}
+        process = _Process(self._configs, self._memory)
         self._all.add(process)
         return process
-
-
-def _package_path() -> str:
-    """So that the child finds this very package, however this process found it."""
-    root = os.path.dirname(os.path.dirname(os.path.dirname(worker.__file__)))
-    return os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), root]))

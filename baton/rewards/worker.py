@@ -1,59 +1,37 @@
-"""A reward process: python -m baton.rewards.worker FD. It answers calls on that socket, and ends with its parent."""
+"""A reward process. It answers the calls of a RewardPool."""
 
 import asyncio
-import os
-import pickle
-import signal
-import socket
-import struct
-import sys
-from contextlib import suppress
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import cloudpickle
-
+from baton.config.schema import RewardConfig
 from baton.rewards.calling import Reward, load_rewards
-from baton.support.processes import die_with_parent
+from baton.support.workers.child import Send, serve
 from baton.user_code import user_traceback
 
-_LENGTH = struct.Struct("!Q")
 
+def _load(configs: Sequence[RewardConfig], send: Send) -> Callable[[Any], None]:
+    rewards = load_rewards(configs)
+    running: set[asyncio.Task[None]] = set()
 
-def send(writer: asyncio.StreamWriter, message: Any) -> None:
-    data = cloudpickle.dumps(message)
-    writer.write(_LENGTH.pack(len(data)) + data)
-
-
-async def receive(reader: asyncio.StreamReader) -> Any:
-    """Only ever reads from a socket pair that a process shares with its own child."""
-    (length,) = _LENGTH.unpack(await reader.readexactly(_LENGTH.size))
-    return pickle.loads(await reader.readexactly(length))
-
-
-async def _serve(connection: socket.socket) -> None:
-    reader, writer = await asyncio.open_connection(sock=connection)
-    sys.path[:] = await receive(reader)
-    rewards = load_rewards(await receive(reader))
-    send(writer, "ready")
-
-    async def answer(call: int, reward: Reward, arguments: dict[str, Any], count: int) -> None:
+    async def answer(call: int, index: int, arguments: dict[str, Any], count: int) -> None:
+        reward = rewards[index]
         try:
             collector, loggers = reward.collector(count)
             if reward.is_async:
                 value = await reward.function(**arguments | loggers)
             else:
                 value = _outside_the_loop(reward, arguments | loggers)
-            send(writer, (call, collector.results(value), None))
+            send((call, collector.results(value), None))
         except (Exception, SystemExit) as error:
-            send(writer, (call, None, user_traceback(error)))
+            send((call, None, user_traceback(error)))
 
-    async with asyncio.TaskGroup() as calls:
-        while True:
-            try:
-                call, index, arguments, count = await receive(reader)
-            except (asyncio.IncompleteReadError, ConnectionError):
-                os._exit(0)
-            calls.create_task(answer(call, rewards[index], arguments, count))
+    def start(message: Any) -> None:
+        task = asyncio.create_task(answer(*message))
+        running.add(task)
+        task.add_done_callback(running.discard)
+
+    return start
 
 
 def _outside_the_loop(reward: Reward, arguments: dict[str, Any]) -> Any:
@@ -67,8 +45,4 @@ def _outside_the_loop(reward: Reward, arguments: dict[str, Any]) -> Any:
 
 
 if __name__ == "__main__":
-    die_with_parent()
-    with suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
-        score.write("1000")  # when memory runs out, the kernel takes this process and not the engine
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    asyncio.run(_serve(socket.socket(fileno=int(sys.argv[1]))))
+    serve(_load)

@@ -95,7 +95,7 @@ def test_an_environments_episodes_end_each_in_its_own_way_and_train_exactly(mode
 
 
 def test_a_replica_that_an_async_call_blocks_is_replaced_and_the_episode_is_penalised(model_folder, tmp_path, capsys):
-    rollout = {"environment": f"{TASKS}:Spinning", "episode_timeout": 5, "error_reward": -1}
+    rollout = {"environment": f"{TASKS}:Spinning", "episode_timeout": 5, "error_reward": -1, "run_in": "threads"}
     config = settings(tmp_path, model_folder(), rewards=[], rollout=rollout, env={"SPIN": 1})
     baton.train(config)
     assert "rollout-0 is blocked: the async function `step`" in capsys.readouterr().out

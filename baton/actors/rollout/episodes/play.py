@@ -72,13 +72,14 @@ class Play:
     def finish(self) -> Transcript:
         """Fills in the episode's counts, and returns its text and tokens."""
         episode, turns = self.episode, self.conversation.turns
+        episode.notices = self.conversation.notices
         if not turns:
             return Transcript("", [], [])
         sequences = self.conversation.sequences()
         last = turns[-1]
         episode.turns = len(turns)
         episode.prompt_tokens = len(turns[0].context.ids)
-        episode.sampled_tokens = sum(len(turn.tokens) for turn in turns)
+        episode.sampled_tokens = self.conversation.trained_tokens
         episode.masked_tokens = self.conversation.masked_tokens
         episode.total_tokens = sum(len(sequence.token_ids) for sequence in sequences)
         episode.oldest_version = min(turn.tokens[0].version for turn in turns)
@@ -108,7 +109,7 @@ class Play:
     async def _play_agent(self, calls: Calls) -> str:
         assert self._endpoint is not None
         conversation = self.conversation
-        with self._endpoint.recording(conversation) as connection:
+        with self._endpoint.recording(conversation, self._config) as connection:
             try:
                 scores = await calls.run_agent(self._offered | connection | {"messages": self._messages})
             finally:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from baton.actors.rollout.engines.interface import Engine
 from baton.actors.rollout.episodes.conversation import Conversation
 from baton.actors.rollout.episodes.hosting.calls import DirectCalls
+from baton.actors.rollout.episodes.hosting.pool import EpisodePool, History
 from baton.actors.rollout.episodes.play import Play
 from baton.actors.rollout.episodes.prompting import Prompter
 from baton.actors.rollout.episodes.task import Task
@@ -62,13 +63,18 @@ class EpisodeRunner:
         self._system_prompt = system_prompt
         self._hide_secrets = hide_secrets
         self._task = Task(config, rewards.takes_environments)
+        self._workers = EpisodePool(config, hide_secrets) if self._task.in_processes else None
         self._slots = slots or asyncio.Semaphore(config.max_concurrent_episodes)
         self.endpoint: Endpoint | None = None  # an agent needs one
 
     def start(self) -> None:
-        """Gets ready for the first episode, in the background."""
+        """Starts the worker processes in the background, so that the first episodes need not wait for them."""
+        if self._workers:
+            self._workers.start()
 
     async def close(self) -> None:
+        if self._workers:
+            await self._workers.close()
         await self._task.close()
 
     async def run_group(self, request: GroupRequest) -> AsyncGenerator[list[tuple[Episode, Transcript]], None]:
@@ -125,10 +131,7 @@ class EpisodeRunner:
     ) -> tuple[Episode, Transcript]:
         """If `kept` is given, the episode's environment is left there for the caller to release."""
         request = with_prompt_text(request, self._prompter.chat)
-        # The toolbox comes first, so that an episode which waits for a tool server holds no slot.
-        async with self._task.toolbox_for(request.data).for_episode() as toolbox, self._slots:
-            play = self._new_play(request, index, toolbox)
-            await self._play_on_threads(play, kept)
+        play = await self._play(request, index, kept)
         if play.conversation.engine_error:
             raise play.conversation.engine_error
         episode, transcript = play.episode, play.finish()
@@ -138,6 +141,19 @@ class EpisodeRunner:
             await self._rewards.score(request, [(episode, transcript)])
             self._finalize_error(episode, at_fault=episode.reward_crashed)
         return episode, transcript
+
+    async def _play(self, request: GroupRequest, index: int, kept: dict[int, LiveEnvironment] | None) -> Play:
+        """An episode that is lost with its worker process starts again, with the same seed."""
+        history = History()
+        while True:
+            # The toolbox comes first, so that an episode which waits for a tool server holds no slot.
+            async with self._task.toolbox_for(request.data).for_episode() as toolbox, self._slots:
+                play = self._new_play(request, index, toolbox)
+                if self._workers is None:
+                    await self._play_on_threads(play, kept)
+                    return play
+                if await self._workers.run(play, history):
+                    return play
 
     def _new_play(self, request: GroupRequest, index: int, toolbox: Toolbox) -> Play:
         keep_cache = self._config.max_turns > 1
@@ -171,5 +187,5 @@ class EpisodeRunner:
         episode.tool_failures = {name: self._hide_secrets(why) for name, why in episode.tool_failures.items()}
         if episode.error:
             episode.error = self._hide_secrets(episode.error)
-            if episode.sampled_tokens and at_fault:
+            if episode.turns and at_fault:
                 episode.error_reward = self._config.error_reward

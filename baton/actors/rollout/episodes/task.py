@@ -4,6 +4,7 @@ from collections.abc import Collection
 from typing import Any
 
 from baton import user_code
+from baton.actors.rollout.episodes.hosting.choice import choose_host
 from baton.actors.rollout.episodes.tool_environments import ToolEnvironment, takes_turns
 from baton.actors.rollout.episodes.tools import Toolbox
 from baton.config.schema import RolloutConfig
@@ -31,6 +32,10 @@ class Task:
                 kind = config.environment_kind
                 kind = kind.get(name) if isinstance(kind, dict) else kind
                 self.environments[name] = self._open(user_code.load(code, key), key, kind, config)
+        self.in_processes = False  # whether its agent or environments run in worker processes
+        if self.agent or self.environments:
+            self.in_processes, note = choose_host(config, rewards_take_environments and self.lends_environments)
+            self.notes.append(note)
         self._offered = ["row", "prompt"]
         if self.agent:
             self._offered += ["base_url", "model", "api_key", "messages"]

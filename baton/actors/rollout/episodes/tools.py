@@ -131,7 +131,7 @@ class Toolbox:
                         result = await call_method(name, given)
                     else:
                         result = await thread.call(function, **given)
-            return as_text(result).encode(errors="replace").decode(), False
+            return as_text(result), False
         except Exception as error:
             if failures is not None:
                 overran = f"It ran past rollout.tool_timeout ({self._timeout:g} s)."
@@ -146,8 +146,9 @@ def _names(schemas: list[dict[str, Any]]) -> list[str]:
 
 def as_text(result: Any) -> str:
     if is_content_parts(result):
-        return text_of_parts(result, gap="")
-    return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
+        result = text_of_parts(result, gap="")
+    text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
+    return text.encode(errors="replace").decode()
 
 
 def _traceback_with_advice(error: Exception) -> str:

@@ -79,7 +79,9 @@ class _UserLoop:
     def __init__(self) -> None:
         self._loop = asyncio.new_event_loop()
         self._timed_out: asyncio.Task[Any] | None = None  # a call that was blocking the thread when it was cancelled
-        threading.Thread(target=self._loop.run_forever, daemon=True).start()
+        self._seen: asyncio.Task[Any] | None = None  # what `is_stuck` last saw running, until the loop next goes round
+        self.thread = threading.Thread(target=self._loop.run_forever, daemon=True)
+        self.thread.start()
 
     async def run(self, awaitable: Any, name: str) -> Any:
         tasks = []
@@ -102,6 +104,14 @@ class _UserLoop:
         running = asyncio.current_task(self._loop)
         return running.get_name() if running is not None and running is self._timed_out else None
 
+    def is_stuck(self) -> bool:
+        """Whether one task has been running, without awaiting, since this was last asked."""
+        running = asyncio.current_task(self._loop)
+        stuck = running is not None and running is self._seen
+        self._seen = running
+        self._loop.call_soon_threadsafe(setattr, self, "_seen", None)
+        return stuck
+
 
 _loops: list[_UserLoop] = []
 
@@ -116,3 +126,8 @@ def _free_loop() -> _UserLoop:
 def blocked_by() -> str | None:
     """The name of an async function that is past its time limit and still has not awaited, if there is one."""
     return next(filter(None, (loop.blocked_by() for loop in _loops)), None)
+
+
+def stuck_threads() -> list[int]:
+    """The system's ids of the threads on which an async function has not awaited since this was last called."""
+    return [loop.thread.native_id for loop in _loops if loop.is_stuck() and loop.thread.native_id]

@@ -1,0 +1,1 @@
+"""Processes that run the user's code and can be killed: the `parent` side, the `child` side and their `messages`."""
