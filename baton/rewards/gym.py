@@ -15,7 +15,7 @@ from baton.models.text.messages import BadRow, parse_cell
 from baton.models.text.thinking import final_text
 from baton.rewards import gym_scoring
 from baton.rewards.sandboxed import SandboxedReward
-from baton.sandbox import SandboxError
+from baton.sandbox import Outcome, SandboxError
 from baton.sandbox.background import Background, module_files
 from baton.support.extras import require
 from baton.types import Row
@@ -75,14 +75,15 @@ class ReasoningGym(SandboxedReward):
             self._server = Background(replace(self, timeout=1e6), source, files=module_files(gym_scoring.__name__))
             self._server.channel.settimeout(_IMPORT_SECONDS)
             if self._next_line() != "ready":
-                raise SandboxError(f"reasoning-gym could not be imported in the sandbox. {self._end()}")
+                outcome = self._end()
+                cause = outcome.stderr[-1000:] or f"It passed its {outcome.limit} limit."
+                raise SandboxError(f"reasoning-gym could not be imported in the sandbox. {cause}")
         try:
             seconds = min(self.timeout, self.seconds_for_a_call / 2)
             self._server.channel.sendall(pickle.dumps((job, seconds)))  # what comes back is only ever read as JSON
             score, error = json.loads(self._next_line())
         except (OSError, ValueError):
-            server, self._server = self._server, None
-            outcome = server.end()
+            outcome = self._end()
             if outcome.limit in ("memory", "output", "disk"):
                 return 0.0
             raise SandboxError(f"The sandbox of reasoning-gym's scorers ended. {outcome.stderr[-1000:]}") from None
@@ -95,11 +96,10 @@ class ReasoningGym(SandboxedReward):
         with self._server.channel.makefile() as lines:
             return lines.readline(1 << 16).strip()
 
-    def _end(self) -> str:
+    def _end(self) -> Outcome:
         assert self._server
         server, self._server = self._server, None
-        outcome = server.end()
-        return outcome.stderr[-1000:] or f"It passed its {outcome.limit} limit."
+        return server.end()
 
 
 def answer_in(reply: str) -> str:

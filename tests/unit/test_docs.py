@@ -31,6 +31,8 @@ ROW = {
     **dict.fromkeys(("answer", "verified_answer", "secret"), "7"),
     "solution": "$7$",
     "reward_model": {"ground_truth": "7"},
+    "tests": ["assert add(3, 4) == 7"],
+    "metadata": {"source_dataset": "chain_sum"},
 }
 REQUEST = GroupRequest(1, 0, 0, ROW, ROW["prompt"], range(1), (0,), 1.0)
 REPLY = r"It is $\boxed{7}$. #### 7"
@@ -57,12 +59,14 @@ def test_the_examples_run(page, tmp_path, monkeypatch, model_folder):
         map_code(config, lambda code: ":" in str(code) and user_code.load(code, page))
         for name, task in config.by_task().items():
             given = tree if name is None else tree["tasks"][name]
+            task.rollout.mcp_servers.clear()  # a page's servers are not this test's to connect to
             for reward in load_rewards(task.rewards):
                 reward.check(ROW, Task(task.rollout).lends_environments)
                 if reward.runs_in_worker:
                     call(reward)
             if task.rollout.environment or task.rollout.tools:
-                made, engine, prompter = parts(model_folder(stops=0), [REPLY], **given["rollout"])
+                rollout = {key: getattr(task.rollout, key) for key in given["rollout"]}
+                made, engine, prompter = parts(model_folder(stops=0), [REPLY], **rollout)
                 episode, _ = asyncio.run(runner_for(made, engine, prompter).run(REQUEST, 0))
                 assert episode.error is None and episode.turns
 
