@@ -34,6 +34,7 @@ def served(rig, stops=True, **rollout):
     return serving(config, rig.engine, Prompter(chat))
 
 
+@pytest.mark.filterwarnings("ignore:deprecated")  # what the openai client says of /v1/completions
 class EndpointSuite:
     def test_replies_carry_the_exact_tokens_and_logprobs_and_streaming_gives_the_same(self, rig):
         request = {"model": "m", "n": 3, "seed": 1, "logprobs": True, "top_logprobs": 2, "max_tokens": 30}
@@ -81,18 +82,31 @@ class EndpointSuite:
 
         rig.run(scenario())
 
-    def test_256_clients_lose_no_request_while_weights_are_updated(self, rig):
-        async def ask(client, number):
-            messages = [{"role": "user", "content": f"Number {number}"}]
-            reply = await client.chat.completions.create(
-                model="m", messages=messages, max_tokens=24, stream=number % 2 == 1
-            )
-            return [chunk async for chunk in reply][-1].choices[0].delta if number % 2 else reply.choices[0].message
+    def test_a_requests_own_settings_are_followed_outside_an_episode(self, rig):
+        prompt = [7, 8, 9, 10]
+
+        async def scenario():
+            async with served(rig, stops=False) as client:
+                settings = [{"temperature": 1e-40}, {"top_p": 0}, {"extra_body": {"top_k": 1}}, {"temperature": 1.5}]
+                return [await client.completions.create(model="m", prompt=prompt, **each) for each in settings]
+
+        *greedy, warm = [reply.choices[0] for reply in rig.run(scenario())]
+        assert greedy[0].generation_token_ids == greedy[1].generation_token_ids == greedy[2].generation_token_ids
+        expected = reference.logprobs(rig.model, prompt + warm.generation_token_ids, 1.5)[-8:]
+        assert (expected - torch.tensor(warm.generation_log_probs)).abs().max() < rig.tolerance
+
+    def test_hundreds_of_clients_lose_no_request_while_weights_are_updated(self, rig):
+        """86 on each route. Prompts differ in length, so that a reply that went to another client would show."""
+        routes = [ask_chat, ask_completions, ask_responses, ask_messages]
+
+        def text_of(number):
+            return f"Number {number}" + "!" * (number // 8)
 
         async def scenario():
             async with served(rig, stops=False) as client:
                 await rig.connect()
-                asking, interrupted = asyncio.gather(*(ask(client, number) for number in range(256))), 0
+                asks = [routes[number % 4](client, text_of(number), number % 8 >= 4) for number in range(344)]
+                asking, interrupted = asyncio.gather(*asks), 0
                 while not asking.done():
                     if interrupted < 3 and rig.engine.counters()["requests"]:
                         interrupted += 1
@@ -103,7 +117,48 @@ class EndpointSuite:
 
         replies, interrupted = rig.run(scenario())
         assert interrupted == 3
-        for reply in replies:
-            assert len(reply.generation_token_ids) == len(reply.generation_log_probs) == 24
         words = tiny.tokenizer()
-        assert all(f"Number {number}<" in words.decode(reply.prompt_token_ids) for number, reply in enumerate(replies))
+        for number, (prompt, sampled) in enumerate(replies):
+            text = text_of(number)
+            if number % 4 != 1:
+                text = words.apply_chat_template(as_user(text), add_generation_prompt=True, tokenize=False)
+            ids = words.encode(text)
+            assert (prompt, sampled) == (ids if number % 4 < 2 else len(ids), 24)
+
+
+def as_user(text):
+    return [{"role": "user", "content": text}]
+
+
+# Each of these gives the prompt's ids, or else their number, and the number of tokens that were sampled.
+
+
+async def ask_chat(client, text, stream):
+    reply = await client.chat.completions.create(model="m", messages=as_user(text), max_tokens=24, stream=stream)
+    last = [chunk async for chunk in reply][-1].choices[0].delta if stream else reply.choices[0].message
+    assert len(last.generation_token_ids) == len(last.generation_log_probs)
+    return last.prompt_token_ids, len(last.generation_token_ids)
+
+
+async def ask_completions(client, text, stream):
+    reply = await client.completions.create(model="m", prompt=text, max_tokens=24, stream=stream)
+    last = ([chunk async for chunk in reply][-1] if stream else reply).choices[0]
+    return last.prompt_token_ids, len(last.generation_token_ids)
+
+
+async def ask_responses(client, text, stream):
+    reply = await client.responses.create(model="m", input=text, max_output_tokens=24, stream=stream)
+    usage = ([event async for event in reply][-1].response if stream else reply).usage
+    return usage.input_tokens, usage.output_tokens
+
+
+async def ask_messages(client, text, stream):
+    """Through the openai client, since the environment of vLLM has no other."""
+    body = {"messages": as_user(text), "max_tokens": 24, "stream": stream}
+    reply = await client.post(
+        "/v1/messages", body=body, cast_to=object, stream=stream, stream_cls=openai.AsyncStream[object]
+    )
+    if not stream:
+        return reply["usage"]["input_tokens"], reply["usage"]["output_tokens"]
+    first, *_, ending, _ = [event async for event in reply]
+    return first["message"]["usage"]["input_tokens"], ending["usage"]["output_tokens"]

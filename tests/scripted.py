@@ -1,6 +1,7 @@
 """An engine that says what a test tells it to, since a random model never calls a tool or reasons."""
 
 import asyncio
+import re
 
 import tiny
 
@@ -41,6 +42,26 @@ class WholeReplies(ScriptedEngine):
             yield Token(token, -1.0, 0)
 
 
+class Continuing(ScriptedEngine):
+    """Goes on from whatever part of its reply the prompt ends with, as after a forced opening. It keeps the requests."""
+
+    def __init__(self, chat, replies):
+        super().__init__(chat, replies)
+        self.requests = []
+
+    async def generate(self, request):
+        self.requests.append(request)
+        text, prompt = self.replies[request.seed[-1] - 1], self.chat.decode(request.prompt)
+        written = max(length for length in range(len(text) + 1) if prompt.endswith(text[:length]))
+        pieces = re.findall(r"<\|[\w/]+\|?>|<\w+\|>|.", text[written:], re.S)
+        ids = [token for piece in pieces for token in self.chat.encode(piece)]
+        ids += [] if ids and ids[-1] in self.chat.stop_ids else [self.chat.tokenizer.eos_token_id]
+        self.turns.append((request.prompt, said := []))  # a stop string may end it early
+        for token in ids[: request.max_tokens]:
+            said.append(token)
+            yield Token(token, -1.0, 0)
+
+
 def parts(folder, replies, context=None, **rollout):
     """On threads unless a test says otherwise, since a worker would take seconds to import the test's module."""
     config = tiny.config(folder, rollout={"max_new_tokens": 400, "run_in": "threads"} | rollout)
@@ -54,7 +75,7 @@ def runner_for(config, engine, prompter, rewards=None):
     return EpisodeRunner(config.rollout, engine, prompter, rewards, config.data.system_prompt, SecretFilter(config))
 
 
-def play(config, engine, prompter, count=1):
+def play(config, engine, prompter, count=1, **sampling):
     """The (episode, transcript) of each member of a group, in the order in which they finish."""
 
     async def main():
@@ -73,6 +94,8 @@ def play(config, engine, prompter, count=1):
             range(count),
             (0,),
             1.0,
+            stop=tuple(config.rollout.stop),
+            **sampling,
         )
         results = [await task for task in asyncio.as_completed([runner.run(request, i) for i in range(count)])]
         if runner.endpoint:
@@ -80,6 +103,17 @@ def play(config, engine, prompter, count=1):
         return results
 
     return asyncio.run(main())
+
+
+def play_agent(chat, agent, replies, sampling=None, **rollout):
+    """One episode of an agent that must not fail, on a `Continuing` engine: (episode, transcript, engine)."""
+    defaults = {"agent": agent, "max_new_tokens": 600, "max_turns": len(replies), "run_in": "threads"}
+    engine = Continuing(chat, replies)
+    config = tiny.config("unused", rollout=defaults | rollout)
+    ((episode, transcript),) = play(config, engine, Prompter(chat), **sampling or {})
+    assert episode.error is None, episode.error
+    assert episode.sampled_tokens == sum(sequence.loss_mask.sum() for sequence in transcript.sequences)
+    return episode, transcript, engine
 
 
 def assert_token_exact(transcript, engine):
