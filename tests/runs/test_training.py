@@ -33,6 +33,7 @@ def test_rollouts_run_ahead_by_no_more_than_the_bound(model_folder, tmp_path):
         tmp_path,
         model_folder(),
         algorithm={"max_staleness": 2},
+        rollout={"top_p": 0.9},
         train={"steps": 6},
         rewards=[f"{TASKS}:place_in_group"],
     )
@@ -44,6 +45,8 @@ def test_rollouts_run_ahead_by_no_more_than_the_bound(model_folder, tmp_path):
         sequences = [episode["sequences"][0] for episode in episodes_of(config, line["step"])]
         versions = [version for s in sequences for version, mask in zip(s["versions"], s["loss_mask"]) if mask]
         assert line["staleness/max"] == line["step"] - 1 - min(versions) <= 2
+        sizes = reference.kept_sizes(episodes_of(config, line["step"]))
+        assert line["kept/mean"] == pytest.approx(sum(sizes) / len(sizes))
     assert max(line["staleness/max"] for line in lines) == 2
     assert max(line["logprob_error/stale_max"] for line in lines) > 0.01
 
@@ -80,6 +83,8 @@ def test_an_environments_episodes_end_each_in_its_own_way_and_train_exactly(mode
         "max_turns": 3,
         "generations_per_prompt": 16,
         "max_observation_tokens": 100,
+        "top_p": 0.9,
+        "top_k": 50,
     }
     config = settings(tmp_path, model_folder(), rewards=[], rollout=rollout)
     baton.train(config)
@@ -90,6 +95,7 @@ def test_an_environments_episodes_end_each_in_its_own_way_and_train_exactly(mode
     failed = sum(episode["reward"] is None for episode in episodes_of(config))
     assert f"(of 48 episodes, {failed} failed and {failed} unscored)" in capsys.readouterr().out
     assert {len(episode["sequences"]) for episode in episodes} == {1}
+    assert all(0 < size < 50 for size in reference.kept_sizes(episodes))
     words = tiny.tokenizer()  # and tokenising the text again would have given other tokens
     assert any(words.encode(words.decode(ids := e["sequences"][0]["token_ids"])) != ids for e in episodes)
 

@@ -72,7 +72,7 @@ def verify(ray_cluster, tmp_path, capsys):
 def test_two_ranks_in_bfloat16_pass(verify, model_folder, monkeypatch):
     monkeypatch.setenv("MLFLOW_RUN_ID", "a-job's-own-run")
     algorithm = {"kl_coef": 0.1, "minibatches": 2, "normalizer": "episodes", "entropy_coef": 0.1}
-    changes = {"train": {"replicas": 2}, "rollout": {"temperature": 0.7}, "algorithm": algorithm}
+    changes = {"train": {"replicas": 2}, "rollout": {"temperature": 0.7, "top_p": 0.8}, "algorithm": algorithm}
     model = model_folder()
     status, verdicts, _ = verify(model, **changes, model={"dtype": "bfloat16"})
     assert (status, verdicts) == (0, dict.fromkeys(CHECKS, "ok"))

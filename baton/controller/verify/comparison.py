@@ -52,7 +52,7 @@ class Comparison:
         self._logprobs, self._gradient = plain.differentiate(terms, torch.float32)
         logprobs, gradient = (self._logprobs, self._gradient) if self._is_float32 else plain.differentiate(terms, dtype)
         self._logprob_limit = _TIMES_ROUNDING * _gap(logprobs, self._logprobs)
-        self._gradient_rounding = _angle(gradient, self._gradient)
+        self._rounded_gradient = gradient
         self.notes: list[str] = []
 
     def findings(self) -> Iterator[Finding]:
@@ -99,10 +99,11 @@ class Comparison:
         gradient = {name: moment / (1 - self._beta1) for name, moment in self._plain.first_moments(checkpoint).items()}
         scale = _joined(gradient) @ _joined(expected) / np.square(_joined(expected)).sum()
         worst = max(expected, key=lambda name: np.square(gradient[name] - scale * expected[name]).sum())
-        limit = max(_GRADIENT_FLOOR, min(_TIMES_ROUNDING * self._gradient_rounding, _WIDEST_ANGLE))
+        rounding = _angle(self._rounded_gradient, expected)
+        limit = max(_GRADIENT_FLOOR, min(_TIMES_ROUNDING * rounding, _WIDEST_ANGLE))
         meaning = f"The update points the wrong way, most of all in {worst}."
         yield Finding("gradient direction", _angle(gradient, expected), limit, meaning)
-        limit = _GRADIENT_FLOOR if self._is_float32 else max(_BFLOAT16_SCALE, self._gradient_rounding)
+        limit = _GRADIENT_FLOOR if self._is_float32 else max(_BFLOAT16_SCALE, rounding)
         meaning = f"The gradient is {scale:.3g} times what it should be, so the loss is scaled wrongly."
         yield Finding("gradient scale", abs(scale - 1), limit, meaning)
 
