@@ -3,6 +3,7 @@
 import os
 import time
 import zlib
+from contextlib import suppress
 
 
 def varied(completion):
@@ -42,6 +43,9 @@ class Maze:
         return f"You are in {os.urandom(4).hex()}."
 
     def step(self, reply):
+        with suppress(KeyError, FileNotFoundError):
+            os.remove(os.environ["CRASH_ONCE"])
+            os._exit(1)
         roll = zlib.crc32(reply.encode()) % 10
         if roll == 0:
             raise OSError("the maze fell in")

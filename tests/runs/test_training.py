@@ -86,9 +86,12 @@ def test_an_environments_episodes_end_each_in_its_own_way_and_train_exactly(mode
         "top_p": 0.9,
         "top_k": 50,
     }
-    config = settings(tmp_path, model_folder(), rewards=[], rollout=rollout)
+    (tmp_path / "crash").touch()  # the first step of the maze ends its worker process, whose episodes are replayed
+    config = settings(tmp_path, model_folder(), rewards=[], rollout=rollout, env={"CRASH_ONCE": f"{tmp_path}/crash"})
     baton.train(config)
     reference.check_run(config["output_dir"], model_folder(), LR)
+    (log,) = tmp_path.glob("run/logs/rollout*")
+    assert log.read_text().count("An episode worker was lost") == 1
     episodes = episodes_of(config) + episodes_of(config, 2)
     assert {"exception", "long_observation", "max_turns"} < {episode["ending"] for episode in episodes}
     assert all((episode["reward"] is None) == ("the maze fell in" in (episode["error"] or "")) for episode in episodes)

@@ -99,6 +99,7 @@ def test_a_method_that_another_episode_held_up_is_not_said_to_have_timed_out(pla
     assert (bystander.tool_errors, transcript.messages[-2]["content"]) == (0, "Moved.")
 
 
+@pytest.mark.slow
 def test_a_slow_leak_costs_no_episode(play):
     episodes = [episode for episode, _ in play(*[[{}]] * 8, environment=code.SlowLeak, episode_memory_gb=0.25)]
     assert [episode.error for episode in episodes] == [None] * 8

@@ -13,6 +13,7 @@ import asyncio
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from baton.actors.rollout.episodes.hosting.remote import EpisodeWorker, Seat
@@ -180,8 +181,9 @@ class EpisodePool:
 async def _played_to_the_end(play: Play, worker: EpisodeWorker, seat: Seat) -> bool:
     """False if the worker ended first."""
     playing = asyncio.create_task(play.run(seat))
+    either: list[asyncio.Future[Any]] = [playing, worker.ended]
     try:
-        await asyncio.wait([playing, worker.ended], return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
     finally:
         if playing.cancel():
             await asyncio.wait([playing])

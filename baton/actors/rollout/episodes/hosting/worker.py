@@ -91,7 +91,7 @@ class _Host:
         self._send = send
         self._seats: dict[int, _WatchedCalls] = {}
         self._answering: dict[int, asyncio.Task[None]] = {}  # by seat, which makes one call at a time
-        self._hog_seconds = max(min(config.episode_timeout, config.tool_timeout) / 50, 0.2)
+        self._hog_seconds = max(config.episode_timeout / 50, 0.2)
         self._beating = asyncio.create_task(self._beat())
 
     def __call__(self, message: Call | Cancel | Leave) -> None:
