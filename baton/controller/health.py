@@ -158,7 +158,7 @@ class Health:
             self._last_varied_step = int(metrics["step"])
         could_replay = "experts/idle" in metrics and not self._config.algorithm.replay_routing
         remedy = " In a mixture of experts, algorithm.replay_routing removes much of it." if could_replay else ""
-        symptoms = {}
+        symptoms: dict[str, bool] = {}
         for task in self._views:
             symptoms |= self._symptoms_of(task, metrics)
         symptoms[_LOGPROBS_DIFFER + remedy] = metrics["logprob_error/mean"] > 0.1

@@ -54,7 +54,7 @@ def step_metrics(batch: Batch, result: StepResult, times: Metrics, rollout_idle:
 
 def _metrics_by_task(episodes: Sequence[Episode], rewards: np.ndarray, can_score: bool) -> Metrics:
     """A task that has no episode in the step has no metrics in it."""
-    metrics = {}
+    metrics: Metrics = {}
     for task in sorted({episode.task for episode in episodes if episode.task is not None}):
         is_member = [episode.task == task for episode in episodes]
         members = list(compress(episodes, is_member))
