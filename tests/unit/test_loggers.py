@@ -274,7 +274,8 @@ def test_wandb_gets_every_step_through_an_outage_and_a_kill_and_no_secret(start,
     assert [end["exit_code"] for end in logged.wandb_records(folder, "exit")] == [1]
     (file,) = (file for file in folder.glob("wandb/offline-run-*/*.wandb") if b"0.375" in file.read_bytes())
     data = file.read_bytes()
-    file.write_bytes(data[: data.index(b"0.375")])  # as a kill leaves it, since W&B writes every 15 seconds
+    # A kill can leave the file so, with the last step in its summary but not among its rows.
+    file.write_bytes(data[: data.index(b"0.375", data.index(b"0.375") + 1)])
     (report := tmp_path / "report.html").write_text("<p>The report</p>")
     run = start(*loggers, after=3).rewind(1).steps({2: -2.0}).steps({2: 7.0}, "eval.jsonl", "eval/loss")
     (said,) = run.close(report=report)

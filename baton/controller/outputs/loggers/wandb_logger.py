@@ -2,12 +2,11 @@
 
 import json
 import os
-import subprocess
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from subprocess import DEVNULL, PIPE, Popen
 from typing import Any, Literal
 
 from baton.controller.outputs.loggers.interface import Logger, Record, RunInfo
@@ -18,7 +17,6 @@ from baton.errors import ConfigError, one_line
 # offline run may be uploaded and then continued online.
 _ONLINE_COUNT = "baton/records"
 _OFFLINE_COUNT = "baton/offline_records"
-_READ_SECONDS = 300
 _SETTINGS: dict[str, Any] = {
     "console": "off",
     "silent": True,
@@ -152,10 +150,14 @@ class WandbLogger(Logger):
 
 
 def _records_written(files: list[Path]) -> int:
-    """Each process of an offline run writes a file. W&B can read one only from its command line."""
+    """Each process of an offline run writes a file, which W&B can read only from its command line.
+
+    The file's summary would not do: it is written first, so it may count a row that was lost.
+    """
     for file in sorted(files, key=lambda file: file.stat().st_mtime_ns, reverse=True):
-        command = [sys.executable, "-P", "-m", "wandb", "leet", "inspect", "--summary", "--json", str(file)]
-        with suppress(subprocess.SubprocessError, ValueError, KeyError):  # it is damaged, or has no record
-            done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_READ_SECONDS)
-            return int(json.loads(done.stdout)["summary"][_OFFLINE_COUNT])
+        command = [sys.executable, "-P", "-m", "wandb", "leet", "inspect", "--json", str(file)]
+        with Popen(command, stdin=DEVNULL, stdout=PIPE, stderr=DEVNULL) as reader:
+            rows = (entry["history"]["item"] for entry in map(json.loads, reader.stdout or ()) if "history" in entry)
+            if count := max((row.get(_OFFLINE_COUNT, 0) for row in rows), default=0):
+                return count
     return 0
