@@ -64,7 +64,7 @@ def _names_by_part(metrics: list[str]) -> dict[str, dict[str, str]]:
     for name in metrics:
         side, _, rest = name.partition("/")
         cuts = [slash.start() for slash in re.finditer("/", rest)] if side in ("tasks", "eval") else []
-        for cut in reversed(cuts):  # `math/aime` before `math`
+        for cut in reversed(cuts) if side == "eval" else cuts:  # a held-out set, `math/aime`, before its task
             plain = ("eval/" if side == "eval" else "") + rest[cut + 1 :]
             if rest[:cut] in names and (side == "tasks" or curves.is_batons(plain)):
                 names[rest[:cut]][plain] = name

@@ -331,6 +331,15 @@ def test_each_task_and_held_out_set_has_its_curves_apart_from_the_whole_runs(tmp
     assert root.find(".//g[@data-metric='eval/math/aime/reward/mean']/path[@class='error']") is not None
 
 
+def test_a_held_out_set_takes_no_training_metric_from_its_task_whatever_its_name(tmp_path):
+    metrics = [{"step": 1, "tasks/math/reward/mean": 1, "tasks/math/scores/exact": 2}]
+    root = page(make_run(tmp_path, metrics=metrics, eval=[{"step": 1, "eval/math/scores/reward/mean": 3}]))
+    assert [drawn(part, ".") for part in root.findall(".//details[@class='part']")] == [
+        {"Reward": ["tasks/math/reward/mean"], "Scores": ["tasks/math/scores/exact"]},
+        {"Reward": ["eval/math/scores/reward/mean"]},
+    ]
+
+
 def differences(root):
     return {text(row[0]): [text(cell) for cell in row[1:]] for row in root.findall(".//*[@id='differences']//tr")}
 
