@@ -168,6 +168,22 @@ def test_langchains_structured_output(options, method, reply):
     assert text.endswith(f"</think>\n\n{reply}<|im_end|>")
 
 
+@pytest.mark.parametrize("use_responses_api", [False, True])
+def test_a_streaming_langchain_agent_that_sends_no_thinking_text_back_stays_one_sequence(use_responses_api):
+    from langchain.agents import create_agent
+    from langchain.agents.structured_output import ProviderStrategy
+    from langchain_openai import ChatOpenAI
+
+    def agent(base_url, api_key, model):
+        options = {"streaming": True, "use_responses_api": use_responses_api}
+        chat = ChatOpenAI(base_url=base_url, api_key=api_key, model=model, **options)
+        graph = create_agent(chat, tools=[multiply], response_format=ProviderStrategy(Product))
+        return graph.invoke({"messages": HELLO})["structured_response"].value
+
+    episode, (text,) = played(agent, [THOUGHT + MULTIPLY, THOUGHT + '{"value": 777}'])
+    assert (episode.scores, text.count("Hm, so.")) == ({"agent": 777}, 2)
+
+
 def test_anthropics_client_streams_thinking_and_calls_and_counts_tokens():
     import anthropic
 

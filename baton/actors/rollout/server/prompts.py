@@ -126,6 +126,7 @@ def _with_thinking_restored(messages: list[Message], earlier: Sequence[Turn], th
     """Joins the thinking and the answer of each earlier reply again, where the API had taken them apart.
 
     A reply that the client has edited stays as the client sent it. So does one whose thinking it got and has dropped.
+    Thinking that comes back without its text is not dropped: OpenAI's clients expect the server to have kept that.
     """
     if thinking == "in_content":
         return messages
@@ -136,13 +137,10 @@ def _with_thinking_restored(messages: list[Message], earlier: Sequence[Turn], th
             continue
         echo = messages[place]
         reasoning = turn.message.get("reasoning_content", "")
-        has_thinking = thinking == "hidden" or echo.get("reasoning_content", "") == reasoning
-        is_same = (echo["role"], echo["content"].strip(), _calls(echo)) == (
-            "assistant",
-            turn.answer,
-            _calls(turn.message),
-        )
-        if has_thinking and is_same:
+        sent_back = echo.get("reasoning_content")
+        has_thinking = sent_back in (reasoning, "") or (sent_back is None and (thinking == "hidden" or not reasoning))
+        is_same = echo["content"].strip() == turn.answer and _calls(echo) == _calls(turn.message)
+        if echo["role"] == "assistant" and has_thinking and is_same:
             restored[place] = echo | {key: value for key, value in turn.message.items() if key != "tool_calls"}
     return restored
 

@@ -151,7 +151,7 @@ class ChatApi(Api):
             ask.tool_choice = request.tool_choice or "auto"
         if request.response_format and request.response_format.type != "text":
             ask.json_schema = request.response_format.json_schema.json_schema
-            ask.thinking = "apart"  # the client parses all of the content
+            ask.thinking = "hidden"  # the client parses all of the content, and may not know of reasoning_content
             ask.raises_if_cut_off = True
         return ask
 
@@ -195,7 +195,7 @@ class ChatApi(Api):
 
     def _message(self, turn: Turn) -> Message:
         message = turn.message | exact_tokens(turn)
-        if self.ask.thinking == "apart":
+        if self.ask.thinking != "in_content":
             message["content"] = turn.answer
         if "tool_calls" in message:
             message["content"] = message["content"] or None

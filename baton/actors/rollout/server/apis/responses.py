@@ -225,8 +225,8 @@ def _add_to_reply(reply: Message, item: _Message | _Reasoning | _Call) -> None:
         reply.setdefault("tool_calls", []).append(bodies.tool_call(item.call_id, item.name, item.arguments))
     elif isinstance(item, _Message):
         reply["content"] = "\n".join(filter(None, [reply["content"], _text(item.content)]))
-    elif reasoning := _text(item.content or item.summary or ""):
-        reply["reasoning_content"] = reply.get("reasoning_content", "") + reasoning
+    else:
+        reply["reasoning_content"] = reply.get("reasoning_content", "") + _text(item.content or item.summary or "")
 
 
 def _text(content: list[_Part] | str) -> str:
