@@ -23,7 +23,7 @@ A config is a YAML file. On the command line, `key=value` changes it: `train.lr=
 - `1e-5` is a number in reward arguments too. `007`, `12:30` and dates are text.
 - `yes`, `no`, `on` and `off` are booleans for a key or a reward's parameter that is one, and under
   `chat_template_kwargs`, `engine_args` and `composer`. Elsewhere, or in quotes, they are text.
-- An unknown or repeated key is refused. So are `top_p` and `top_k`: a truncated sampler is off-policy.
+- An unknown or repeated key is refused.
 - A config may be 256 KiB long, nest 32 levels and hold 50,000 values, counted with anchors and references expanded.
 
 ## Secrets
