@@ -137,9 +137,12 @@ def test_two_tensor_ranks_of_a_mixture_of_experts_get_the_weights_and_the_variab
 
 def test_two_pipeline_stages_with_a_tied_head_train_a_multi_turn_environment(model_folder, tmp_path):
     rollout = {"engine": "vllm", "pipeline_parallel": 2, "environment": f"{TASKS}:Maze", "max_turns": 3}
+    rollout |= {"top_p": 0.9, "top_k": 50}
     with baton("train", settings(tmp_path, model_folder(), rollout=rollout, train={"steps": 3})) as run:
         assert run.status() == 0
     reference.check_run(tmp_path / "run", model_folder(), LR, tolerance=1e-3)
+    sizes = reference.kept_sizes(reference.records(tmp_path / "run/episodes/000003.jsonl"))
+    assert 0 < min(sizes) <= max(sizes) < 50
 
 
 def test_a_replica_whose_engine_dies_is_replaced_in_an_asynchronous_run(model_folder, tmp_path):
