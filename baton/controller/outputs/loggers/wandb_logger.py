@@ -88,7 +88,7 @@ class WandbLogger(Logger):
                 group=self.group,
                 notes=self.notes,
                 tags=given.run_tags,
-                mode=given.mode,
+                mode=given.mode,  # type: ignore[arg-type]  # it also takes the old names "dryrun" and "run"
                 config=run.config,
                 allow_val_change=True,
                 settings=wandb.Settings(**_SETTINGS, base_url=given.base_url),
