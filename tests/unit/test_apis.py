@@ -102,6 +102,13 @@ def test_a_forced_calls_opening_is_context_and_the_rest_is_trained(stream):
     )
 
 
+@pytest.mark.parametrize("is_recorded", [True, False])
+def test_an_evaluation_asks_the_engine_for_no_kept_sets_which_would_limit_its_nucleus(is_recorded):
+    sampling = {"top_p": 0.9, "record_kept": is_recorded}
+    _, _, engine = play_agent(chat_format("qwen2_5"), using(say), ["A."], sampling)
+    assert [request.record_kept for request in engine.requests] == [is_recorded]
+
+
 def three_turns(client):
     messages = list(HELLO)
     for settings in ({"top_p": 0.9, "extra_body": {"top_k": 5}}, {"temperature": 0, "top_p": 0.5}, {"temperature": 1}):

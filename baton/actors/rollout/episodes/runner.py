@@ -166,6 +166,7 @@ class EpisodeRunner:
             request.top_p,
             request.top_k,
             request.stop,
+            request.record_kept,
         )
         messages = as_messages(request.prompt, self._system_prompt)
         return Play(request, index, messages, conversation, self._task, toolbox, self._prompter, self.endpoint)
