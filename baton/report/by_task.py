@@ -41,20 +41,12 @@ class ByTask:
 
 def by_task(runs: Sequence[Metrics]) -> ByTask:
     names = _names_by_part(list(dict.fromkeys(name for run in runs for name in run)))
-    runs = [_with_zero_shares(run) for run in runs]
     side_by_side = []
     for title, plain in _SIDE_BY_SIDE.items():
         labels = {own[plain]: part for part, own in names.items() if plain in own}
         side_by_side += curves.charts_of(title, labels, runs)
     parts = [_part(part, own, runs) for part, own in list(names.items())[:_MAX_PARTS]]
     return ByTask(side_by_side, parts, len(names), {name for own in names.values() for name in own.values()})
-
-
-def _with_zero_shares(run: Metrics) -> Metrics:
-    """A step has no metrics for a task that it did not draw. Without those zeros, a rare task would look common."""
-    shares = {name: column for name, column in run.items() if re.fullmatch("tasks/.+/groups/share", name, re.S)}
-    zeros = dict.fromkeys(sorted(set().union(*shares.values())), 0.0)
-    return {**run, **{name: zeros | column for name, column in shares.items()}}
 
 
 def _names_by_part(metrics: list[str]) -> dict[str, dict[str, str]]:

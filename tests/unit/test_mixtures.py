@@ -265,6 +265,18 @@ def test_one_task_may_have_named_held_out_sets(check, tmp_path):
     ]
 
 
+def test_each_held_out_set_has_its_own_seeds_and_a_single_one_has_the_first_releases(check, mixture, tmp_path):
+    def seeds(checked):
+        return [request.seed for request in eval_block(checked.config, checked.eval_sets, 0)]
+
+    rows = str(tmp_path / "rows.jsonl")
+    assert seeds(check(data={"eval": rows})[1]) == [(0, 0, 1, row) for row in range(7)]
+    tasks = {"math": {"data": {"eval": {"near": rows, "far": rows}}}, "qa": {"data": {"eval": rows}}}
+    of_all = seeds(mixture(tasks))
+    assert len(set(of_all)) == 21
+    assert seeds(mixture({"qa": tasks["qa"]})) == of_all[14:]
+
+
 def test_a_steps_rewards_and_metrics_are_by_task(load):
     config = load("", "tasks.qa.rewards=[{fn: gsm8k, weight: 3}]", base=TWO)
     episodes = [
@@ -273,8 +285,10 @@ def test_a_steps_rewards_and_metrics_are_by_task(load):
     ]
     rewards = RewardWeights(config).rewards(episodes).tolist()
     times = {"time/step": 1.0, "time/train": 0.0, "time/weight_sync": 0.0}
-    metrics = step_metrics(Batch(1, episodes, []), StepResult({}, rewards, [0.0] * 4), times, 0, can_score=True)
+    result = StepResult({}, rewards, [0.0] * 4)
+    metrics = step_metrics(Batch(1, episodes, []), result, times, 0, can_score=True, tasks=[*config.tasks, "rare"])
     expected = {"reward/mean": [1.25, 2 / 3, 3], "tokens/masked": [7, 5, 2], "episodes/count": [4, 3, 1]}
     for name, values in expected.items():
         assert [metrics[prefix + name] for prefix in ("", "tasks/math/", "tasks/qa/")] == pytest.approx(values)
     assert metrics["tasks/qa/groups/share"] == 0.25
+    assert {name: value for name, value in metrics.items() if "rare" in name} == {"tasks/rare/groups/share": 0}

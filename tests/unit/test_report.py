@@ -301,7 +301,7 @@ def mixture(folder, task="code", lr=0.1, shift=0.0):
     ]
     names = ["reward/mean", "tasks/mine", "tasks/math/reward/mean", "tasks/math/scores/exact"]
     metrics = [{"step": step} | {name: step * i + shift for i, name in enumerate(names, 1)} for step in (1, 2)]
-    metrics[0] |= {"tasks/math/groups/share": 1.0}
+    metrics[0] |= {"tasks/math/groups/share": 1.0, f"tasks/{task}/groups/share": 0.0}
     metrics[1] |= {f"tasks/{task}/reward/mean": 0.5, f"tasks/{task}/episodes/count": 4}
     metrics[1] |= {"tasks/math/groups/share": 0.75, f"tasks/{task}/groups/share": 0.25}
     names = ["eval/reward/mean", "eval/math/reward/mean", "eval/math/aime/reward/mean", "eval/math/aime/reward/stderr"]

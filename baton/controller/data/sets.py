@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
@@ -58,9 +59,10 @@ def eval_block(config: Config, sets: Sequence[CheckedRows], step: int) -> list[G
     requests: list[GroupRequest] = []
     for rows in sets:
         view = rows.view(config)
+        stream = [zlib.crc32(rows.label.encode())] if rows.label else []  # so that sets are sampled independently
         numbers = rows.usable.tolist()
         for number, row in zip(numbers, rows.rows.take(numbers)):
-            request = make_request(view, rows.task, row, number, step, len(requests), (_EVAL_SEEDS, number))
+            request = make_request(view, rows.task, row, number, step, len(requests), (_EVAL_SEEDS, *stream, number))
             requests.append(_with_eval_settings(request, view))
     return requests
 

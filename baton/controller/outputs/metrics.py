@@ -3,7 +3,7 @@
 import math
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import compress
 
@@ -32,7 +32,9 @@ class Stopwatch:
         return {"time/step": time.perf_counter() - self._start, **phases}
 
 
-def step_metrics(batch: Batch, result: StepResult, times: Metrics, rollout_idle: float, can_score: bool) -> Metrics:
+def step_metrics(
+    batch: Batch, result: StepResult, times: Metrics, rollout_idle: float, can_score: bool, tasks: Iterable[str] = ()
+) -> Metrics:
     """A step with no rewards has no reward metrics, and one that sampled nothing has none about sampling."""
     episodes = batch.episodes
     rewards = np.array(result.rewards, dtype=float)
@@ -48,13 +50,15 @@ def step_metrics(batch: Batch, result: StepResult, times: Metrics, rollout_idle:
         **times,
         "time/train_idle": times["time/step"] - times["time/train"] - times["time/weight_sync"],
         "tokens/per_second": sum(episode.sampled_tokens for episode in episodes) / times["time/step"],
-        **_metrics_by_task(episodes, rewards, can_score),
+        **_metrics_by_task(episodes, rewards, can_score, tasks),
     }
 
 
-def _metrics_by_task(episodes: Sequence[Episode], rewards: np.ndarray, can_score: bool) -> Metrics:
-    """A task that has no episode in the step has no metrics in it."""
-    metrics: Metrics = {}
+def _metrics_by_task(
+    episodes: Sequence[Episode], rewards: np.ndarray, can_score: bool, tasks: Iterable[str]
+) -> Metrics:
+    """A task that has no episode in the step has only its share. Without those zeros, a rare task would look common."""
+    metrics: Metrics = {f"tasks/{task}/groups/share": 0.0 for task in tasks}
     for task in sorted({episode.task for episode in episodes if episode.task is not None}):
         is_member = [episode.task == task for episode in episodes]
         members = list(compress(episodes, is_member))

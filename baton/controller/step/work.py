@@ -166,7 +166,8 @@ class Step:
                 await fleet.publish()
         times = self._watch.metrics()
         idle = fleet.dispatcher.idle_seconds() - self._idle_at_start
-        return step_metrics(batch, result, times, idle, self._context.checked.can_score) | await fleet.usage()
+        metrics = step_metrics(batch, result, times, idle, self._context.checked.can_score, self._config.tasks)
+        return metrics | await fleet.usage()
 
     def logprobs(self, episodes: Any, model: Any, temperature: float | None) -> list[Any]:
         if model not in get_args(Model):
