@@ -161,3 +161,42 @@ def test_a_run_that_is_rewarded_only_on_some_steps_can_recover():
     lines = curves.made_up(0, np.where((STEPS > 40) & (STEPS <= 70), -6, 1))
     lines = [line if line["step"] % 3 == 0 else {"step": line["step"], "grad_norm": 1.0} for line in lines]
     assert Watch(CONFIG, lines[:70]).collapse and not Watch(CONFIG, lines).collapse
+
+
+MIXTURE = """
+model: {name: m}
+tasks:
+  a: {data: {train: a.jsonl}, rewards: [gsm8k]}
+  b: {data: {train: b.jsonl}, rewards: [gsm8k]}
+"""
+
+
+def mixed(lines, shares):
+    """`shares` gives each task's share for a step. All tasks have the same rewards."""
+    for line in lines:
+        for task, share in shares(line["step"]).items():
+            own = {name: line[name] for name in ("reward/mean", "reward/std", "groups/flat")}
+            own = own | {"episodes/count": share * line["episodes/count"]} if share else {}
+            line |= {f"tasks/{task}/{name}": value for name, value in (own | {"groups/share": share}).items()}
+    return lines
+
+
+@pytest.mark.parametrize(("top", "of_a", "kinds"), [(1, 0.3, []), (0.3, 1, ["entropy_collapse"])])
+def test_whether_a_mixture_is_solved_follows_from_its_tasks_own_pass_rewards(load, top, of_a, kinds):
+    overrides = [f"eval.pass_reward={top}", f"tasks.a.eval.pass_reward={of_a}", "tasks.a.weight=7"]
+    lines = mixed(curves.made_up(0, 0 * LEVEL, entropy=after(80, 1, 0.02)), lambda _: {"a": 7 / 8, "b": 1 / 8})
+    assert [alarm.kind for _, alarm in alarms(lines, load("", *overrides, base=MIXTURE))] == kinds
+
+
+def test_a_schedule_that_turns_to_a_task_with_less_entropy_is_no_collapse_but_a_later_fall_is(load):
+    config = load("", "tasks.a.weight={40: 1, 41: 0}", "tasks.b.weight={40: 0, 41: 1}", base=MIXTURE)
+    lines = curves.made_up(0, 0 * LEVEL, entropy=after(40, 3, after(80, 0.3, 0.01)))
+    ((_, alarm),) = alarms(mixed(lines, lambda step: {"a": step <= 40, "b": step > 40}), config)
+    assert alarm.kind == "entropy_collapse" and 80 in alarm.suspects
+
+
+def test_a_harder_task_that_joins_at_a_resume_is_no_collapse(load):
+    lines = mixed(
+        curves.made_up(0, after(80, 1, -6)), lambda step: {"a": 1} if step <= 80 else {"a": 1 / 8, "b": 7 / 8}
+    )
+    assert alarms(lines, load("", "tasks.b.weight=7", base=MIXTURE)) == []

@@ -22,6 +22,7 @@ class Reading:
     step: int
     reward: float
     reward_std: float
+    pass_reward: float  # the mean reward if every episode had just passed
     groups: float
     flat_share: float
     entropy: float
@@ -35,7 +36,7 @@ class Reading:
         return math.isfinite(self.reward)
 
     @classmethod
-    def of(cls, line: dict[str, Any], group_size: int) -> Reading:
+    def of(cls, line: dict[str, Any], group_size: int, pass_reward: float) -> Reading:
         """From a line of metrics.jsonl, in which null stands for a value that is not finite."""
 
         def value(name: str, default: float = math.nan) -> float:
@@ -48,6 +49,7 @@ class Reading:
             step=int(line["step"]),
             reward=value("reward/mean"),
             reward_std=value("reward/std", 0),
+            pass_reward=pass_reward,
             groups=max(groups, 1),
             flat_share=value("groups/flat"),
             entropy=value("entropy"),

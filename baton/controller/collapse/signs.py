@@ -92,7 +92,7 @@ def entropy_collapses(history: History, config: Config) -> Alarm | None:
     if sum(reading.groups for reading in after) < _GROUPS_TO_SHOW_A_GAIN:
         return None
     suspects = _suspects(history, _first_beyond(before + after, lambda entropy: entropy < usual / 2), config)
-    if not suspects or _has_learned(history, after) or _is_solved(after, config):
+    if not suspects or _has_learned(history, after) or _is_solved(after):
         return None
     return Alarm(
         "entropy_collapse",
@@ -100,7 +100,7 @@ def entropy_collapses(history: History, config: Config) -> Alarm | None:
         f"{_steps(after)}, with no gain in reward: the model gives nearly the same answer every time. "
         f"{_lower_the_rate(history, config)} If that does not help, raise algorithm.entropy_coef or algorithm.kl_coef.",
         suspects,
-        lambda later: median(positive(later, "entropy") or [0]) > usual / 2 or _is_solved(later, config),
+        lambda later: median(positive(later, "entropy") or [0]) > usual / 2 or _is_solved(later),
     )
 
 
@@ -123,7 +123,7 @@ def entropy_explodes(history: History, config: Config) -> Alarm | None:
 def entropy_runs_out(history: History, config: Config) -> Alarm | None:
     """The slow kind, in which the reward rises for a while and then stays short of a pass."""
     before, after = history.scored[-2 * STRETCH : -STRETCH], history.scored[-STRETCH:]
-    if len(before) < STRETCH or _is_solved(after, config):
+    if len(before) < STRETCH or _is_solved(after):
         return None
     start, now = (median(positive(readings, "entropy") or [0]) for readings in (history.first, after))
     if now >= start / 10 or rise(before, after) > 1:
@@ -263,9 +263,9 @@ def _has_learned(history: History, latest: Sequence[Reading]) -> bool:
     return bool(first) and rise(first, latest) > 1
 
 
-def _is_solved(readings: Sequence[Reading], config: Config) -> bool:
+def _is_solved(readings: Sequence[Reading]) -> bool:
     scored = [reading for reading in readings if reading.is_scored]
-    return bool(scored) and mean_reward(scored) >= _SOLVED * config.eval.pass_reward
+    return bool(scored) and mean_reward(scored) >= _SOLVED * fmean([each.pass_reward for each in scored])
 
 
 def _is_large(lr: float, config: Config) -> bool:

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 from dataclasses import replace
+from statistics import fmean
 from typing import Any
 
 from baton.config.schema import Config
-from baton.config.tasks import in_task
+from baton.config.tasks import in_task, weight_at
 from baton.controller.collapse.history import STRETCH, History, Reading
 from baton.controller.collapse.signs import REWARD_SIGNS, SIGNS, Alarm, Sign
 
 LOOKBACK = 30  # an alarm blames only the latest steps, so weights that are this much older count as healthy
 _QUIET_STEPS = 100  # for which a sign must be absent before it is reported again
+_LARGE_SHIFT = 0.2  # the share of the draws that must go to other tasks before earlier steps are no fair comparison
 
 
 class Watch:
@@ -25,6 +28,7 @@ class Watch:
         self._histories = {task: History() for task in self._signs}
         self._last_seen: dict[tuple[str | None, Sign | str], int] = {}  # for each sign, and for each kind of collapse
         self._collapses: dict[tuple[str | None, str], Alarm] = {}  # by task and kind: those that are not over
+        self._shares: dict[str, float] = {}  # of the tasks, when the whole run's history began
         self._step = 0
         for line in lines:
             self.add(line)
@@ -42,7 +46,10 @@ class Watch:
     def add(self, line: dict[str, Any]) -> list[Alarm]:
         """Takes a step's metrics, and returns what the user should be told."""
         self._step = int(line["step"])
-        readings = {task: Reading.of(_line_of(task, line), self._group_size(task)) for task in self._signs}
+        if _has_shifted(self._shares, shares := _planned_shares(self._config, line)):
+            self._shares = shares
+            self._histories[None] = History()
+        readings = {task: self._read(task, line) for task in self._signs}
         for task, reading in readings.items():
             self._histories[task].add(reading)
         self._collapses = {key: alarm for key, alarm in self._collapses.items() if not self._is_over(key[0], alarm)}
@@ -63,8 +70,14 @@ class Watch:
             return alarm
         return alarm if was_quiet and not self._collapses else None
 
-    def _group_size(self, task: str | None) -> int:
-        return min(view.rollout.generations_per_prompt for view in self._views[task].by_task().values())
+    def _read(self, task: str | None, line: dict[str, Any]) -> Reading:
+        config = self._views[task]
+        views = config.by_task()
+        group_size = min(view.rollout.generations_per_prompt for view in views.values())
+        scored = [_scored_episodes(name, line) for name in views]
+        passes = [view.eval.pass_reward for view in views.values()]
+        pass_reward = fmean(passes, scored) if any(scored) else config.eval.pass_reward
+        return Reading.of(_line_of(task, line), group_size, pass_reward)
 
     def _is_over(self, task: str | None, collapse: Alarm) -> bool:
         is_quiet = self._step - self._last_seen[task, collapse.kind] > STRETCH
@@ -87,6 +100,24 @@ def _signs_to_watch(config: Config) -> dict[str | None, list[Sign]]:
         return {None: list(SIGNS)}
     whole_run = [sign for sign in SIGNS if sign not in REWARD_SIGNS]
     return {None: whole_run, **{task: list(REWARD_SIGNS) for task in steady}}
+
+
+def _planned_shares(config: Config, line: dict[str, Any]) -> dict[str, float]:
+    """For the tasks that the run had at that step. A small batch's own shares would be too noisy."""
+    names = [found[1] for name in line if (found := re.fullmatch("tasks/([^/]+)/groups/share", name))]
+    weights = {name: weight_at(config.tasks[name], line["step"]) if name in config.tasks else 0 for name in names}
+    total = sum(weights.values()) or 1
+    return {name: weight / total for name, weight in weights.items()}
+
+
+def _has_shifted(before: dict[str, float], now: dict[str, float]) -> bool:
+    """Tasks differ in reward, entropy and gradient norm, so a turn to others can look like a collapse."""
+    return before.keys() != now.keys() or sum(abs(now[name] - before[name]) for name in now) / 2 > _LARGE_SHIFT
+
+
+def _scored_episodes(task: str | None, line: dict[str, Any]) -> int:
+    prefix = "" if task is None else f"tasks/{task}/"
+    return line.get(f"{prefix}episodes/count", 0) - line.get(f"{prefix}episodes/unscored", 0)
 
 
 def _line_of(task: str | None, line: dict[str, Any]) -> dict[str, Any]:
