@@ -3,10 +3,18 @@
 from collections.abc import Collection, Iterator
 from typing import Any
 
+from baton.config.tasks import OWN_SECTIONS
 from baton.errors import nearest
 
 _OTHER_SAMPLERS = {"min_p", "repetition_penalty"}
 _MAX_LISTED = 12
+# The sections whose entries have the user's own names or are in a list, and where any other key of an entry belongs.
+_ENTRIES = {
+    "tasks": " Other sections go at the top level, for all tasks.",
+    "data.eval": "",
+    "rewards": " The function's own arguments go under args.",
+    "loggers": " The logger's own arguments go under args.",
+}
 
 # Baton's key, and the names that TRL, PEFT, verl and NeMo-RL give it. A name matches the end of a dotted key.
 RENAMED = {
@@ -127,6 +135,8 @@ def unknown_key(name: str, value: Any, keys: Collection[str]) -> str:
     parent, _, leaf = name.rpartition(".")
     if leaf in _OTHER_SAMPLERS:
         return "not supported. The sampler and the trainer share rollout.temperature, rollout.top_p and rollout.top_k."
+    if parent in _ENTRIES:
+        return f"unknown key.{_in_entry(parent, leaf, value, keys)}"
     if advice := _look_up(name, _ADVICE_BY_NAME):
         return f"unknown key. {advice}"
     if found := list(_translations(name, value, keys)):
@@ -137,6 +147,18 @@ def unknown_key(name: str, value: Any, keys: Collection[str]) -> str:
     siblings = [key for key in keys if key.rpartition(".")[0] == parent]
     elsewhere = [key for key in keys if key.rpartition(".")[2] == leaf]
     return "unknown key." + (nearest(name, elsewhere, 0) or nearest(name, siblings, 0))
+
+
+def _in_entry(section: str, leaf: str, value: Any, keys: Collection[str]) -> str:
+    """A suggestion is a key as it is written inside the entry."""
+    own = [key.rpartition(".")[2] for key in keys if key.rpartition(".")[0] == section]
+    renamed = _KEY_BY_NAME.get(leaf, "")
+    if section == "tasks" and not (leaf in keys and isinstance(value, dict)):
+        for key in (renamed, *(key for key in keys if key.rpartition(".")[2] == leaf)):
+            if key.partition(".")[0] in OWN_SECTIONS:
+                return f" Did you mean '{key}', under the task?"
+    meant = renamed.removeprefix(f"{section}.")
+    return f"{nearest(meant if meant in own else leaf, own)} It takes {', '.join(own)}.{_ENTRIES[section]}"
 
 
 def _look_up(name: str, table: dict[str, str]) -> str | None:

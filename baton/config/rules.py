@@ -41,6 +41,9 @@ def _broken_in_one_task(config: Config) -> Iterator[str]:
     if rollout.mcp_servers and rollout.agent is not None:
         yield "rollout.agent plays the whole episode, so it cannot go with rollout.mcp_servers. Connect in the agent."
     yield from broken_by_servers(rollout.mcp_servers)
+    for key, strings in (("rollout.stop", rollout.stop), ("eval.stop", config.eval.stop or [])):
+        if "" in strings:
+            yield f"{key}: an empty string would end every reply at its first token. For no stop strings, write []."
     if rollout.engine == "torch":
         yield from needs_vllm(config)
     if config.cluster.colocate and config.algorithm.max_staleness:

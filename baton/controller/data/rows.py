@@ -42,7 +42,9 @@ class Rows:
             if source.startswith(generated.PREFIX):
                 self._rows = self._generate(source, split, options or {}, subset or revision)
             elif options:
-                raise ConfigError(f"options are for a source such as {generated.PREFIX}NAME. Remove them.")
+                raise ConfigError(
+                    f"options are for a source that starts with '{generated.PREFIX}', and this is '{source}'."
+                )
             else:
                 self._rows = self._load(source, split, subset, needed, revision)
         except Exception as error:  # each format's library has its own exceptions
