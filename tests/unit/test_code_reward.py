@@ -288,7 +288,10 @@ def test_packed_tests_cannot_run_code(tmp_path):
         ({"tests": [{"input": "1", "output": "\n"}]}, "expect no output"),
         ({"tests": [{"input": "1", "output": "1", "testtype": "functional"}]}, "fn_name"),
         ({"tests": 7}, "neither"),
-        ({"tests": "assert add(2"}, "not valid Python"),
+        ({"tests": "assert add(2"}, "not valid Python: '(' was never closed"),
+        ({"tests": "assert add('2)"}, "not valid Python: unterminated string literal."),
+        ({"tests": ["assert add(2, 3) == 5", "add(1, 1) == 2"]}, "a comparison with no `assert`"),
+        ({"tests": "assert (add(2, 3) == 5, 'wrong')"}, "`assert (test, message)`"),
         ({"tests": "print(add(2, 3))"}, "assert nothing"),
         ({"tests": "from not_installed import add\nassert add()"}, "'not_installed'"),
         ({"test": CHECK}, "entry_point"),
@@ -304,7 +307,7 @@ def test_a_row_with_unusable_tests_is_named_and_gets_no_score(row, cause):
 
 
 def test_mistakes_in_the_config_are_refused():
-    with pytest.raises(ConfigError, match=r"no column holds tests.*rewards\.0\.columns\.tests"):
+    with pytest.raises(ConfigError, match=r"rewards\.0: no column holds tests.*columns: \{tests: NAME\}"):
         Reward(RewardConfig(fn="code"), "rewards.0").check(["prompt", "answer"])
     for name, value in {"timeout": 0, "scoring": "some", "max_tests": 0, "memory_gb": float("nan")}.items():
         with pytest.raises(ConfigError, match=rf"rewards\.0\.args\.{name}"):

@@ -63,7 +63,7 @@ class Code(SandboxedReward):
         if not set(known) & set(columns):
             raise ConfigError(
                 f"{key}: no column holds tests. It looks for: {', '.join(known)}. "
-                f"To use another, set {key}.columns.tests."
+                "To use another, give the reward `columns: {tests: NAME}`."
             )
         if self.timeout > self.seconds_for_a_call:
             raise ConfigError(f"{key}.timeout: this is for all of a row's tests, so raise it well above args.timeout.")

@@ -2,6 +2,7 @@
 
 import ast
 import builtins
+import re
 import sys
 import warnings
 from collections.abc import Collection, Iterator
@@ -29,11 +30,7 @@ class UnitTests:
 
 def read_unit_tests(source: str, entry_point: str | None, starter: str = "", reference: str = "") -> UnitTests:
     """`starter` and `reference` count only if they are Python. Raises BadRow if the tests could not judge a program."""
-    tree = _parsed(source)
-    if tree is None:
-        raise BadRow("its tests are not valid Python")
-    if not any(map(_asserts, ast.walk(tree))):
-        raise BadRow("its tests assert nothing")
+    tree = _checked_tree(source)
     if not _defined(starter):
         starter = ""
     style = _style(tree)
@@ -59,12 +56,35 @@ def read_unit_tests(source: str, entry_point: str | None, starter: str = "", ref
     return UnitTests(style, source, steps, f"{starter}\n{imports}", sorted(supplied | solutions_own), required, starter)
 
 
-def _parsed(source: str) -> ast.Module | None:
+def _checked_tree(source: str) -> ast.Module:
+    tree = _parse(source)
+    if not any(map(_asserts, ast.walk(tree))):
+        raise BadRow("its tests assert nothing")
+    for node in tree.body:
+        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Compare):
+            raise BadRow("one of its tests is a comparison with no `assert`, which a wrong answer would pass")
+        if isinstance(node, ast.Assert) and isinstance(node.test, ast.Tuple):
+            raise BadRow("one of its tests is `assert (test, message)`, which a wrong answer would pass")
+    return tree
+
+
+def _parse(source: str) -> ast.Module:
     with warnings.catch_warnings(action="ignore"):  # of escapes such as "\d"
         try:
             return ast.parse(source)
-        except (SyntaxError, ValueError, RecursionError, MemoryError):
-            return None
+        except SyntaxError as error:  # without its line, so that rows with the same mistake are named together
+            raise BadRow(
+                f"its tests are not valid Python: {re.split(r' [(]detected| on line', error.msg)[0]}"
+            ) from None
+        except (ValueError, RecursionError, MemoryError):
+            raise BadRow("its tests are not valid Python") from None
+
+
+def _parsed(source: str) -> ast.Module | None:
+    try:
+        return _parse(source)
+    except BadRow:
+        return None
 
 
 def _defined(source: str) -> set[str]:
