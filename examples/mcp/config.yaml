@@ -1,5 +1,6 @@
 # Only the server knows the prices, and it keeps a basket for each episode. This runs on CPUs, and needs the extra `mcp`.
 # Each prompt starts with three worked examples, since a model this small was never taught to call tools.
+# It often goes on buying, and is rewarded when it buys the item once and then reports the total.
 output_dir: runs/mcp
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct

@@ -5,13 +5,28 @@ from mcp.server.mcpserver.exceptions import ToolError
 
 PRICES = {
     "apple": 13,
+    "beans": 18,
     "bread": 27,
+    "butter": 47,
+    "cake": 83,
     "cheese": 58,
     "coffee": 74,
+    "corn": 16,
     "egg": 9,
+    "fish": 92,
+    "flour": 24,
     "honey": 66,
+    "jam": 39,
+    "juice": 52,
+    "lemon": 11,
     "milk": 31,
+    "oil": 61,
+    "pasta": 29,
+    "pepper": 21,
     "rice": 42,
+    "salt": 7,
+    "soup": 45,
+    "sugar": 33,
     "tea": 35,
 }
 
