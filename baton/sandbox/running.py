@@ -186,6 +186,7 @@ class _Program:
                 streams.register(stream, selectors.EVENT_READ, kept)
             # The first process holds stdout and stderr open, so they end only when the program has.
             while streams.get_map() and limit is None:
+                has_exited = self._process.poll() is not None  # asked first, so that its last output is read
                 events = streams.select(_WATCH_SECONDS)
                 for key, _ in events:
                     data = os.read(key.fd, 1 << 16)
@@ -197,7 +198,7 @@ class _Program:
                 now = time.monotonic()
                 if ready and len(stdout) + len(stderr) > room:
                     limit = "output"
-                elif not events and self._process.poll() is not None:
+                elif has_exited and not events:
                     break  # without isolation, a child that outlives the program still holds them
                 elif now > deadline or (ready and stop.is_set()):
                     limit = "time"

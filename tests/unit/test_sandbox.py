@@ -1,16 +1,17 @@
 """Hostile programs in the real sandbox. Each is bounded, so that it would do no harm even if a guard failed."""
 
 import os
+import selectors
 import socket
 import subprocess
 import sys
 import tempfile
-import time
 import uuid
 from contextlib import suppress
 
 import psutil
 import pytest
+from harness import is_running, wait_for
 
 from baton.errors import ConfigError
 from baton.rewards.code.reward import Code
@@ -79,6 +80,8 @@ HOSTILE = {
     "reading a variable": ("import os\nos.environ['ANSWER']", "error"),
     "seeing the run's process": ("open(f'/proc/{PID}/cmdline').read()", "error"),
     "writing to the project": ("open(PROJECT + '/note.txt', 'w').write('x')", "error"),
+    "exiting early": ("import os\nos._exit(0)", "wrong answer"),
+    "saying that it passed": ("print('passed')\nexit()", "wrong answer"),
     "connecting": ("import socket\nsocket.create_connection(('127.0.0.1', PORT), 5)", "error"),
 }
 
@@ -122,6 +125,21 @@ exit(3)
     assert (outcome.exit_code, outcome.limit) == (3, None)
 
 
+def test_no_output_is_lost_if_the_program_ends_while_its_watcher_is_paused(monkeypatch):
+    """On a busy node, the watching thread may be paused just after it has found nothing to read."""
+    before = set(psutil.Process().children())
+
+    class Paused(selectors.DefaultSelector):
+        def select(self, timeout=None):
+            if not (events := super().select(timeout)):
+                wait_for(lambda: not any(map(is_running, set(psutil.Process().children()) - before)), 60)
+            return events
+
+    monkeypatch.setattr(selectors, "DefaultSelector", Paused)
+    outcome = Sandbox(timeout=60).run("import time\ntime.sleep(0.1)\nprint('late')")
+    assert outcome.ok and outcome.stdout == "late\n"
+
+
 def test_a_run_leaves_no_file_for_the_next():
     assert Sandbox().run("open('/tmp/note', 'w').write('x')").ok
     assert "FileNotFoundError" in Sandbox().run("open('/tmp/note')").stderr
@@ -150,19 +168,12 @@ def test_the_program_ends_when_its_caller_is_killed():
     program = sleeper(mark) + "import time\ntime.sleep(30)"
     script = f"from baton.sandbox import Sandbox; Sandbox(timeout=60).run({program!r})"
 
-    def wait_until(running):
-        for _ in range(400):
-            if bool(marked_processes(mark)) == running:
-                return
-            time.sleep(0.05)
-        pytest.fail("The program did not start." if running else "The program outlived its caller.")
-
     with subprocess.Popen([sys.executable, "-c", script]) as caller:
         try:
-            wait_until(running=True)
+            wait_for(lambda: marked_processes(mark), 60)
         finally:
             caller.kill()
-    wait_until(running=False)
+    wait_for(lambda: not marked_processes(mark), 20)
 
 
 def test_without_bubblewrap_nothing_runs_unless_the_user_says_so(scratch, monkeypatch):
