@@ -285,11 +285,13 @@ def test_a_shared_server_is_started_again_after_it_dies_or_hangs():
 def test_no_more_than_max_sessions_processes_live_and_none_outlives_its_episode():
     box = toolbox(a=plain(max_sessions=2))
     pids, alive = [], []
+    both_started = asyncio.Barrier(2)
 
     async def one():
         async with box.for_episode() as own:
             pids.append((await own.call("pid", {}))[0])
             child, _ = await own.call("spawn", {})
+            await asyncio.wait_for(both_started.wait(), 60)
             alive.append(sum(map(is_running, pids)))
             await asyncio.sleep(0.05)
         assert not is_running(child)
