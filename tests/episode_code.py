@@ -136,6 +136,22 @@ class Methods:
         return self._number
 
 
+class Static:
+    def reset(self, **_):
+        PLAYED.append("reset")
+
+    @staticmethod
+    def peek():
+        return PLAYED
+
+    @staticmethod
+    def wait():
+        time.sleep(600)
+
+    def get_reward(self):
+        return 1
+
+
 class Counting:
     def step(self, reply):
         with LOCK:

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from baton.config.schema import RewardConfig
-from baton.rewards.calling import Reward, load_rewards
-from baton.support.workers.child import Send, serve
+from baton.rewards.calling import load_rewards
+from baton.support.workers.child import Send, outside_the_loop, serve
 from baton.user_code import user_traceback
 
 
@@ -21,7 +21,8 @@ def _load(configs: Sequence[RewardConfig], send: Send) -> Callable[[Any], None]:
             if reward.is_async:
                 value = await reward.function(**arguments | loggers)
             else:
-                value = _outside_the_loop(reward, arguments | loggers)
+                with outside_the_loop():  # on the main thread, where signals work
+                    value = reward.function(**arguments | loggers)
             send((call, collector.results(value), None))
         except (Exception, SystemExit) as error:
             send((call, None, user_traceback(error)))
@@ -32,16 +33,6 @@ def _load(configs: Sequence[RewardConfig], send: Send) -> Callable[[Any], None]:
         task.add_done_callback(running.discard)
 
     return start
-
-
-def _outside_the_loop(reward: Reward, arguments: dict[str, Any]) -> Any:
-    """Calls a blocking reward on the main thread, where signals work. Hiding the loop lets it call asyncio.run."""
-    loop = asyncio.get_running_loop()
-    asyncio._set_running_loop(None)
-    try:
-        return reward.function(**arguments)
-    finally:
-        asyncio._set_running_loop(loop)
 
 
 if __name__ == "__main__":

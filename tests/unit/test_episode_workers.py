@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 from contextlib import suppress
+from types import SimpleNamespace
 
 import episode_code as code
 import psutil
@@ -13,6 +14,8 @@ import pytest
 from harness import is_running, wait_for
 from scripted import parts, runner_for
 
+from baton.actors.rollout.episodes.hosting.pool import EpisodePool, History
+from baton.actors.rollout.episodes.hosting.remote import EpisodeWorker
 from baton.actors.rollout.episodes.task import Task
 from baton.actors.rollout.server.endpoint import Endpoint
 from baton.config.schema import RolloutConfig
@@ -106,6 +109,29 @@ def test_a_slow_leak_costs_no_episode(play):
     assert 1 < len({episode.scores["environment"] for episode in episodes}) < 8
 
 
+def test_while_all_workers_are_spent_the_oldest_gets_no_episode_so_that_it_can_be_replaced():
+    pool = EpisodePool(RolloutConfig(), str)
+    older, newer = pool._workers = [
+        SimpleNamespace(is_shared=True, alive=True, is_spent=True, is_frozen=False, seats=[None] * count)
+        for count in (1, 5)
+    ]
+    assert pool._worker_for(None, History()) is newer
+    newer.is_frozen = True
+    assert pool._worker_for(None, History()) is older
+
+
+def test_a_worker_is_killed_even_if_the_episode_that_stops_it_is_cancelled():
+    async def main():
+        worker = EpisodeWorker(RolloutConfig(environment=code.Counting))
+        await worker.ready
+        stopping = asyncio.create_task(worker.process.stop("Frozen.", [worker.process._process.pid]))
+        await asyncio.sleep(0)
+        stopping.cancel()
+        return await asyncio.wait_for(asyncio.shield(worker.ended), 20)
+
+    assert asyncio.run(main()).startswith("Frozen.")
+
+
 REPLICA = """
 import asyncio, sys, episode_code
 from baton.actors.rollout.episodes.hosting.remote import EpisodeWorker
@@ -164,6 +190,30 @@ def test_episodes_share_their_modules_state_in_another_process(play):
     played = play([{}] * 3, [{}] * 3, environment=code.Counting)
     assert sorted(episode.scores["environment"] for episode, _ in played) == [1, 2, 3, 4, 5, 6]
     assert code.PLAYED == []
+
+
+def test_a_static_method_runs_beside_the_others_and_holds_none_up_after_its_time_limit(play):
+    replies = [MOVE.replace("move", name) for name in ("peek", "wait")]
+    ((episode, transcript),) = play(
+        [{}], replies=["".join(replies), "Done."], environment=code.Static, max_turns=2, tool_timeout=1
+    )
+    assert [message["content"] for message in transcript.messages[2:4]] == ['["reset"]', "Error: timed out after 1 s."]
+    assert episode.scores == {"environment": 1}
+
+
+def test_code_in_a_worker_can_run_an_event_loop_as_it_is_imported_and_can_interrupt_its_children(play, tmp_path):
+    (tmp_path / "shell.py").write_text(f"""
+import asyncio, os, signal, subprocess
+if os.getpid() != {os.getpid()}:
+    asyncio.run(asyncio.sleep(0))
+class Shell:
+    def step(self, reply):
+        with subprocess.Popen(["sleep", "5"]) as command:
+            command.send_signal(signal.SIGINT)
+        return "", command.returncode == -signal.SIGINT, True
+""")
+    ((episode, _),) = play([{}], environment=f"{tmp_path}/shell.py:Shell")
+    assert (episode.error, episode.scores) == (None, {"environment": 1})
 
 
 def test_a_class_that_no_module_holds_reaches_a_worker_with_its_closure(play):

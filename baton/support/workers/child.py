@@ -7,8 +7,8 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, NoReturn
 
@@ -32,8 +32,19 @@ def serve(load: Load) -> None:
         os.set_inheritable(descriptor, False)
     faulthandler.enable(stacks, all_threads=False)
     faulthandler.register(STACK_SIGNAL, stacks, all_threads=False)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGINT, lambda *_: None)  # with SIG_IGN, the programs that it starts would ignore it too
     asyncio.run(_answer(socket.socket(fileno=connection), load))
+
+
+@contextmanager
+def outside_the_loop() -> Iterator[None]:
+    """Hides the running event loop, so that the user's blocking code can call `asyncio.run`."""
+    loop = asyncio.get_running_loop()
+    asyncio._set_running_loop(None)
+    try:
+        yield
+    finally:
+        asyncio._set_running_loop(loop)
 
 
 def _end_process_group_with_parent() -> None:

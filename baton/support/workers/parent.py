@@ -80,11 +80,13 @@ class WorkerProcess:
         if not self.alive or self._cause or self._process is None:
             return
         self._cause = cause
-        if sys.platform == "linux":
-            for thread in [*blocked_threads, *_running_threads(self._process.pid)][:_MOST_STACKS]:
-                ctypes.CDLL(None).tgkill(self._process.pid, thread, messages.STACK_SIGNAL)
-                await asyncio.sleep(0.05)  # one thread can write at a time
-        self.kill()
+        try:
+            if sys.platform == "linux":
+                for thread in [*blocked_threads, *_running_threads(self._process.pid)][:_MOST_STACKS]:
+                    ctypes.CDLL(None).tgkill(self._process.pid, thread, messages.STACK_SIGNAL)
+                    await asyncio.sleep(0.05)  # one thread can write at a time
+        finally:  # also if this caller is cancelled, since every other has left it to this one
+            self.kill()
 
     async def _live(
         self, module: str, setup: Any, on_message: Callable[[Any], None], memory: MemoryLimit, variables: Any

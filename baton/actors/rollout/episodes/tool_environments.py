@@ -48,8 +48,7 @@ class ToolEnvironment:
         self.toolbox = toolbox.copy()
         for name, method in inspect.getmembers(kind, inspect.isfunction):
             if not name.startswith("_") and name not in ("reset", "get_reward"):
-                is_static = isinstance(inspect.getattr_static(kind, name), staticmethod)
-                self.toolbox.add(name, method, f"{key}.{name}", is_method=not is_static)
+                self.toolbox.add(name, method, f"{key}.{name}", owner=kind)
         if self.toolbox.schemas and config.max_turns == 1:
             raise ConfigError(f"rollout.max_turns: with 1 turn the tools of {key} would never run. Use 2 or more.")
 

@@ -89,15 +89,17 @@ class Toolbox:
     async def close(self) -> None:
         await asyncio.gather(*(server.close() for server in self._servers))
 
-    def add(self, name: str, function: Callable[..., Any], key: str, is_method: bool = False) -> None:
+    def add(self, name: str, function: Callable[..., Any], key: str, owner: type | None = None) -> None:
+        """`owner` is the environment's class, if `function` is one of its methods."""
         if name in _names(self.schemas):
             raise ConfigError(f"{key}: there are two tools named '{name}'. Rename one.")
+        takes_self = owner is not None and not isinstance(inspect.getattr_static(owner, name), staticmethod)
         try:
-            description, model = _describe(function, is_method)
+            description, model = _describe(function, takes_self)
             parameters = _without_titles(model.model_json_schema())
         except (pydantic.PydanticUserError, NameError, TypeError) as error:
             raise ConfigError(f"{key}: its parameters cannot be given in JSON. {one_line(error)}") from None
-        self._tools[name] = None if is_method else function, model
+        self._tools[name] = None if owner else function, model
         schema = {"name": name, "description": description, "parameters": parameters}
         self.schemas.append({"type": "function", "function": schema})
 

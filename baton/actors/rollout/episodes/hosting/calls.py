@@ -1,6 +1,7 @@
 """The calls that an episode makes to its agent or environment."""
 
 import asyncio
+import inspect
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Protocol
@@ -86,8 +87,12 @@ class DirectCalls:
 
     async def call_method(self, name: str, arguments: dict[str, Any]) -> str:
         assert self.live is not None
+        method = getattr(self._environment, name)
+        if isinstance(inspect.getattr_static(self._environment, name), staticmethod):
+            with UserThread() as thread:  # it cannot touch the instance, so it need not hold up the instance's thread
+                return as_text(await self._call_on(thread, method, **arguments))
         try:
-            return as_text(await self._call(getattr(self._environment, name), **arguments))
+            return as_text(await self._call(method, **arguments))
         except asyncio.CancelledError:  # it timed out, and may still be running
             self.live.reusable = False
             raise
@@ -109,4 +114,7 @@ class DirectCalls:
             self._thread.close()
 
     async def _call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        return await self._thread.call(function, *args, **kwargs)
+        return await self._call_on(self._thread, function, *args, **kwargs)
+
+    async def _call_on(self, thread: UserThread, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return await thread.call(function, *args, **kwargs)

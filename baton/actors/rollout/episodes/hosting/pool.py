@@ -111,7 +111,9 @@ class EpisodePool:
         if all(worker.seats for worker in fit) and len(fit) < wanted and len(shared) < 2 * wanted:
             return self._spawn()
         # A stand-in gets no episodes once the older process has recovered, so that they share module state again.
-        return min(fit[:wanted] or shared, key=lambda worker: (worker.is_frozen, len(worker.seats)))
+        # If all are spent, the oldest get none, since a worker is replaced only once it is empty.
+        responsive = [worker for worker in shared if not worker.is_frozen] or shared
+        return min(fit[:wanted] or responsive[-wanted:], key=lambda worker: (worker.is_frozen, len(worker.seats)))
 
     def _spawn(self, gate: asyncio.Semaphore | None = None) -> EpisodeWorker:
         self._workers = [worker for worker in self._workers if not worker.ended.done()]

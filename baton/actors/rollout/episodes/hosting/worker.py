@@ -13,12 +13,12 @@ from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
 
-from baton.actors.rollout.episodes import user_calls
 from baton.actors.rollout.episodes.hosting.calls import DirectCalls
 from baton.actors.rollout.episodes.hosting.protocol import BEAT_SECONDS, FRAME, Answer, Beat, Call, Cancel, Leave
 from baton.actors.rollout.episodes.task import Task
+from baton.actors.rollout.episodes.user_calls import UserThread, stuck_threads
 from baton.config.schema import RolloutConfig
-from baton.support.workers.child import Send, serve
+from baton.support.workers.child import Send, outside_the_loop, serve
 from baton.user_code import is_async, name_of, user_traceback
 
 
@@ -41,7 +41,7 @@ class _WatchedCalls(DirectCalls):
         super().__init__(task)
         self._seat = seat
 
-    async def _call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    async def _call_on(self, thread: UserThread, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         running = _Running(self._seat, lambda: 0.0)
 
         def blocking() -> Any:
@@ -56,7 +56,7 @@ class _WatchedCalls(DirectCalls):
                 return await (function(*args, **kwargs) if result is None else result)
 
         try:
-            return await super()._call(self._named(awaiting if is_async(function) else blocking, function))
+            return await super()._call_on(thread, self._named(awaiting if is_async(function) else blocking, function))
         finally:
             running.abandoned = True
 
@@ -87,7 +87,8 @@ class _Host:
     """Handles the replica's messages."""
 
     def __init__(self, config: RolloutConfig, send: Send) -> None:
-        self._task = Task(config)
+        with outside_the_loop():
+            self._task = Task(config)
         self._send = send
         self._seats: dict[int, _WatchedCalls] = {}
         self._answering: dict[int, asyncio.Task[None]] = {}  # by seat, which makes one call at a time
@@ -127,7 +128,7 @@ class _Host:
             running = _running.copy()
             abandoned = {call for call in running if call.abandoned}
             hogs = {call.seat for call in running if _cpu_seconds(call) > self._hog_seconds}
-            self._send(Beat(user_calls.stuck_threads(), hogs, bool(abandoned & abandoned_before)))
+            self._send(Beat(stuck_threads(), hogs, bool(abandoned & abandoned_before)))
             abandoned_before = abandoned
 
 
