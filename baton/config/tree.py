@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 import yaml
 
-from baton.errors import ConfigError
+from baton.errors import ConfigError, nearest
 
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 32
@@ -192,6 +192,8 @@ def apply_override(tree: dict[str, Any], override: str) -> None:
         elif parents[0] == "loggers" and isinstance(node, list) and not isinstance(node[slot], dict):
             node[slot] = {"name": node[slot]}
         node = node[slot]
+    if parents == ["tasks"] and text == "null" and isinstance(node, dict) and leaf not in map(str, node):
+        raise ConfigError(f"{name}: there is no such task to remove.{nearest(leaf, list(map(str, node)))}")
     node[_slot(node, leaf, name)] = _override_value(text, name)
 
 

@@ -78,6 +78,8 @@ def test_a_task_takes_the_keys_that_it_lacks_from_the_top_level_and_overrides_re
     assert (math.rewards[0].weight, qa.rewards[0].weight) == (1, 2)
     assert config.tasks["math"].weight == {1: 3, 9: 0}
     assert list(load("", "tasks.math=null", base=TWO).tasks) == ["qa"]
+    with pytest.raises(ConfigError, match=r"no such task to remove.*math"):
+        load("", "tasks.maths=null", base=TWO)
 
 
 def test_the_saved_config_loads_as_the_same_and_has_no_secret_of_a_task(load, tmp_path, monkeypatch):
