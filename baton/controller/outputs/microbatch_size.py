@@ -53,7 +53,7 @@ def _memory_settings(config: Config) -> dict[str, Any]:
     return {
         "model.dtype": config.model.dtype,
         "model.max_context": config.model.max_context,
-        "rollout.max_new_tokens": config.rollout.max_new_tokens,
+        "rollout.max_new_tokens": max(view.rollout.max_new_tokens for view in config.by_task().values()),
         "train.backend": train.backend,
         "train.replicas": train.replicas,
         "train.shard_size": train.shard_size,
