@@ -26,6 +26,11 @@ def hidden_answer(answer):
     return answer
 
 
+def multiply(a: int, b: int) -> int:
+    """Multiply two numbers."""
+    return a * b
+
+
 def from_variables():
     assert os.environ["RANKER_URL"]
     return float(os.environ["FROM_CONFIG"]) + float(os.environ["BATON_FROM_DRIVER"]) + ("NOT_FORWARDED" in os.environ)

@@ -1,7 +1,8 @@
-"""A whole run on a single-turn task and a tool task."""
+"""A whole run on a single-turn task and a tool task, which the agents of five frameworks then join."""
 
 import json
 import shutil
+from itertools import groupby
 
 import pytest
 import reference
@@ -12,15 +13,37 @@ import baton
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
 
+FRAMEWORKS = ("agents_sdk", "anthropic", "langchain", "langgraph", "smolagents")
+
 
 def model_that_calls_tools(folder, template):
-    """A random model would never spell a call, so this one has sixty tokens that are each a whole call."""
+    """A random model would never spell a call, so this one has sixty tokens that are each a whole call.
+
+    Its template cuts the system prompt short, since that of smolagents would take thousands of these tokens.
+    """
+    template = template.replace("messages[0]['content']", "messages[0]['content'][:40]")
     words = tiny.tokenizer(template)
-    calls = [{"name": "calculate", "arguments": {"a": i, "operation": "*", "b": 7}} for i in range(60)]
+    calls = [{"name": "multiply", "arguments": {"a": i, "b": 7}} for i in range(60)]
     words.add_tokens([f"<tool_call>\n{json.dumps(call)}\n</tool_call>" for call in calls])
     tiny.save_model(folder, template=template, stops=100, vocab_size=len(words))
     words.save_pretrained(folder)
     return str(folder)
+
+
+def agent_task(name, rows):
+    """From step 5 on, these take nearly all the draws."""
+    return {
+        "weight": {4: 0, 5: 1000},
+        "data": {"train": rows},
+        "rewards": [f"{TASKS}:varied"],
+        "rollout": {
+            "agent": f"{ROOT}/examples/frameworks/with_{name}.py:solve",
+            "max_turns": 2,
+            "generations_per_prompt": 8,
+            "reward_workers": 1,
+            "run_in": "processes" if name == "smolagents" else "threads",  # a process imports its framework again
+        },
+    }
 
 
 def test_it_equals_the_plain_recomputation_and_resumes_to_the_same_episodes(tmp_path, trl_template):
@@ -38,7 +61,7 @@ def test_it_equals_the_plain_recomputation_and_resumes_to_the_same_episodes(tmp_
         "data": {"train": rows, "eval": rows, "prompt_template": "Compute {answer}."},
         "rewards": [{"fn": f"{TASKS}:varied", "weight": 2}, f"{TASKS}:hidden_answer"],
         "rollout": {
-            "tools": [f"{ROOT}/examples/calculator/tools.py:calculate"],
+            "tools": [f"{TASKS}:multiply"],
             "max_turns": 2,
             "generations_per_prompt": 3,
         },
@@ -58,7 +81,8 @@ def test_it_equals_the_plain_recomputation_and_resumes_to_the_same_episodes(tmp_
     shutil.rmtree(run / "checkpoints/step-000004")
     for step in (3, 4):
         (run / f"episodes/{step:06d}.jsonl").unlink()
-    baton.train(config, ["train.steps=5"])
+    config["tasks"] |= {name: agent_task(name, rows) for name in FRAMEWORKS}
+    baton.train(config, ["train.steps=6"])
     reference.check_run(run, model, LR)
 
     def played(episodes):
@@ -85,3 +109,15 @@ def test_it_equals_the_plain_recomputation_and_resumes_to_the_same_episodes(tmp_
     assert any(restored)
     held_out = reference.records(run / "eval.jsonl")[-1]
     assert [held_out[f"eval/{name}episodes/count"] for name in ("", "plain/near/", "tools/")] == [4, 2, 2]
+    assert [lines[-1][f"tasks/{task}/groups/share"] for task in by_task] == [0, 0]
+
+    joined = episodes_of(config, 5) + episodes_of(config, 6)
+    assert not any(episode["error"] for episode in joined)
+    for name in FRAMEWORKS:
+        learned_from = [e for e in joined if e["task"] == name and e["advantage"] and e["turns"] == 2]
+        assert learned_from, name
+        for episode in learned_from:
+            (sequence,) = episode["sequences"]
+            assert sum(is_trained for is_trained, _ in groupby(sequence["loss_mask"])) == 2
+    masked = {name: sum(line.get(f"tasks/{name}/tokens/masked", 0) for line in lines) for name in FRAMEWORKS}
+    assert [name for name in FRAMEWORKS if masked[name]] == ["smolagents"]  # only it forces its calls
