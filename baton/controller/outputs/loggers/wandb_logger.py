@@ -54,6 +54,7 @@ class WandbLogger(Logger):
     def check(self, key: str) -> None:
         """Finds the credentials without a connection, so that `wandb.init` has nothing to ask for."""
         os.environ["WANDB_ERROR_REPORTING"] = "false"
+        os.environ.setdefault("WANDB_DISABLE_WEAVE", "1")  # or opening a run would start to trace the user's agents
         import wandb
         from wandb.sdk.lib.wbauth import authenticate_session
 
