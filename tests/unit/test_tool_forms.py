@@ -195,7 +195,8 @@ def trained_replies(chat, messages, schemas):
 @pytest.mark.parametrize(
     ("name", "driver"),
     [(name, {"tools": [add, shout]}) for name in FAMILIES]
-    + [(name, {"agent": agent}) for name in ("qwen3_5_think", "gemma4", "mistral_medium_3_5", "gptoss")],
+    + [("qwen3_5_think", {"agent": agent})]
+    + [(name, {"agent": agent, "run_in": "threads"}) for name in ("gemma4", "mistral_medium_3_5", "gptoss")],
     ids=lambda value: value if isinstance(value, str) else next(iter(value)),
 )
 def test_an_episode_with_several_calls_a_turn_keeps_its_tokens_and_its_thinking(name, driver):
