@@ -157,6 +157,7 @@ def _broken_by_mesh(train: TrainConfig) -> Iterator[str]:
         "shard_size": train.shard_size not in (None, train.replicas),
         "context_parallel": train.context_parallel > 1,
         "offload": train.offload,
+        "overlap": train.overlap,
     }
     for name in is_set:
         if is_set[name] and train.backend == "composer":

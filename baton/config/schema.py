@@ -237,6 +237,9 @@ class TrainConfig:
     offload: bool | None = key(
         None, "Keep the float32 weights, the gradient and the optimizer in the host's memory; null is planned."
     )
+    overlap: bool | None = key(
+        None, "[Train on groups as they finish](speed.md#overlap); null does if the trainers have GPUs of their own."
+    )
     composer: ComposerConfig = key(ComposerConfig, "For `backend: composer`.")
 
     @property

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from baton.config.schema import INTERACTIVE
 from baton.controller.step.episodes import EpisodeView
-from baton.controller.step.pending import Groups, Pending
+from baton.controller.step.pending import Group, Groups, Pending
 from baton.controller.step.state import as_metrics
 from baton.errors import RolledBack, StepFailed, StepRefused
 from baton.types import Code, Message, Metrics, Row
@@ -89,9 +89,13 @@ class Session:
             with self._verb():
                 return self._untrained_step().collect(submission)
 
+        def finished(known: set[int]) -> dict[int, Group]:
+            with self._verb():
+                return self._untrained_step().finished(submission, known)
+
         with self._verb():
             submission = self._untrained_step().submit(rows, generations, task)
-        return Pending(collect)
+        return Pending(collect, finished)
 
     def episode(
         self, messages: Sequence[Message] | Row, tools: list[dict[str, Any]] | None = None, *, task: str | None = None
@@ -119,6 +123,15 @@ class Session:
         """
         with self._verb():
             return self._untrained_step().train(episodes, advantages, loss, columns)
+
+    def train_ahead(self, episodes: Episodes, advantages: Any = None, loss: Code | None = None, **columns: Any) -> None:
+        """Lets the trainers start on some whole groups, and returns at once. It takes the arguments of `train`.
+
+        The step must still pass these episodes to `train`, which alone decides the update. Where it agrees with what
+        was given here, the work is not done again. Without `train.overlap` this only checks its arguments.
+        """
+        with self._verb():
+            self._untrained_step().train_ahead(episodes, advantages, loss, columns)
 
     def evaluate(self) -> Metrics:
         """Measures the current weights on `data.eval`, records the figures and returns them."""

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 
 from baton.types import Episode, GroupRequest, Transcript
 
+_LINGER_SECONDS = 0.02  # for which a complete request waits for others to share its message
 RunGroup = Callable[[GroupRequest], AsyncGenerator[list[tuple[Episode, Transcript]], None]]
 
 
@@ -27,7 +28,8 @@ class Results:
 class Outbox:
     """Runs requests, and holds their results until an eighth of the replica's `capacity` episodes have finished.
 
-    Results also go out when this replica has nothing left to do for a step.
+    Results also go out when this replica has nothing left to do for a step, and soon after a request is complete,
+    since the trainers may be waiting for it.
     """
 
     def __init__(self, run_group: RunGroup, capacity: int) -> None:
@@ -38,6 +40,7 @@ class Outbox:
         self._running: Counter[int] = Counter()  # requests, by step
         self._tasks: set[asyncio.Task[None]] = set()
         self._due = asyncio.Event()
+        self._timer: asyncio.TimerHandle | None = None
         self._failure: Exception | None = None
 
     def start(self, requests: dict[int, GroupRequest]) -> None:
@@ -53,6 +56,9 @@ class Outbox:
         if self._failure:
             raise self._failure
         self._due.clear()
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
         taken = self._results, self._bundle
         self._results = Results()
         self._bundle = []
@@ -69,6 +75,7 @@ class Outbox:
                         self._due.set()
             self._results.complete[ticket] = len(self._bundle)
             self._bundle += [transcripts[index] for index in request.indices]
+            self._timer = self._timer or asyncio.get_running_loop().call_later(_LINGER_SECONDS, self._due.set)
         except Exception as error:
             self._failure = self._failure or error
         self._running -= Counter([request.step])

@@ -10,15 +10,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import ray
+from ray import cloudpickle
 
 from baton.actors.worker import Setup, Worker, on_node
 from baton.errors import ConfigError
 from baton.support.storage import replace_file
-from baton.types import Batch, Receipt, StepResult, TrainOptions, Transcript, fetch
+from baton.types import Batch, Episode, Receipt, StepResult, TrainOptions, fetch
 
 if TYPE_CHECKING:
     import numpy as np
 
+    from baton.actors.train.batching.rank_batch import Fetch
     from baton.actors.train.parallel.background_writer import BackgroundWriter
     from baton.actors.train.parallel.shard_index import Index
     from baton.actors.weights.link import Address, Link
@@ -86,10 +88,14 @@ class TrainActor(Worker):
         All ranks raise StepRefused if the user's loss or input fails before any weight has changed.
         """
         started = time.perf_counter()
-        result = await self._passes(lambda: self._learner.step(batch.step, batch.episodes, _fetcher(batch), options))
+        result = await self._passes(lambda: self._learner.step(*_arguments(batch, options or TrainOptions())))
         if result is not None:
             result.metrics["time/learner"] = time.perf_counter() - started
         return result
+
+    async def train_ahead(self, batch: Batch, options: TrainOptions) -> None:
+        """Collective. Starts on the gradient of some groups, which `train` uses if the whole batch agrees with it."""
+        await self._passes(lambda: self._learner.train_ahead(*_arguments(batch, options)))
 
     async def logprobs(
         self, batch: Batch, model: Literal["policy", "reference", "teacher"], temperature: float | None
@@ -260,7 +266,13 @@ class TrainActor(Worker):
             torch.cuda.empty_cache()
 
 
-def _fetcher(batch: Batch) -> Callable[[list[int]], list[Transcript]]:
+def _arguments(batch: Batch, options: TrainOptions) -> tuple[int, list[Episode], Fetch, TrainOptions, list[Any]]:
+    """For the learner. Two episodes have the same key if they have the same transcript and the same kind of loss."""
+    kind = cloudpickle.dumps((options.loss, options.advantages is None, sorted(options.columns)))
+    return batch.step, batch.episodes, _fetcher(batch), options, [(kind, *stored) for stored in batch.transcripts]
+
+
+def _fetcher(batch: Batch) -> Fetch:
     return lambda indices: fetch([batch.transcripts[index] for index in indices])
 
 

@@ -41,6 +41,7 @@ class Credit(ABC):
     teacher_coef = 0.0  # the weight of the reverse KL to the teacher, which the objective subtracts from the advantage
     needs_old_logprobs = False
     needs_values = False
+    needs_whole_batch = False  # so that a group's advantages are not known when it finishes
 
     @abstractmethod
     def assign(self, batch: RankBatch, estimates: Estimates) -> Advantages:
@@ -95,6 +96,7 @@ class RewardCredit(Credit):
         self.teacher_coef = settings.teacher_coef
         self.needs_old_logprobs = algorithm.kl_in_reward
         self.needs_values = algorithm.needs_values
+        self.needs_whole_batch = settings.whiten or algorithm.needs_values
         self.trainable = usable if self.teacher_coef else self._rewarded
         self.zero_advantage = (self._by_episode == 0) & (self._final_without_models and not self.teacher_coef)
 

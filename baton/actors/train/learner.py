@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -14,6 +15,7 @@ from baton.actors.train.backends.interface import Backend
 from baton.actors.train.batching.rank_batch import Fetch, Microbatch, RankBatch, as_float64
 from baton.actors.train.credit import Estimates
 from baton.actors.train.critic import Critic
+from baton.actors.train.head_start import HeadStart, Piece
 from baton.actors.train.memory.host import HostCopy
 from baton.actors.train.memory.retry import MicrobatchLimit
 from baton.actors.train.models import LogprobModel, Models
@@ -48,6 +50,7 @@ class Learner:
         self._kl_factor = torch.ones((), dtype=torch.float64)  # by which kl_target has changed kl_coef
         self.updating = False  # whether the step in progress has already changed the weights
         self._models = Models(config, backend)
+        self._head_start = HeadStart(backend, 0)
         self._critic: Critic | None = None
         if self._algorithm.needs_values:
             start = load_policy(config)
@@ -92,31 +95,99 @@ class Learner:
         batch = self._distribute(episodes, [chosen], fetch, [source])
         return batch.gather(self._logprobs(source, batch, distribution, batch.microbatches))
 
+    def train_ahead(
+        self, step: int, episodes: Sequence[Episode], fetch: Fetch, options: TrainOptions, keys: Sequence[Hashable]
+    ) -> None:
+        """Makes the first update's passes for some whole groups. `step` will know the episodes by their `keys`."""
+        self._host.move_back()
+        if self._head_start.step != step:
+            self._start_afresh(step)
+        try:
+            self._train_ahead(step, episodes, fetch, options, keys)
+        except BaseException:
+            self._start_afresh(step)
+            raise
+
     def step(
-        self, step: int, episodes: Sequence[Episode], fetch: Fetch, options: TrainOptions | None = None
+        self,
+        step: int,
+        episodes: Sequence[Episode],
+        fetch: Fetch,
+        options: TrainOptions | None = None,
+        keys: Sequence[Hashable] = (),
     ) -> StepResult:
         """Raises StepRefused if the user's code or input fails while the weights are still unchanged."""
         self._host.move_back()
+        if self._head_start.step != step:
+            self._start_afresh(step)
         try:
-            result = self._step(step, episodes, fetch, options or TrainOptions())
+            result = self._step(step, episodes, fetch, options or TrainOptions(), keys)
         except StepRefused as error:
             if not self.updating:
                 raise
             raise BatonError(f"Step {step} failed after it had already changed the weights. {error}") from None
+        finally:
+            self._start_afresh(0)
         self.updating = False
         return result
 
-    def _step(self, step: int, episodes: Sequence[Episode], fetch: Fetch, options: TrainOptions) -> StepResult:
-        rewards = self._reward_weights.rewards(episodes)
+    def _start_afresh(self, step: int) -> None:
+        self._backend.drop_gradient()
+        self._models.routing.count([])
+        self._head_start = HeadStart(self._backend, step)
+
+    def _plan(self, episodes: Sequence[Episode], options: TrainOptions, is_whole: bool) -> StepPlan:
+        rewards = self._reward_weights.rewards(episodes) + self._length_penalties(episodes)
         kl_coef = self._settings.kl_coef * self._kl_factor.item()
         with refusing_together(self._backend.device):
-            plan = plan_step(self._algorithm, episodes, rewards + self._length_penalties(episodes), options, kl_coef)
+            return plan_step(self._algorithm, episodes, rewards, options, kl_coef, is_whole)
 
+    def _train_ahead(
+        self, step: int, episodes: Sequence[Episode], fetch: Fetch, options: TrainOptions, keys: Sequence[Hashable]
+    ) -> None:
+        plan = self._plan(episodes, options, is_whole=False)
+        if not plan.has_gradient or plan.credit.needs_whole_batch or not self._head_start.can_take(plan, keys):
+            return
         frozen = self._frozen_models(plan)
-        minibatches = plan.minibatches if plan.has_gradient else [_one_to_compare(episodes)]
-        batch = self._distribute(episodes, minibatches, fetch, [self._models.policy, *frozen.values()])
-        self._models.routing.count([])
+        batch = self._distribute(episodes, plan.minibatches, fetch, [self._models.policy, *frozen.values()])
         estimates = self._estimate(plan, batch, frozen)
+        advantages = plan.credit.assign(batch, estimates)
+        # The passes overwrite the old log-probs. The batch must see those that the advantages came from.
+        written = replace(estimates, old_logprobs=estimates.old_logprobs.clone())
+        objective = Objective(self._algorithm, plan, batch, written, advantages, step)
+        count_experts = self._models.routing.counter()
+
+        def accumulate() -> None:
+            if self._head_start.is_whole():
+                objective.take_update_metrics()  # drops those of a try that ran out of memory
+                count_experts(each.pack for each in batch.microbatches() if plan.first_update_gives_old_logprobs)
+                self._backend.accumulate([(e.pack, partial(objective.loss, e, True)) for e in batch.microbatches()])
+
+        with self._backend.policy.under(self._distribution(plan)):
+            self._limit.retrying(self._backend.policy, batch, accumulate)
+        if (failure := objective.failure()) is not None:
+            raise StepRefused(failure)
+        if self._head_start.is_whole():
+            weights = {keys[i]: plan.weights[i] for i in plan.minibatches[0]}
+            found = written if plan.first_update_gives_old_logprobs else estimates
+            self._head_start.pieces.append(Piece(weights, [keys[i] for i in batch.indices], found, objective))
+
+    def _step(
+        self, step: int, episodes: Sequence[Episode], fetch: Fetch, options: TrainOptions, keys: Sequence[Hashable]
+    ) -> StepResult:
+        plan = self._plan(episodes, options, is_whole=True)
+        frozen = self._frozen_models(plan)
+        offered = len(self._head_start.keys())
+        minibatches = plan.minibatches if plan.has_gradient else [_one_to_compare(episodes)]
+        early: list[list[int]] = []
+        if placed := self._head_start.place(plan, keys):
+            done, early = placed
+            minibatches = [[i for i in minibatches[0] if i not in done], *minibatches[1:]]
+        else:
+            self._start_afresh(step)
+        batch = self._distribute(episodes, minibatches, fetch, [self._models.policy, *frozen.values()], early)
+        estimates = self._estimate(plan, batch, frozen)
+        self._head_start.fill_in(estimates)
         compared = self._logprobs_to_compare(plan, batch, estimates)
         advantages = plan.credit.assign(batch, estimates)
         objective = Objective(self._algorithm, plan, batch, estimates, advantages, step)
@@ -129,7 +200,7 @@ class Learner:
             retrying = partial(self._limit.retrying, self._critic.policy, batch)
             metrics |= self._critic.fit(batch, as_float64(estimates.values), advantages.returns, step, retrying)
         if self._settings.kl_target:
-            metrics["kl_coef"] = kl_coef
+            metrics["kl_coef"] = plan.kl_coef
             self._adapt_kl_coef(metrics["kl"] / self._settings.kl_target)
         self._check_weights(step)
 
@@ -137,7 +208,10 @@ class Learner:
         if plan.credit.teacher_coef and plan.has_gradient:
             reported = reported + batch.episode_means(as_float64(objective.teacher_advantages()))
         metrics |= self._size_metrics(plan, batch, episodes) | self._limit.take_metrics()
-        return StepResult(metrics, [None if math.isnan(r) else r for r in rewards.tolist()], reported.tolist())
+        if offered:
+            metrics |= {"overlap/kept": self._head_start.kept, "overlap/wasted": offered - self._head_start.kept}
+        rewards = self._reward_weights.rewards(episodes).tolist()
+        return StepResult(metrics, [None if math.isnan(r) else r for r in rewards], reported.tolist())
 
     def _length_penalties(self, episodes: Sequence[Episode]) -> np.ndarray:
         """Each episode is held against the budget of its own task."""
@@ -158,7 +232,12 @@ class Learner:
         return models
 
     def _distribute(
-        self, episodes: Sequence[Episode], minibatches: list[list[int]], fetch: Fetch, models: Sequence[LogprobModel]
+        self,
+        episodes: Sequence[Episode],
+        minibatches: list[list[int]],
+        fetch: Fetch,
+        models: Sequence[LogprobModel],
+        early: Sequence[list[int]] = (),
     ) -> RankBatch:
         """This rank's part of the batch, which is packed if all the `models` that will read it support that."""
         budget = self._limit.tokens if all(model.policy.supports_packing for model in models) else 0
@@ -167,7 +246,7 @@ class Learner:
             return tuple(model.policy.rope.regime(length) for model in models)
 
         data = self._backend.policy.mesh.data
-        return RankBatch(episodes, minibatches, fetch, budget, self._backend.device, regime, data)
+        return RankBatch(episodes, minibatches, fetch, budget, self._backend.device, regime, data, early)
 
     def _estimate(self, plan: StepPlan, batch: RankBatch, frozen: dict[str, LogprobModel]) -> Estimates:
         distribution = self._distribution(plan)
@@ -175,12 +254,12 @@ class Learner:
         count_experts = self._models.routing.counter()
 
         def before_updates() -> list[Microbatch]:
-            microbatches = batch.microbatches(first_minibatch)
+            microbatches = batch.remaining(first_minibatch)
             count_experts(each.pack for each in microbatches)
             return microbatches
 
         old_logprobs = self._logprobs(self._models.policy, batch, distribution, before_updates)
-        found = {name: self._logprobs(model, batch, distribution, batch.microbatches) for name, model in frozen.items()}
+        found = {name: self._logprobs(model, batch, distribution, batch.remaining) for name, model in frozen.items()}
         values = None
         if self._critic and plan.credit.needs_values:
             values = self._limit.retrying(self._critic.policy, batch, partial(batch.evaluate, self._critic.values))
@@ -226,8 +305,10 @@ class Learner:
             # With no gradient the optimizer still steps, so that momentum and weight decay act as they otherwise would.
             minibatch = batch.minibatches[number % len(batch.minibatches)] if plan.has_gradient else []
             if number == 0 and plan.first_update_gives_old_logprobs:
-                count_experts(each.pack for each in minibatch)
+                count_experts(each.pack for each in minibatch if not each.is_early)
             objective.take_update_metrics()  # drops those of a try that ran out of memory
+            if number == 0 and self._head_start.hand_over(objective):
+                minibatch = [each for each in minibatch if not each.is_early]
             passes = [(each.pack, partial(objective.loss, each, number == 0)) for each in minibatch]
             return self._backend.update(passes, step, number, accept)
 

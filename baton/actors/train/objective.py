@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -65,6 +66,18 @@ class Objective:
     def failure(self) -> str | None:
         """Collective. What went wrong in the user's function on any rank."""
         return first_failure(self._failure, self._weights.device)
+
+    def has_the_inputs_of(self, earlier: Sequence[Objective]) -> bool:
+        """Whether its first tokens have the advantages and the columns that those objectives were given."""
+        inputs = [[each._advantages, *(each._columns[name] for name in self._columns)] for each in (self, *earlier)]
+        pairs = ((whole, torch.cat(parts)) for whole, *parts in zip(*inputs))
+        return all(torch.allclose(whole[: len(used)], used, rtol=1e-6, atol=0) for whole, used in pairs)
+
+    def carry_on_from(self, earlier: Sequence[Objective], scale: float) -> None:
+        """Counts their passes as its own. Their weights were short by the factor `scale`."""
+        for objective in earlier:
+            self._sums["loss"] += objective._sums["loss"] * scale
+            self._sums["tokens"] += objective._sums["tokens"]
 
     def _loss(self, microbatch: Microbatch, first_update: bool, outputs: TokenOutputs) -> Tensor:
         settings = self._algorithm.settings

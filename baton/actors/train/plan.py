@@ -34,8 +34,14 @@ class StepPlan:
 
 
 def plan_step(
-    algorithm: Algorithm, episodes: Sequence[Episode], rewards: np.ndarray, options: TrainOptions, kl_coef: float
+    algorithm: Algorithm,
+    episodes: Sequence[Episode],
+    rewards: np.ndarray,
+    options: TrainOptions,
+    kl_coef: float,
+    is_whole: bool = True,
 ) -> StepPlan:
+    """A part of a batch is planned as part of the first update. Its weights are relative to a one-token episode's."""
     settings = algorithm.settings
     _check_order(episodes)
     loss = algorithm.step_loss(options.loss, options.columns)
@@ -57,8 +63,13 @@ def plan_step(
     lengths = np.array([episode.sampled_tokens for episode in episodes])
     weights = np.zeros(len(episodes))
     minibatches = []
-    for members in filter(len, np.array_split(np.flatnonzero(credit.trainable), settings.minibatches)):
-        weights[members] = algorithm.normalizer(lengths=lengths[members])
+    updates = settings.minibatches if is_whole else 1
+    for members in filter(len, np.array_split(np.flatnonzero(credit.trainable), updates)):
+        if is_whole:
+            weights[members] = algorithm.normalizer(lengths=lengths[members])
+        else:
+            unit, *found = algorithm.normalizer(lengths=np.append(1, lengths[members]))
+            weights[members] = np.array(found) / unit
         minibatches.append([i for i in members.tolist() if not (may_skip and credit.zero_advantage[i])])
     return StepPlan(loss, credit, kl_coef, columns, weights, minibatches)
 

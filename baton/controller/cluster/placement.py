@@ -214,6 +214,19 @@ def _place_reward_models(config: Config, placement: Placement, nodes: Sequence[N
             )
 
 
+def overlaps(config: Config, placement: Placement) -> bool:
+    """Whether the trainers start on a batch while it is sampled. By default they do if their GPUs would stand idle."""
+    on_gpus = any(slot.gpus for slot in placement.train)
+    if on_gpus and placement.colocated:
+        return False
+    if config.train.overlap is not None:
+        return config.train.overlap
+    algorithm = config.algorithm.resolved()
+    parts = algorithm.advantage, algorithm.normalizer, algorithm.kl_estimator
+    is_built_in = all(isinstance(part, str) and ":" not in part for part in parts)  # a user's own may count its calls
+    return on_gpus and is_built_in and config.train.backend == "torch" and not algorithm.max_staleness
+
+
 def _share_cpus(config: Config, placement: Placement) -> None:
     """On-policy the two sides take turns, so each may use all of a node's cores. Otherwise they split them."""
     ranks = config.rollout.tensor_parallel * config.rollout.pipeline_parallel

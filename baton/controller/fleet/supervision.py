@@ -19,7 +19,7 @@ from baton.actors.train.actor import TrainActor
 from baton.actors.worker import Worker
 from baton.config.schema import Config
 from baton.controller.cluster import ray_runtime
-from baton.controller.cluster.placement import Placement
+from baton.controller.cluster.placement import Placement, overlaps
 from baton.controller.cluster.reservation import Reservation
 from baton.controller.fleet.handles import Handle, despite_failures
 from baton.controller.fleet.replicas import Replica, State
@@ -61,6 +61,7 @@ class Fleet:
         self.trainers = Trainers(config.cluster, lambda: self._turns.of_the_trainers(self._is_sampling))
         samples_ahead = bool(config.algorithm.max_staleness)
         self._turns: Turns = Turns(self.trainers, lambda: self._replicas, placement, config.cluster, samples_ahead)
+        self.overlaps = overlaps(config, placement)
         self._sync = WeightSync(self.trainers, placement, config.cluster.stuck_timeout)
         self.dispatcher = Dispatcher(lambda: self._replicas, config.rollout.max_concurrent_episodes)
 

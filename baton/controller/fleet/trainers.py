@@ -62,6 +62,11 @@ class Trainers:
                 self.version += 1
         return result
 
+    async def train_ahead(self, batch: Batch, options: TrainOptions) -> None:
+        shared_batch, shared_options = ray.put(batch), ray.put(options)
+        async with self.lock:
+            await self._on_all(lambda rank: rank.call(TrainActor.train_ahead, shared_batch, shared_options))
+
     async def logprobs(self, batch: Batch, model: Model, temperature: float | None) -> list[np.ndarray] | None:
         """None if the work was abandoned."""
         shared = ray.put(batch)

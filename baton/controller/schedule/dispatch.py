@@ -70,12 +70,22 @@ class Dispatcher:
 
     def submit(self, requests: Sequence[GroupRequest], min_version: int) -> asyncio.Future[Batch]:
         """The future gives the block's episodes in group order. Cancelling it drops the groups still queued."""
+        done = self._enqueue(requests, min_version)
+        self.pump()
+        return done
+
+    def submit_each(self, requests: Sequence[GroupRequest], min_version: int) -> list[asyncio.Future[Batch]]:
+        """A future for each group."""
+        futures = [self._enqueue([request], min_version) for request in requests]
+        self.pump()
+        return futures
+
+    def _enqueue(self, requests: Sequence[GroupRequest], min_version: int) -> asyncio.Future[Batch]:
         count = sum(len(request.indices) for request in requests)
         block = _Block(requests[0].step, min_version, count, asyncio.get_running_loop().create_future())
         number = next(self._blocks)
         for request in requests:
             heapq.heappush(self._queue, _Work((block.step, number, request.group, 0), request, block))
-        self.pump()
         return block.done
 
     def pump(self) -> None:

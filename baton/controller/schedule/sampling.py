@@ -8,10 +8,9 @@ from __future__ import annotations
 
 import asyncio
 import copy
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from weakref import WeakSet
 
 from baton.config.schema import Config
@@ -29,8 +28,7 @@ Group = tuple[list[Episode], list[Stored]]
 class _GroupPlace(NamedTuple):
     """Where one group's episodes will be."""
 
-    block: asyncio.Future[Batch]
-    start: int
+    done: asyncio.Future[Batch]
     size: int
     version: int  # of the weights when it was sent
 
@@ -45,8 +43,9 @@ class Submission:
     size: int | None  # of each group; None is its task's own
     may_reuse: bool = False  # the rows are the last draw, unchanged
     places: list[_GroupPlace] = field(default_factory=list)
-    own_block: asyncio.Future[Batch] | None = None  # has those of its groups that had not been sampled ahead
+    own: list[_GroupPlace] = field(default_factory=list)  # those of its groups that had not been sampled ahead
     scheduler: Scheduler | None = None  # the one that sent it
+    views: dict[int, list[Any]] = field(default_factory=dict)  # the groups that the step has been given, by number
 
 
 class Scheduler:
@@ -137,11 +136,11 @@ class Scheduler:
             fits = place and place.size == len(request.indices) and version - place.version <= self._staleness
             found.append(place if fits and submission.may_reuse else None)
         missing = [request for request, place in zip(submission.requests, found) if place is None]
-        sent = self._send(missing, version)
-        submission.own_block = sent[0].block if sent else None
-        new = iter(sent)
+        submission.own = self._send(missing, version)
+        new = iter(submission.own)
         submission.places = [place or next(new) for place in found]
         submission.scheduler = self
+        submission.views = {}
         self._uncollected.add(submission)
 
     def send_ahead(self, like: Submission, version: int, steps_left: float) -> None:
@@ -156,28 +155,31 @@ class Scheduler:
             requests = self._prompts.requests(self._prompts.peek(numbers), self._step + ahead + 1, like.size)
             self._ahead.update(zip(numbers, self._send(requests, version)))
 
+    async def finished(self, submission: Submission, known: Collection[int]) -> dict[int, Group]:
+        """Waits for a group whose number is not `known`, and returns all such that have finished, by number."""
+        others = {number: place.done for number, place in enumerate(submission.places) if number not in known}
+        if others:
+            await asyncio.wait(others.values(), return_when=asyncio.FIRST_COMPLETED)
+        return {number: _group_of(done.result()) for number, done in others.items() if done.done()}
+
     async def collect(self, submission: Submission) -> list[Group]:
         """The groups, in the order of their rows."""
-        blocks = {place.block for place in submission.places}
-        await asyncio.gather(*map(asyncio.shield, blocks))
+        batches = await asyncio.gather(*(asyncio.shield(place.done) for place in submission.places))
         self._uncollected.discard(submission)
-        groups = []
-        for block, start, size, _ in submission.places:
-            batch = block.result()
-            groups.append((batch.episodes[start : start + size], batch.transcripts[start : start + size]))
-        return groups
+        return list(map(_group_of, batches))
 
     def cancel(self, submission: Submission) -> None:
         self._uncollected.discard(submission)
-        if block := submission.own_block:
-            block.get_loop().call_soon_threadsafe(block.cancel)
+        for place in submission.own:
+            place.done.get_loop().call_soon_threadsafe(place.done.cancel)
 
     def _send(self, requests: list[GroupRequest], version: int) -> list[_GroupPlace]:
-        if not requests:
-            return []
-        block = self._dispatcher.submit(requests, version)
-        sizes = [len(request.indices) for request in requests]
-        return [_GroupPlace(block, start, size, version) for start, size in zip(accumulate(sizes, initial=0), sizes)]
+        futures = self._dispatcher.submit_each(requests, version)
+        return [_GroupPlace(done, len(request.indices), version) for done, request in zip(futures, requests)]
 
     def _fingerprint(self, rows: Sequence[Row]) -> str:
         return repr(list(rows)) if self._staleness else ""
+
+
+def _group_of(batch: Batch) -> Group:
+    return batch.episodes, batch.transcripts

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple, get_args
@@ -22,13 +22,15 @@ from baton.controller.schedule.sampling import Group, Scheduler, Submission
 from baton.controller.signals import Stopped
 from baton.controller.step import batches
 from baton.controller.step.episodes import Bundle, EpisodeView
-from baton.controller.step.losses import Losses
+from baton.controller.step.losses import ChosenLoss, Losses
+from baton.controller.step.overlap import Offer, Overlap
 from baton.errors import StepRefused, nearest
 from baton.models.text.messages import BadRow
 from baton.rewards.weighting import RewardWeights
 from baton.types import Batch, Code, Metrics, Row, StepResult, TrainOptions, Transcript
 
 SKIPPED = "skipped"  # why an episode is dropped whose batch was blamed for a collapse
+_MOST_MISSES = 3
 
 
 @dataclass
@@ -42,6 +44,7 @@ class Context:
     id: str = field(default_factory=lambda: uuid.uuid4().hex)  # marks the run's episodes
     origins: Iterator[int] = field(default_factory=itertools.count)  # a number for each group
     bundles: WeakSet[Bundle] = field(default_factory=WeakSet)  # those that someone can still read
+    misses: int = 0  # the latest steps in a row whose early work was wasted
 
 
 class Update(NamedTuple):
@@ -65,6 +68,9 @@ class Step:
         self._idle_at_start = self._calls.fleet.dispatcher.idle_seconds()
         self._sampled: list[EpisodeView] = []
         self._uses_replicas = self._config.rollout.http
+        self._overlap = Overlap(self._config, self._calls.fleet.trainers, number)
+        self._overlaps = not is_skipped and self._calls.fleet.overlaps
+        self._may_guess = self._overlaps and context.misses < _MOST_MISSES  # that its first samples are its batch
         self.number = number
         self.update: Update | None = None
         scheduler.begin_step(number)
@@ -75,6 +81,7 @@ class Step:
             return self.collect(submission)
         except (Stopped, KeyboardInterrupt):  # a notebook's next call should not wait behind these
             self._scheduler.cancel(submission)
+            self._overlap.close()
             raise
 
     def submit(self, rows: Any, generations: int | None, task: str | None, sample_ahead: bool = False) -> Submission:
@@ -91,18 +98,35 @@ class Step:
         return submission
 
     def collect(self, submission: Submission) -> list[list[EpisodeView]]:
+        guesses, self._may_guess = self._may_guess, False
+
+        async def collect() -> dict[int, Group]:
+            if guesses:
+                await self._overlap.offer_as_they_finish(self._scheduler, submission)
+            return dict(enumerate(await self._scheduler.collect(submission)))
+
+        views = list(self._wait_for(submission, collect).values())
+        self._sampled += [view for group in views for view in group]
+        return views
+
+    def finished(self, submission: Submission, known: Collection[int]) -> dict[int, list[EpisodeView]]:
+        self._may_guess = False
+        return self._wait_for(submission, lambda: self._scheduler.finished(submission, known))
+
+    def _wait_for(
+        self, submission: Submission, groups: Callable[[], Awaitable[dict[int, Group]]]
+    ) -> dict[int, list[EpisodeView]]:
         if submission.scheduler is not self._scheduler:  # its fleet was lost
             self._send(submission, sample_ahead=False)
 
-        async def collect(fleet: Fleet) -> list[Group]:
+        async def wait(fleet: Fleet) -> dict[int, Group]:
             await fleet.prepare_to_sample()
-            return await self._scheduler.collect(submission)
+            return await groups()
 
         with self._watch("wait_for_rollouts"):
-            groups = self._calls.run_unless_stopped(collect)
-        views = self._views(groups)
-        self._sampled += [view for group in views for view in group]
-        return views
+            found = self._calls.run_unless_stopped(wait)
+        submission.views |= self._views({n: group for n, group in found.items() if n not in submission.views})
+        return {number: submission.views[number] for number in found}
 
     def episode(self, source: Any, tools: Any, task: str | None) -> EpisodeView:
         is_row = isinstance(source, dict) and "role" not in source
@@ -121,6 +145,22 @@ class Step:
             raise StepRefused(f"No episode can be made of this conversation: {error}") from None
         record.task = task
         return EpisodeView(record, None, Bundle.of(self._context.id, transcript), 0, next(self._context.origins))
+
+    def train_ahead(self, episodes: Any, advantages: Any, loss: Code | None, columns: Mapping[str, Any]) -> None:
+        if self.update:
+            raise StepRefused("train_ahead() was called after train(), which ends the step's training.")
+        self._may_guess = False
+        given = batches.Given(episodes, self._context.id)
+        arranged = batches.for_training(self.number, given, sampled=[])
+        chosen = self._context.losses.choose(loss, columns, has_advantages=advantages is not None)
+        options = _options(given, arranged, chosen, advantages, columns)
+        offer = Offer(arranged.batch.episodes, arranged.batch.transcripts, options)
+
+        async def send(fleet: Fleet) -> None:
+            self._overlap.offer(offer)
+
+        if self._overlaps and all(view._bundle.reference for view in given.episodes):
+            self._calls.run_unless_stopped(send)
 
     def train(self, episodes: Any, advantages: Any, loss: Code | None, columns: Mapping[str, Any]) -> Metrics:
         if self.update:
@@ -142,23 +182,31 @@ class Step:
                     "train() got groups of one episode, which have no baseline, so their advantages are 0. Pass the "
                     "episodes to compare as one group, as in [[a, b]], or pass `advantages`, or loss='cross_entropy'."
                 )
-        options = TrainOptions(loss=chosen.code)
-        if advantages is not None:
-            options.advantages = arranged.in_batch_order(given.column("advantages", advantages))
-        options.columns = {name: arranged.in_batch_order(given.column(name, v)) for name, v in columns.items()}
+        options = _options(given, arranged, chosen, advantages, columns)
         if self._is_skipped:
             for record in arranged.batch.episodes:
                 record.dropped = record.dropped or SKIPPED
 
+        self._overlap.close()
         with self._watch("train"):
             result = self._calls.run_model(lambda fleet: fleet.trainers.train(arranged.batch, options))
         self._calls.postpone_stop = True
+        self._count_misses(result.metrics)
         for view, advantage in zip(arranged.views, result.advantages):
             view._advantage = advantage
         with self._calls.changing_weights():
             metrics = self._calls.run_to_completion(partial(self._after_update, arranged.batch, result))
             self.update = Update(arranged.batch, result, metrics)
         return dict(metrics)
+
+    def _count_misses(self, metrics: Metrics) -> None:
+        if "overlap/wasted" in metrics:
+            self._context.misses = self._context.misses + 1 if metrics["overlap/wasted"] else 0
+        if self._context.misses == _MOST_MISSES:
+            self._context.warn_once(
+                f"In {_MOST_MISSES} steps in a row, train() got other episodes or advantages than the trainers had "
+                "started on, so that work was done again. From now on they start only on what train_ahead() is given."
+            )
 
     async def _after_update(self, batch: Batch, result: StepResult, fleet: Fleet) -> Metrics:
         if self._uses_replicas:  # otherwise they get the weights when they are next asked to sample
@@ -195,14 +243,14 @@ class Step:
         self._uses_replicas = True
         self._calls.run_unless_stopped(send)
 
-    def _views(self, groups: Sequence[Group]) -> list[list[EpisodeView]]:
-        records = [record for episodes, _ in groups for record in episodes]
+    def _views(self, groups: Mapping[int, Group]) -> dict[int, list[EpisodeView]]:
+        records = [record for episodes, _ in groups.values() for record in episodes]
         rewards = iter(RewardWeights(self._config).rewards(records).tolist())
-        references = {stored.bundle for _, transcripts in groups for stored in transcripts}
+        references = {stored.bundle for _, transcripts in groups.values() for stored in transcripts}
         bundles = {ref: Bundle(self._context.id, ref, partial(_read, self._calls, ref)) for ref in references}
         self._context.bundles.update(bundles.values())
-        views = []
-        for number, (episodes, transcripts) in enumerate(groups):
+        views = {}
+        for number, (episodes, transcripts) in groups.items():
             origin = next(self._context.origins)
             group = []
             for record, stored, reward in zip(episodes, transcripts, rewards):
@@ -210,7 +258,7 @@ class Step:
                 record.group = number
                 known_reward = None if math.isnan(reward) else reward
                 group.append(EpisodeView(record, known_reward, bundles[stored.bundle], stored.place, origin))
-            views.append(group)
+            views[number] = group
         return views
 
     def _check_fresh(self, episodes: Iterable[EpisodeView]) -> None:
@@ -234,6 +282,16 @@ class Step:
                 "None of these episodes has a reward, so the algorithm would learn nothing. Add `rewards` to the "
                 "config, set each episode's `reward`, pass `advantages`, or train with loss='cross_entropy'."
             )
+
+
+def _options(
+    given: batches.Given, arranged: batches.Arranged, loss: ChosenLoss, advantages: Any, columns: Mapping[str, Any]
+) -> TrainOptions:
+    options = TrainOptions(loss=loss.code)
+    if advantages is not None:
+        options.advantages = arranged.in_batch_order(given.column("advantages", advantages))
+    options.columns = {name: arranged.in_batch_order(given.column(name, v)) for name, v in columns.items()}
+    return options
 
 
 def check_count(name: str, count: Any, most: int) -> None:

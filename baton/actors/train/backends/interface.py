@@ -60,6 +60,19 @@ class Backend(ABC):
         backend calls right before its optimizer's step.
         """
 
+    def accumulate(self, microbatches: Sequence[PackAndLoss]) -> None:
+        """Adds to the gradient that the next `update` starts from. Only a backend that makes its own passes can."""
+        raise NotImplementedError
+
+    def has_gradient(self) -> bool:
+        return any(parameter.grad is not None for parameter in self.trained().values())
+
+    def scale_gradient(self, factor: float) -> None:
+        torch._foreach_mul_([local_shard(p.grad) for p in self.trained().values() if p.grad is not None], factor)
+
+    def drop_gradient(self) -> None:
+        self.optimizer.zero_grad()
+
     def precision(self) -> AbstractContextManager[Any]:
         """Makes a pass outside `update` compute as one inside it does."""
         return nullcontext()

@@ -22,15 +22,18 @@ class TorchBackend(Backend):
         self.policy = shard(policy, device, self.dtype, train)
         self.optimizer = self.make_optimizer()
 
+    def accumulate(self, microbatches: Sequence[PackAndLoss]) -> None:
+        self.allocate_optimizer_state()
+        for pack, loss in microbatches:
+            self.before_pass()
+            (loss(self.policy(pack)) * world_size()).backward()  # FSDP averages over ranks, and the loss is a sum
+
     def update(
         self, microbatches: Sequence[PackAndLoss], step: int, number: int, accept: Callable[[], bool]
     ) -> Metrics:
         rate = learning_rate(self.train, step)
-        self.allocate_optimizer_state()
         try:
-            for pack, loss in microbatches:
-                self.before_pass()
-                (loss(self.policy(pack)) * world_size()).backward()  # FSDP averages over ranks, and the loss is a sum
+            self.accumulate(microbatches)
             norm = self.clip_gradients()
             if accept() and math.isfinite(norm):
                 commit()

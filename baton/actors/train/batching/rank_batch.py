@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,7 @@ class Microbatch:
     pack: Pack
     tokens: Tensor  # [trained]: the index of each of its trained tokens in the RankBatch's arrays
     sequences: Tensor  # [trained]: which of the pack's sequences each belongs to
+    is_early: bool = False  # it went through the model before the batch was whole
 
 
 class RankBatch:
@@ -39,20 +40,23 @@ class RankBatch:
         device: torch.device,
         regime: Regime = lambda length: None,
         data: Group | None = None,
+        early: Sequence[list[int]] = (),
     ) -> None:
         """Collective. `minibatches` lists each update's episodes for all ranks. A `budget` of 0 turns packing off.
 
-        The episodes are divided among the ranks of `data`, so ranks that share a context get the same ones.
+        The episodes are divided among the ranks of `data`, so ranks that share a context get the same ones. `early` has
+        more of the first update's episodes, in pieces that this rank has had already. Their tokens come first.
         """
         self._data = data or Mesh().data
         self._device = device
         self._all_lengths = np.array([episode.sampled_tokens for episode in episodes], np.int64)
-        mine = [_on_this_rank(episodes, chosen, self._data, packed=bool(budget)) for chosen in minibatches]
+        mine = [*early, *(_on_this_rank(episodes, chosen, self._data, packed=bool(budget)) for chosen in minibatches)]
+        self._early_pieces = len(early)
         self.indices = [index for chosen in mine for index in chosen]  # of its episodes, in the whole batch
         self.lengths = self._all_lengths[self.indices]
         transcripts = dict(zip(self.indices, fetch(self.indices)))
         self._regime = regime
-        self._by_minibatch = [[each for index in chosen for each in transcripts[index].sequences] for chosen in mine]
+        self._parts = [[each for index in chosen for each in transcripts[index].sequences] for chosen in mine]
         self.repack(budget)
         self.sampler_logprobs = self._column("logprobs").float()
         self.versions = self._column("versions")
@@ -63,11 +67,19 @@ class RankBatch:
         """Collective. Cuts the micro-batches anew. Each token keeps its rank, and its place in the per-token arrays."""
         self._sequences: list[TokenSequence] = []
         self._starts = [0]
-        self.minibatches = [self._pack(sequences, budget, self._regime) for sequences in self._by_minibatch]
+        packed = [self._pack(sequences, budget, self._regime) for sequences in self._parts]
+        self.minibatches = packed[self._early_pieces :]
+        self.minibatches[0][:0] = [
+            replace(each, is_early=True) for piece in packed[: self._early_pieces] for each in piece
+        ]
         self.packed_tokens = sum(len(each.pack.ids) for each in self.microbatches() if len(each.tokens))
 
     def microbatches(self, first_minibatch: int = 0) -> list[Microbatch]:
         return [microbatch for minibatch in self.minibatches[first_minibatch:] for microbatch in minibatch]
+
+    def remaining(self, first_minibatch: int = 0) -> list[Microbatch]:
+        """The micro-batches that have not been through the models early."""
+        return [microbatch for microbatch in self.microbatches(first_minibatch) if not microbatch.is_early]
 
     def kept_sizes(self) -> Tensor:
         """The size of each kept set that this rank's tokens have."""
