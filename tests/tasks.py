@@ -22,6 +22,11 @@ def place_in_group(completions):
     return [i / len(completions) for i in range(len(completions))]
 
 
+async def late_on_odd_rows(answer):
+    await asyncio.sleep(0.5 * (answer % 2))
+    return 0.0
+
+
 def hidden_answer(answer):
     return answer
 
