@@ -1,5 +1,6 @@
 """User code for the tests' runs."""
 
+import asyncio
 import os
 import time
 import zlib
