@@ -5,6 +5,7 @@ The models have no weights, so zeros of each tensor's shape go over a real link.
 
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import torch
 import transformers
@@ -32,6 +33,10 @@ CPU, HOST = torch.device("cpu"), "127.0.0.1"
 class CountingLink(Link):
     moved = 0
 
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.uses_host_memory = False  # so that every byte is broadcast
+
     def _broadcast(self, tensor: torch.Tensor) -> torch.Tensor:
         self.moved += tensor.nbytes
         return super()._broadcast(tensor)
@@ -47,7 +52,7 @@ def bytes_received(source: ModelConfig, rank: int | None) -> int:
     store, address = host_store(HOST, 300)
     with ThreadPoolExecutor(1) as pool:
         joining = pool.submit(lambda: CountingLink(join_store(address, 300), 1, 2, HOST, CPU, 300))
-        sender, receiver = Link(store, 0, 2, HOST, CPU, 300), joining.result()
+        sender, receiver = CountingLink(store, 0, 2, HOST, CPU, 300), joining.result()
         pool.submit(receiver.receive, lambda bucket: None)
         _, broken = send_weights(adapter_weights(backend) if rank else backend.weights(backend.dtype), 1, {0: sender})
     assert not broken

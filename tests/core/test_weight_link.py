@@ -1,4 +1,7 @@
 import os
+import random
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -26,9 +29,10 @@ def named(model):
     return [(names, parameter.detach()) for parameter, names in aliases.items()]
 
 
-def linked_pair(pool):
+def linked_pair(pool, one_host=True):
     store, address = host_store("127.0.0.1", 30)
-    receiver = pool.submit(lambda: Link(join_store(address, 30), 1, 2, "127.0.0.1", torch.device("cpu"), 30))
+    host = "127.0.0.1" if one_host else "127.0.0.2"
+    receiver = pool.submit(lambda: Link(join_store(address, 30), 1, 2, host, torch.device("cpu"), 30))
     return Link(store, 0, 2, "127.0.0.1", torch.device("cpu"), 30), receiver.result()
 
 
@@ -46,23 +50,68 @@ def test_a_tied_tensor_fills_both_of_the_receivers_separate_ones_in_bounded_buck
 
 
 @pytest.mark.parametrize("shared", [False, True])
-def test_a_tensor_larger_than_a_bucket_is_copied_only_for_cuda_ipc(shared):
+def test_a_tensor_larger_than_a_bucket_is_copied_only_into_shared_memory(shared):
     source, target = network(0), network(1)
     source[1].weight.data = source[1].weight.data.T
     with ThreadPoolExecutor(1) as pool:
-        sender, receiver = linked_pair(pool)
+        sender, receiver = linked_pair(pool, one_host=shared)
         places, send = set(), sender.send
 
         def watched(header, data=None):
             places.add(None if data is None else data.data_ptr())
-            sender.uses_ipc = False  # there is no GPU to share
             send(header, data)
 
-        sender.send, sender.uses_ipc = watched, shared
+        sender.send = watched
         loading = pool.submit(receive_into, target, receiver)
         assert send_weights(named(source), 3, {0: sender}, bucket_bytes=1000) == (loading.result(), [])
     torch.testing.assert_close(target.state_dict(), source.state_dict(), rtol=0, atol=0)
     assert (source[0].weight.data_ptr() in places) != shared
+
+
+@pytest.mark.parametrize("hosts", [(True,), (False,), (False, True, True)], ids=str)
+def test_slow_receivers_get_every_byte_of_any_mix_of_sizes_and_on_one_host_none_through_a_socket(hosts):
+    rng = random.Random(0)
+    with ThreadPoolExecutor(3) as pool:
+        pairs = [linked_pair(pool, one_host) for one_host in hosts]
+        for version in range(4):
+            sizes = rng.choices([1, 7, 100, 249, 251, 700 * (version + 1)], k=30)
+            weights = [([str(i)], torch.randn(size)) for i, size in enumerate(sizes)]
+
+            def receive(link):
+                found, broadcast = {}, []
+                link._broadcast = lambda tensor: (broadcast.append(tensor), Link._broadcast(link, tensor))[1]
+
+                def load(bucket):
+                    time.sleep(0.002)  # the sender fills the next bucket meanwhile
+                    found.update((name, tensor.clone()) for (name,), tensor in bucket)
+
+                link.receive(load)
+                return found, sum(tensor.nbytes for tensor in broadcast)
+
+            loading = [pool.submit(receive, receiver) for _, receiver in pairs]
+            senders = {i: sender for i, (sender, _) in enumerate(pairs)}
+            assert send_weights(weights, version, senders, bucket_bytes=1000)[1] == []
+            for one_host, future in zip(hosts, loading):
+                found, moved = future.result()
+                torch.testing.assert_close(found, {name: tensor for (name,), tensor in weights}, rtol=0, atol=0)
+                assert (moved < 4 * sum(sizes)) == one_host
+
+
+def test_the_next_bucket_is_gathered_while_one_is_in_flight():
+    has_gathered_two = threading.Event()
+
+    def weights():
+        for i in range(3):
+            if i == 2:
+                has_gathered_two.set()
+            yield [str(i)], torch.zeros(200)
+
+    with ThreadPoolExecutor(1) as pool:
+        sender, receiver = linked_pair(pool)
+        waits = []
+        loading = pool.submit(receiver.receive, lambda _: waits.append(has_gathered_two.wait(20)))
+        send_weights(weights(), 5, {0: sender}, bucket_bytes=1000)
+        assert (loading.result(), waits) == (5, [True] * 3)
 
 
 def test_a_shared_buffer_is_allocated_with_expandable_segments_off_and_the_other_options_kept(monkeypatch, caplog):
@@ -133,7 +182,7 @@ two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two G
 @pytest.mark.parametrize(
     "devices",
     [
-        pytest.param(["cpu"] * 3, id="gloo"),
+        pytest.param(["cpu"] * 3, id="cpu"),
         pytest.param(["cuda:0"] * 3, id="ipc", marks=tiny.needs_gpu),
         pytest.param(["cuda:0", "cuda:1", "cuda:1"], id="nccl", marks=two_gpus),
     ],

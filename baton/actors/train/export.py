@@ -15,7 +15,7 @@ import torch
 from baton.actors.train import lora
 from baton.actors.train.adapter_layout import AdapterLayout
 from baton.actors.train.backends.interface import Backend
-from baton.actors.weights.link import NamedWeight
+from baton.actors.weights.buckets import NamedWeight
 from baton.models.loading import stays_in_float32
 
 SHARD_BYTES = 1 << 30

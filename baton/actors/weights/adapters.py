@@ -16,7 +16,7 @@ from baton.actors.train.adapter_layout import AdapterLayout
 
 if TYPE_CHECKING:
     from baton.actors.train.backends.interface import Backend
-    from baton.actors.weights.link import NamedWeight
+    from baton.actors.weights.buckets import NamedWeight
 
 
 def adapted_names(model: Any, targets: Sequence[str]) -> list[str]:

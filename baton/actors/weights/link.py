@@ -1,17 +1,17 @@
 """Sending weights from one train rank to the ranks of one rollout replica, in bounded buckets.
 
-Each replica has a link of its own, so one that dies breaks no other. Headers travel over gloo. The bytes travel over
-gloo between CPUs, over NCCL between GPUs, and through CUDA IPC to a rank on the sender's own GPU, since NCCL refuses
-two ranks on one device.
+Each replica has a link of its own, so one that dies breaks no other. Headers travel over gloo. Between CPUs the
+bytes go through shared memory on one host, and over gloo otherwise. Between GPUs they go over NCCL, and through CUDA
+IPC to a rank on the sender's own GPU, since NCCL refuses two ranks on one device.
 """
 
 from __future__ import annotations
 
-import hashlib
 import json
-import math
+import os
 import socket
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
@@ -22,16 +22,14 @@ import torch.distributed as dist
 from torch import Tensor
 
 from baton.actors.threads import half_the_threads
+from baton.actors.weights.buckets import Allocate, Checksum, NamedWeight, fill_buckets, unpack
 from baton.actors.weights.cuda import nccl_group, shareable_buffer
+from baton.actors.weights.host_memory import HostBuffer, HostHandle
 from baton.errors import WeightUpdateError
 from baton.types import Receipt
 
-BUCKET_BYTES = 256 << 20  # on GPUs. A larger tensor travels alone.
-CPU_BUCKET_BYTES = 16 << 20  # small enough to stay in the processor's cache between copies
-
+_KEPT_BYTES = 256 << 20  # shared host memory up to this size lasts between updates, since first touching it is slow
 _CLOSED: list[Link] = []  # kept, because freeing a gloo group blocks until its last operation has timed out
-
-NamedWeight = tuple[list[str], Tensor]  # a tied tensor has several names
 
 
 @dataclass(frozen=True)
@@ -57,21 +55,6 @@ def join_store(address: Address, timeout: float) -> dist.TCPStore:
     return dist.TCPStore(address.host, address.port, timeout=timedelta(seconds=timeout))
 
 
-class Checksum:
-    """A checksum of named tensors' bits. It uses integer sums, which are the same in any order and on any device."""
-
-    def __init__(self) -> None:
-        self._sums: dict[str, Tensor] = {}
-
-    def add(self, names: list[str], tensor: Tensor) -> None:
-        integer = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.element_size()]
-        self._sums |= dict.fromkeys(names, tensor.view(integer).sum(dtype=integer))
-
-    def receipt(self, version: int) -> Receipt:
-        sums = sorted((name, int(total)) for name, total in self._sums.items())
-        return Receipt(version, hashlib.sha256(json.dumps(sums).encode()).hexdigest()[:16])
-
-
 class Link:
     """A process group for weights: rank 0 sends, and the others receive. All ranks must construct it together."""
 
@@ -94,9 +77,18 @@ class Link:
         if self._uses_gpus and len(nccl_ranks) > 1 and rank in nccl_ranks:
             nccl_store = dist.PrefixStore("nccl", store)
             self._nccl = nccl_group(nccl_store, nccl_ranks.index(rank), len(nccl_ranks), device, wait)
+        self.uses_host_memory = not any(gpus) and _share_a_host(store, rank, size, host)
         self._buffer = torch.empty(0, dtype=torch.uint8)
+        self._host_buffer: HostBuffer | None = None  # the sender's
+        self._opened: tuple[HostHandle, Tensor] | None = None  # a receiver's view of that
+
+    def host_buffer(self, size: int) -> HostBuffer:
+        if self._host_buffer is None or self._host_buffer.handle.size < size:
+            self._host_buffer = HostBuffer(size)
+        return self._host_buffer
 
     def send(self, header: dict[str, Any], data: Tensor | None = None) -> None:
+        """Returns once the receivers no longer need `data`."""
         if data is not None and self.uses_ipc:
             torch.cuda.synchronize(self._device)
             handle = data.untyped_storage()._share_cuda_()[1:]
@@ -105,6 +97,11 @@ class Link:
         self._broadcast(torch.tensor([len(encoded)]))
         self._broadcast(encoded)
         if data is None:
+            if self._host_buffer and self._host_buffer.handle.size > _KEPT_BYTES:
+                self._host_buffer = None
+            return
+        if self.uses_host_memory:
+            self._wait(self._gloo.barrier())
             return
         if not self._uses_gpus:
             self._broadcast(data.cpu())
@@ -122,14 +119,17 @@ class Link:
             data = self._receive_data(header)
             try:
                 if failure is None:
-                    load(_unpack(header["tensors"], data.to(self._device)))
+                    load(unpack(header["tensors"], data.to(self._device)))
             except Exception as error:  # keep reading, so that the sender is not left waiting
                 failure = error
             del data
             if self._uses_gpus:
                 torch.cuda.synchronize(self._device)
+            if self._uses_gpus or self.uses_host_memory:
                 self._wait(self._gloo.barrier())
         self._buffer = torch.empty(0, dtype=torch.uint8)
+        if self._opened and self._opened[0].size > _KEPT_BYTES:
+            self._opened = None
         if failure is not None:
             raise WeightUpdateError(f"The engine could not load version {header['version']}: {failure}") from failure
         return header["version"]
@@ -159,12 +159,17 @@ class Link:
 
     def _receive_data(self, header: dict[str, Any]) -> Tensor:
         size = header["bytes"]
+        place = slice(header["offset"], header["offset"] + size)  # in memory that is shared
+        if self.uses_host_memory:
+            if not self._opened or self._opened[0] != HostHandle(*header["host"]):
+                self._opened = HostHandle(*header["host"]), HostHandle(*header["host"]).open()
+            return self._opened[1][place]
         if self._uses_gpus:
             self._wait(self._gloo.barrier())
         if self._shares_gpu:
             handle = [bytes.fromhex(item["hex"]) if isinstance(item, dict) else item for item in header["ipc"]]
             storage = torch.UntypedStorage._new_shared_cuda(self._device.index or 0, *handle)
-            return torch.empty(0, dtype=torch.uint8, device=self._device).set_(storage)[:size]
+            return torch.empty(0, dtype=torch.uint8, device=self._device).set_(storage)[place]
         if len(self._buffer) < size:
             del self._buffer  # so that the two are never held at once
             self._buffer = torch.empty(size, dtype=torch.uint8, device=self._device if self._uses_gpus else "cpu")
@@ -174,16 +179,31 @@ class Link:
         return self._broadcast(self._buffer[:size])
 
 
+def _share_a_host(store: Any, rank: int, size: int, host: str) -> bool:
+    """Collective. Whether every rank has the sender's address, and can open its memory."""
+    if not hasattr(os, "memfd_create"):
+        return False
+    if rank == 0:
+        trial = HostBuffer(1)
+        store.set("trial", json.dumps([host, trial.handle]))
+    senders_host, handle = json.loads(store.get("trial"))
+    store.set(f"shares/{rank}", "yes" if senders_host == host and HostHandle(*handle).can_be_opened() else "")
+    return all([store.get(f"shares/{other}") for other in range(size)])  # noqa: C419, the trial must outlast them all
+
+
 @half_the_threads()
 def send_weights(
     weights: Iterable[NamedWeight], version: int, links: dict[int, Link], bucket_bytes: int | None = None
 ) -> tuple[Receipt, list[int]]:
     """Sends on every link. Returns what was sent, and the keys of the links that broke on the way.
 
-    `weights` is read to its end even with no links, because gathering a sharded tensor takes every train rank.
+    A bucket is gathered while the one before it is in flight. `weights` is read to its end even with no
+    links, because gathering a sharded tensor takes every train rank.
     """
     checksum = Checksum()
     broken = list[int]()
+    in_flight: list[Future[None]] = []
+    where: dict[str, HostHandle] = {}
 
     def send(header: dict[str, Any], data: Tensor | None = None) -> None:
         for key in links.keys() - broken:
@@ -193,48 +213,30 @@ def send_weights(
                 broken.append(key)
                 links[key].close()  # or a broadcast that was under way would keep the GPU waiting
 
-    for entries, data in _buckets(weights, bucket_bytes, shared=any(link.uses_ipc for link in links.values())):
-        for names, tensor in _unpack(entries, data):
-            checksum.add(names, tensor)
-        send({"tensors": entries, "bytes": len(data)}, data)
+    def wait() -> None:
+        if in_flight:
+            in_flight.pop().result()
+
+    def in_host_memory(size: int, device: torch.device) -> Tensor:
+        buffer = on_this_host[0].host_buffer(size)
+        where["host"] = buffer.handle
+        return buffer.data
+
+    on_this_host = [link for link in links.values() if link.uses_host_memory]
+    shared: Allocate | None = in_host_memory if on_this_host else None
+    if any(link.uses_ipc for link in links.values()):
+        shared = shareable_buffer
+    with ThreadPoolExecutor(1, "weights") as sending:
+        for entries, data in fill_buckets(weights, bucket_bytes, shared, wait):
+            for names, tensor in unpack(entries, data):
+                checksum.add(names, tensor)
+            header = {"tensors": entries, "bytes": len(data), "offset": data.storage_offset(), **where}
+            wait()
+            in_flight.append(sending.submit(send, header, data))
+            del data, tensor  # or they would keep a buffer that is being replaced
+        wait()
     send({"version": version})
     return checksum.receipt(version), broken
-
-
-def _buckets(weights: Iterable[NamedWeight], limit: int | None, shared: bool) -> Iterator[tuple[list[Any], Tensor]]:
-    """Copies tensors into one buffer, which is used again for the next bucket.
-
-    A tensor that is larger goes out from where it lies, unless the bytes must be `shared` through CUDA IPC.
-    """
-    entries: list[Any] = []
-    buffer = torch.empty(0, dtype=torch.uint8)
-    used = 0
-    for names, tensor in weights:
-        limit = limit or (BUCKET_BYTES if tensor.is_cuda else CPU_BUCKET_BYTES)
-        if entries and used + tensor.nbytes > limit:
-            yield entries, buffer[:used]
-            entries = []
-            used = 0
-        entry = [names, list(tensor.shape), str(tensor.dtype).removeprefix("torch."), used]
-        if tensor.nbytes > limit and not shared:
-            yield [entry], tensor.detach().contiguous().view(-1).view(torch.uint8)
-            continue
-        if len(buffer) < (size := max(limit, tensor.nbytes)):
-            del buffer  # so that the two are never held at once
-            buffer = shareable_buffer(size, tensor.device) if shared else tensor.new_empty(size, dtype=torch.uint8)
-        entries.append(entry)
-        _unpack([entry], buffer)[0][1].copy_(tensor)
-        used += math.ceil(tensor.nbytes / 16) * 16  # keeps each tensor aligned
-    if entries:
-        yield entries, buffer[:used]
-
-
-def _unpack(entries: list[Any], data: Tensor) -> list[NamedWeight]:
-    unpacked = []
-    for names, shape, dtype_name, start in entries:
-        dtype = getattr(torch, dtype_name)
-        unpacked.append((names, data[start : start + math.prod(shape) * dtype.itemsize].view(dtype).view(shape)))
-    return unpacked
 
 
 def receive_into(model: torch.nn.Module, link: Link) -> Receipt:

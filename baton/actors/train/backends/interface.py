@@ -17,7 +17,7 @@ from baton.actors.train.batching.packing import Pack, filler_pack
 from baton.actors.train.parallel.collectives import all_reduce
 from baton.actors.train.parallel.sharding import full_tensor, local_shard, reshard
 from baton.actors.train.policy import Policy, TokenOutputs
-from baton.actors.weights.link import NamedWeight
+from baton.actors.weights.buckets import NamedWeight
 from baton.config.schema import TrainConfig
 from baton.models.loading import compute_dtype, stays_in_float32
 from baton.types import Metrics

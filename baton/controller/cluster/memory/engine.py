@@ -11,7 +11,7 @@ import transformers
 
 from baton.actors.rollout.engines.decoding.batched import PREFILL_TOKENS
 from baton.actors.rollout.engines.vllm.model import update_restores_everything
-from baton.actors.weights.link import BUCKET_BYTES
+from baton.actors.weights.buckets import BUCKET_BYTES
 from baton.config.schema import Config
 from baton.controller.cluster.memory.settings import GIB
 from baton.controller.cluster.memory.sizes import Block, measure
@@ -58,9 +58,9 @@ class EngineMemory:
         which is what an engine gets if it cannot take the adapter alone.
         """
         model = self._model
-        largest = max(BUCKET_BYTES, max(model.tensors) * model.value_bytes)
+        largest = max(2 * BUCKET_BYTES, max(model.tensors) * model.value_bytes)
         layer = max((layer.parameters for layer in model.layers), default=0) * model.value_bytes
-        return largest + (BUCKET_BYTES + 2 * max(layer, largest) if self._is_vllm else largest)
+        return largest + (2 * BUCKET_BYTES + 2 * max(layer, largest) if self._is_vllm else largest)
 
     def cache(self, tokens: int) -> float:
         """For one sequence."""

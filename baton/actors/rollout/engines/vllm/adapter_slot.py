@@ -11,7 +11,8 @@ from vllm.model_executor.models.utils import is_pp_missing_parameter
 
 from baton.actors.rollout.engines.vllm.lora import ADAPTER_ID
 from baton.actors.weights.adapters import factor_names
-from baton.actors.weights.link import Checksum, Link, NamedWeight
+from baton.actors.weights.buckets import Checksum, NamedWeight
+from baton.actors.weights.link import Link
 from baton.errors import WeightUpdateError
 from baton.models.pretrained import some_of
 from baton.types import Receipt

@@ -20,7 +20,8 @@ from vllm.utils.nccl import unpinned_nccl_env
 
 from baton.actors.rollout.engines.vllm import loading
 from baton.actors.rollout.engines.vllm.adapter_slot import receive_adapter
-from baton.actors.weights.link import Address, Checksum, Link, NamedWeight, join_store
+from baton.actors.weights.buckets import Checksum, NamedWeight
+from baton.actors.weights.link import Address, Link, join_store
 from baton.errors import WeightUpdateError
 
 
