@@ -12,6 +12,7 @@ from itertools import pairwise, repeat
 from pathlib import Path
 from typing import Any
 
+import pydantic_core
 import ray
 
 from baton.actors.worker import on_node
@@ -74,7 +75,9 @@ def episode_lines(
         batch.episodes, transcripts, rewards, advantages, more or repeat({})
     ):
         line = episode.as_json(transcript, reward=reward, advantage=advantage, **fields)
-        yield json.dumps(line, default=str).encode() + b"\n"
+        # Nearly all the work is in the numbers, which pydantic writes faster. It would refuse half a surrogate pair.
+        sequences = pydantic_core.to_json(line.pop("sequences"))
+        yield b'%s, "sequences": %s}\n' % (json.dumps(line, default=str)[:-1].encode(), sequences)
 
 
 def _task_count(batch: Batch) -> int:
