@@ -32,7 +32,10 @@ class SleepingRollout(RolloutActor):
             episode = Episode(request.step, request.row, request.group, index, scores={"reward": random.random()})
             episode.prompt_tokens, episode.sampled_tokens, episode.total_tokens = PROMPT, TOKENS - PROMPT, TOKENS
             episode.turns, episode.oldest_version = 1, version
-            ids, mask = np.random.randint(150_000, size=TOKENS, dtype=np.int32), (np.arange(TOKENS) >= PROMPT).astype(np.int8)
+            ids, mask = (
+                np.random.randint(150_000, size=TOKENS, dtype=np.int32),
+                (np.arange(TOKENS) >= PROMPT).astype(np.int8),
+            )
             sequence = TokenSequence(ids, mask, -np.random.rand(TOKENS).astype(np.float32) * mask, ids * 0 + version)
             text = f"{index}" + "word" * (TOKENS - PROMPT)
             yield [(episode, Transcript(text, [{"role": "assistant", "content": text}], [sequence]))]
