@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from baton.models.few_rows import few_rows_product
+
 _FEW_ROWS = 64
 _CAPABILITY = torch.backends.cpu.get_cpu_capability() if torch.backends.mkldnn.is_available() else None
 _DTYPES = {torch.float32, torch.bfloat16}
@@ -27,8 +29,11 @@ def inference_linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tenso
     few = rows.shape[0] <= _FEW_ROWS
     if not (rows.is_cpu and _onednn_is_faster(rows.dtype, few)):
         return torch.nn.functional.linear(rows, weight, bias)
-    # oneDNN repacks its second argument on each call, so that should be the small one.
-    outputs = _transposed(_product(weight, rows)) if few else _product(rows, weight)
+    outputs: Tensor | None
+    if not few:
+        outputs = _product(rows, weight)
+    elif (outputs := few_rows_product(rows, weight)) is None:
+        outputs = _transposed(_product(weight, rows))  # oneDNN repacks its second argument, so that is the small one
     return outputs if bias is None else outputs.add_(bias)
 
 
