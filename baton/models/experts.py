@@ -59,6 +59,10 @@ class ExpertLayers:
         self._routing = Routing(replayed)
         return self._routing
 
+    def resume(self, routing: Routing) -> None:
+        """Goes back to an earlier pass, for its backward pass."""
+        self._routing = routing
+
     def record(self) -> Tensor:
         """[tokens, layers, k]: the experts of the latest pass, in the type that a sampler's record has."""
         return self._routing.used().to(self._record_dtype)

@@ -1,4 +1,4 @@
-"""Compiles and calls few_rows.c, a matrix product for decoding on x86 processors. Without a C compiler it is not used."""
+"""Compiles and calls few_rows.c, a matrix product for decoding on x86. Without a C compiler it is not used."""
 
 from __future__ import annotations
 

@@ -5,6 +5,7 @@ The proof runs on a miniature of the model, so the verdict does not depend on we
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +15,8 @@ import torch
 from torch import Tensor
 
 from baton.errors import one_line
-from baton.models.attention.packed import attend_to_itself, describe_pass, run_packed, use_packed_attention
+from baton.models.attention.carried import CarriedPrefix
+from baton.models.attention.packed import Attend, attend_to_itself, describe_pass, run_packed, use_packed_attention
 from baton.models.attention.tree import TreeAttention
 from baton.models.miniature import VOCABULARY, miniature
 from baton.models.recurrence.tree import TreeRecurrence
@@ -31,6 +33,7 @@ class Path:
 
     obstacle: str | None = None  # why they cannot be packed
     features: tuple[str, ...] = ()  # what a packed pass supplies beside causal attention
+    carries_prefixes: bool = False  # a pass can go on from the keys and values of an earlier one
 
     @property
     def is_packed(self) -> bool:
@@ -83,7 +86,8 @@ class Probe:
             "attention sinks": any(layer.sinks is not None for layer in found.layers),
             "RoPE by length": Rope(self.model).depends_on_length,
         }
-        return Path(features=tuple(name for name, is_there in features.items() if is_there))
+        carries_prefixes = not found.states and self._carries_prefixes()
+        return Path(None, tuple(name for name, is_there in features.items() if is_there), carries_prefixes)
 
     def _plain_logprobs(self) -> Tensor:
         return self.model(torch.tensor(self.sequences), use_cache=False).logits.log_softmax(-1)
@@ -103,6 +107,21 @@ class Probe:
         with self.model.get_input_embeddings().register_forward_hook(poison):
             reached = run_packed(self.model, tokens, tokens, attend_to_itself, alone).isnan().any(-1)
         return reached.tolist() == [False, False, True, False, False]
+
+    def _carries_prefixes(self) -> bool:
+        """Whether a reply gets its log-probs in a pass of its own, after one over the prompt."""
+        prefix = CarriedPrefix()
+
+        def run(tokens: list[int], start: int, wrap: Callable[[Attend], Attend]) -> Tensor:
+            positions = torch.arange(len(tokens))
+            attend = wrap(TreeAttention(positions, torch.full_like(positions, len(tokens))))
+            recur = TreeRecurrence(positions.numpy(), positions.device)
+            return run_packed(self.model, torch.tensor(tokens[start:]), positions[start:], attend, recur)
+
+        with self.at_full_length():
+            run(self.sequences[0][:_PROMPT], 0, prefix.recording)
+            logits = run(self.sequences[1], _PROMPT, prefix.extending)
+        return bool((logits.log_softmax(-1) - self._expected[1, _PROMPT:]).abs().mean() < self._tolerance)
 
     def _tree_logits(self) -> Tensor:
         first, second, other = self.sequences

@@ -93,13 +93,13 @@ def plain_step(model_folder):
     return make
 
 
-def train_and_export(folder, episodes, dtype, target):
+def train_and_export(folder, episodes, dtype, target, **train):
     """Returns the step's metrics."""
-    backend, learner = start(folder, dtype=dtype, lr=LR)
+    backend, learner = start(folder, dtype=dtype, lr=LR, **train)
     metrics = train_on(learner, episodes).metrics
     for name, data in export.model_files(backend, leader=not dist.is_initialized() or dist.get_rank() == 0):
         Path(target, name).write_bytes(data)
-    return metrics | {"supports_packing": backend.policy.supports_packing}
+    return metrics | {"supports_packing": backend.policy.supports_packing, "path": backend.policy.path}
 
 
 def update_errors(step, exported):
@@ -128,6 +128,17 @@ def check_float32_step(step, metrics, exported):
 def test_a_step_on_one_rank_is_the_plain_one(plain_step, tmp_path, family, stored):
     step = plain_step(family, stored)
     check_float32_step(step, train_and_export(step.folder, step.episodes, "float32", tmp_path), tmp_path)
+
+
+@every_family
+def test_a_step_in_small_microbatches_that_carry_their_prompt_is_the_plain_one(plain_step, tmp_path, family):
+    step = plain_step(family, "float32")
+    settings = {"max_tokens_per_microbatch": 1, "activation_checkpointing": True}
+    metrics = train_and_export(step.folder, step.episodes, "float32", tmp_path, **settings)
+    if "recurrent state" in metrics["path"].features:
+        assert not metrics["path"].carries_prefixes
+    else:
+        check_float32_step(step, metrics, tmp_path)
 
 
 def train_all(jobs, scratch):

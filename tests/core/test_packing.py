@@ -103,6 +103,37 @@ def test_attention_sinks_have_the_output_and_gradients_of_their_definition(devic
     torch.testing.assert_close(found, expected, atol=5e-5, rtol=1e-4)
 
 
+def after_a_prefix(device, length=300):
+    """A tree below a prefix, and inputs for all of its tokens."""
+    _, (positions, ends) = sink_case(device)
+    prefix = torch.arange(length, device=device)
+    tree = torch.cat([prefix, length + positions]), length + torch.cat([torch.full_like(prefix, len(ends)), ends])
+    inputs = [torch.randn(heads, len(tree[0]), 32, device=device) for heads in (4, 2, 2)]
+    return [*inputs, torch.linspace(-1, 5, 4, device=device)], tree
+
+
+@pytest.mark.parametrize("device", tiny.DEVICES)
+@pytest.mark.parametrize("window", [None, 30])
+@pytest.mark.parametrize("block", [10**6, 200], ids=["dense", "sparse"])
+def test_queries_after_a_prefix_have_the_output_and_gradients_of_the_whole_tree(device, window, block):
+    inputs, tree = after_a_prefix(device)
+    query, key, value, sinks = (tensor.requires_grad_() for tensor in inputs)
+    found = TreeAttention(*tree, block)(query[:, 300:], key, value, Layer(0.2, window, None, sinks))
+    expected = attention_with_sinks(*(tensor.double() for tensor in inputs), *tree, window).float()[300:]
+    upstream = torch.randn_like(found)
+    found, expected = ([output, *torch.autograd.grad(output, inputs, upstream)] for output in (found, expected))
+    torch.testing.assert_close(found, expected, atol=5e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("window", [None, 30])
+def test_the_gpu_paths_tiles_cover_what_the_queries_after_a_prefix_see_and_skip_the_prefixs_own(window):
+    _, tree = after_a_prefix("cpu")
+    attention = TreeAttention(*tree)
+    whole, after = (attention._block_mask(window, first).to_dense()[0, 0] for first in (0, 300))
+    assert torch.equal(after[2:], whole[2:])
+    assert torch.equal(after[:2], torch.eye(len(after), dtype=after.dtype)[:2])
+
+
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 @pytest.mark.parametrize("window", [None, 30])
 def test_the_gpu_path_for_sinks_is_right_when_it_is_run_uncompiled(monkeypatch, window):
@@ -113,6 +144,9 @@ def test_the_gpu_path_for_sinks_is_right_when_it_is_run_uncompiled(monkeypatch, 
     inputs, tree = sink_case("cpu")
     found = TreeAttention(*tree)._flex(*inputs[:3], Layer(0.2, window, None, inputs[3]))
     torch.testing.assert_close(found, attention_with_sinks(*inputs, *tree, window), atol=2e-5, rtol=1e-4)
+    inputs, tree = after_a_prefix("cpu")
+    found = TreeAttention(*tree)._flex(inputs[0][:, 300:], *inputs[1:3], Layer(0.2, window, None, inputs[3]))
+    torch.testing.assert_close(found, attention_with_sinks(*inputs, *tree, window)[300:], atol=2e-5, rtol=1e-4)
 
 
 def test_attention_by_branch_in_bfloat16_is_as_near_float64_as_the_dense_mask_is():

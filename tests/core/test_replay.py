@@ -100,7 +100,13 @@ def train_on(learner, episodes, step=2):
 def watch_experts(policy):
     """Fills a list with (pack, layer, the experts that computed its tokens), also when a layer is recomputed."""
     packs, calls = [], []
+
+    def after_pass(_, inputs, outputs):
+        if outputs.logprobs.requires_grad:  # a trunk's backward pass comes after other packs'
+            outputs.logprobs.register_hook(lambda _: packs.append(inputs[0]))
+
     policy.register_forward_pre_hook(lambda _, inputs: packs.append(inputs[0]))
+    policy.register_forward_hook(after_pass)
     for layer, module in enumerate(experts_modules(policy)):
         module.register_forward_pre_hook(lambda _, inputs, layer=layer: calls.append((packs[-1], layer, inputs[1])))
     return calls
@@ -109,8 +115,8 @@ def watch_experts(policy):
 def tokens_seen(calls, layer):
     """For each path from a pack's root, as ids, the experts that its last token got."""
     seen = {}
-    for pack, _, chosen in (call for call in calls if call[1] == layer and call[0].members):
-        path = []
+    for pack, _, chosen in (call for call in calls if call[1] == layer and (call[0].members or call[0].trunk)):
+        path = pack.trunk.pack.ids.tolist() if pack.trunk else []
         for token, position, experts in zip(pack.ids.tolist(), pack.positions, chosen.tolist()):
             path[position:] = [token]
             assert seen.setdefault(tuple(path), experts) == experts
@@ -147,7 +153,8 @@ def check_replay(folder, episodes, **train):
     model = language_model(folder)
     assert about_experts(metrics) == pytest.approx(expected_metrics(model, episodes))
     assert metrics["experts/overridden"] > 0.1
-    assert len(calls) == 2 * len(routers(model)) * metrics["microbatches"]  # so every layer was recomputed
+    passes = metrics["microbatches"] + len({pack.trunk for pack, _, _ in calls} - {None})
+    assert len(calls) == 2 * len(routers(model)) * passes  # so every layer was recomputed
 
     before = [torch.nn.utils.parameters_to_vector(router.parameters()) for router in routers(model)]
     with replaying(model, [sequence["experts"] for sequence in sequences_of(episodes)]):
@@ -174,6 +181,11 @@ def assert_the_samplers(seen_by_layer, episodes):
 def test_a_perturbed_router_uses_the_samplers_experts_and_gets_the_references_gradient(sampled, family):
     folder, episodes = sampled(family)
     assert_the_samplers(check_replay(folder, episodes), episodes)
+
+
+def test_a_trunk_replays_its_own_experts_when_it_is_recomputed_after_other_passes(sampled):
+    folder, episodes = sampled("qwen3_moe")
+    assert_the_samplers(check_replay(folder, episodes, max_tokens_per_microbatch=1), episodes)
 
 
 def check_families(cases, scratch):

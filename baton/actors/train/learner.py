@@ -246,7 +246,8 @@ class Learner:
             return tuple(model.policy.rope.regime(length) for model in models)
 
         data = self._backend.policy.mesh.data
-        return RankBatch(episodes, minibatches, fetch, budget, self._backend.device, regime, data, early)
+        with_trunks = self._backend.carries_trunks and all(model.policy.path.carries_prefixes for model in models)
+        return RankBatch(episodes, minibatches, fetch, budget, self._backend.device, regime, data, early, with_trunks)
 
     def _estimate(self, plan: StepPlan, batch: RankBatch, frozen: dict[str, LogprobModel]) -> Estimates:
         distribution = self._distribution(plan)

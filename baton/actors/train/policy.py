@@ -15,7 +15,7 @@ from baton.actors.train.batching.packing import Pack
 from baton.actors.train.kept_logprobs import kept_logprobs
 from baton.actors.train.parallel.context import ContextSplit
 from baton.actors.train.parallel.mesh import Mesh
-from baton.models.attention.packed import run_packed, use_packed_attention
+from baton.models.attention.packed import Attend, run_packed, use_packed_attention
 from baton.models.attention.tree import TreeAttention
 from baton.models.probe import Path, find_path
 from baton.models.recurrence.kernels import wrap_kernels
@@ -132,7 +132,7 @@ class Policy(torch.nn.Module):
         def run() -> Tensor:
             if not self.supports_packing:
                 return self.model(ids[None], use_cache=False).logits[0]
-            attend = TreeAttention(*torch.as_tensor(np.stack([pack.positions, pack.ends]), device=device))
+            attend = _attention(pack, device)
             recur = TreeRecurrence(pack.positions, device)
             return run_packed(self.model, ids, positions, split.attention(attend), split.recurrence(recur))
 
@@ -174,6 +174,18 @@ class _Logprobs(torch.autograd.Function):
         logprobs, rows, ids = context.saved_tensors
         by_row = gradient.new_zeros(len(logprobs)).index_put_((rows,), gradient, accumulate=True)
         return logprobs.exp_().mul_(-by_row[:, None]).index_put_((rows, ids), gradient, accumulate=True), None, None
+
+
+def _attention(pack: Pack, device: torch.device) -> Attend:
+    """Along the pack's tree, which goes on from its trunk if it has one."""
+    before = pack.tokens_before
+    positions = np.concatenate([np.arange(before), pack.positions])
+    ends = before + np.concatenate([np.full(before, len(pack.ids)), pack.ends])
+    attend = TreeAttention(*torch.as_tensor(np.stack([positions, ends]), device=device))
+    if pack.trunk is None:
+        return attend
+    assert pack.trunk.carried is not None, "a pack with a trunk goes through a model inside `carrying`"
+    return pack.trunk.carried.extending(attend) if before else pack.trunk.carried.recording(attend)
 
 
 def rows_per_chunk(vocabulary: int, on_gpu: bool) -> int:

@@ -10,7 +10,7 @@ import torch
 from baton.actors.train.batching.packing import Pack
 from baton.actors.train.parallel.collectives import all_reduce
 from baton.actors.train.parallel.context import ContextSplit
-from baton.actors.train.policy import Policy
+from baton.actors.train.policy import Policy, TokenOutputs
 from baton.models.experts import ExpertLayers, Routing
 from baton.types import Metrics
 
@@ -25,7 +25,8 @@ class PolicyRouting:
         self._layers = ExpertLayers(policy.model)
         self._device = device
         self._is_suspended = False
-        self._to_count: tuple[ContextSplit, Routing] | None = None  # the pass that is under way
+        self._routing = Routing(None)  # of the pass that is under way
+        self._to_count: ContextSplit | None = None  # its tokens, if it counts
         self.count([])
         if len(self._layers):
             policy.register_forward_pre_hook(self._before_pass, prepend=True)  # FSDP's own hook may copy the pack
@@ -79,18 +80,20 @@ class PolicyRouting:
         (pack,) = inputs
         self._to_count = None
         if self._is_suspended:
-            self._layers.begin_pass()
+            self._routing = self._layers.begin_pass()
             return
         split = ContextSplit(pack, policy.mesh.context)
         replayed = None if pack.experts is None else torch.as_tensor(pack.experts[split.tokens], device=self._device)
-        routing = self._layers.begin_pass(replayed)
+        self._routing = self._layers.begin_pass(replayed)
         if self._uncounted.pop(id(pack), None):
-            self._to_count = split, routing
+            self._to_count = split
 
-    def _after_pass(self, *_: object) -> None:
-        if self._to_count is None:
+    def _after_pass(self, policy: Policy, inputs: tuple[Pack], outputs: TokenOutputs) -> None:
+        routing, split = self._routing, self._to_count
+        if outputs.logprobs.requires_grad:  # other passes come between a trunk's forward pass and its backward pass
+            outputs.logprobs.register_hook(lambda _: self._layers.resume(routing))
+        if split is None:
             return
-        split, routing = self._to_count
         sources = torch.as_tensor(split.sources, device=self._device)
         for layer, used in routing.used_by_layer.items():
             chosen = used[sources].flatten()

@@ -22,16 +22,19 @@ class Branch(NamedTuple):
 
     keys: slice
     queries: slice
-    mask: Tensor | None  # None: causal
+    mask: Tensor | None
+    is_causal: bool
 
 
-def find_branches(ends: Tensor, dtype: torch.dtype) -> list[Branch]:
+def find_branches(ends: Tensor, dtype: torch.dtype, first: int = 0) -> list[Branch]:
+    """The queries are those of the tokens from `first` on, and they all see the keys before that."""
+    ends = ends[first:] - first
     forks = [0, *(ends.diff().nonzero()[:, 0] + 1).tolist(), len(ends)]
     starts = [0]
     for start, stop in pairwise(forks[1:]):
         if stop - starts[-1] > _SHORT:
             starts.append(start)
-    branches = []
+    branches = [Branch(slice(0, first), slice(0, len(ends)), None, is_causal=False)] if first else []
     for start, stop in pairwise([*starts, len(ends)]):
         own = ends[start:stop]
         mask = None
@@ -39,7 +42,7 @@ def find_branches(ends: Tensor, dtype: torch.dtype) -> list[Branch]:
         if own.min() < last:
             queries = torch.arange(start, last)[:, None]
             mask = torch.where((torch.arange(start, stop) <= queries) & (queries < own), 0.0, -torch.inf).to(dtype)
-        branches.append(Branch(slice(start, stop), slice(start, last), mask))
+        branches.append(Branch(slice(first + start, first + stop), slice(start, last), mask, mask is None))
     return branches
 
 
@@ -48,7 +51,9 @@ def attend_by_branch(
 ) -> Tensor:
     """Takes and returns tensors as an `Attend` does. Keys and values must have the same dim."""
     query = query.unflatten(0, (len(key), -1))
-    key, value = (tensor[:, None].expand_as(query) for tensor in (key, value))  # so that the work splits by query head
+    key, value = (
+        t[:, None].expand(-1, query.shape[1], -1, -1) for t in (key, value)
+    )  # to split the work by query head
     sinks = torch.full(query.shape[:2], -torch.inf) if sinks is None else sinks.float().view(query.shape[:2])
     return _Attention.apply(query, key, value, sinks, branches, scale).flatten(0, 1).transpose(0, 1)
 
@@ -63,9 +68,9 @@ class _Attention(torch.autograd.Function):
         groups, heads, length, dim = query.shape
         output = torch.zeros(length, groups, heads, dim).permute(1, 2, 0, 3)  # as the next layer reads it
         total = sinks[..., None].repeat(1, 1, length)
-        for keys, queries, mask in branches:
+        for keys, queries, mask, is_causal in branches:
             inputs = query[:, :, queries], key[:, :, keys], value[:, :, keys]
-            part, own = _FORWARD(*inputs, is_causal=mask is None, attn_mask=mask, scale=scale)
+            part, own = _FORWARD(*inputs, is_causal=is_causal, attn_mask=mask, scale=scale)
             before = total[:, :, queries]
             output[:, :, queries].lerp_(part.float(), (own - before).sigmoid_()[..., None])
             torch.logaddexp(before, own, out=before)
@@ -78,11 +83,12 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, sinks, output, total = context.saved_tensors
-        query_grad, key_grad, value_grad = (torch.zeros_like(output, dtype=torch.float32) for _ in range(3))
-        for keys, queries, mask in context.branches:
+        query_grad = torch.zeros_like(output, dtype=torch.float32)
+        key_grad, value_grad = (torch.empty(key.shape) for _ in range(2))  # each key is in one branch
+        for keys, queries, mask, is_causal in context.branches:
             inputs = query[:, :, queries], key[:, :, keys], value[:, :, keys]
             results = output[:, :, queries], total[:, :, queries]
-            settings = {"dropout_p": 0.0, "is_causal": mask is None, "attn_mask": mask, "scale": context.scale}
+            settings = {"dropout_p": 0.0, "is_causal": is_causal, "attn_mask": mask, "scale": context.scale}
             part, key_grad[:, :, keys], value_grad[:, :, keys] = _BACKWARD(
                 gradient[:, :, queries], *inputs, *results, **settings
             )

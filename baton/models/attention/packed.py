@@ -6,7 +6,7 @@ code. Neither side trusts it for a model until probe.py has proved it.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -29,6 +29,7 @@ class Layer:
     window: int | None  # a token sees this many positions, its own included
     softcap: float | None
     sinks: Tensor | None = None  # for each head, a score that takes a share of the softmax and has no value
+    name: Hashable = None  # tells it from the model's other layers
 
     def cap(self, scores: Tensor) -> Tensor:
         return scores if self.softcap is None else torch.tanh(scores / self.softcap) * self.softcap
@@ -147,7 +148,7 @@ def _attention(
     if not (isinstance(mask, _Mask) and mask.is_supported):
         raise NotImplementedError("its attention mask is neither causal nor a sliding window")
     scale = kwargs.get("scaling") or query.shape[-1] ** -0.5
-    layer = Layer(scale, mask.window, kwargs.get("softcap"), kwargs.get("s_aux"))
+    layer = Layer(scale, mask.window, kwargs.get("softcap"), kwargs.get("s_aux"), id(module))
     return baton_attend(query[0], key[0], value[0], layer)[None], None
 
 

@@ -25,7 +25,10 @@ _noted: dict[Any, tuple[list[Tensor], Layer]] | None = None  # in `compiling_ahe
 
 
 class TreeAttention:
-    """An `Attend` for one pack. Token i is visible to the tokens from i up to `ends[i]`, which are its subtree."""
+    """An `Attend` for one pack. Token i is visible to the tokens from i up to `ends[i]`, which are its subtree.
+
+    There may be fewer queries than keys. They are then the last tokens', and every earlier token must be visible to all.
+    """
 
     def __init__(self, positions: Tensor, ends: Tensor, block: int | None = None) -> None:
         self._positions = positions
@@ -37,20 +40,21 @@ class TreeAttention:
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
         length = len(self._index)
+        first = length - query.shape[1]
         if _noted is not None and _flex_suits(query, value):
             _note(_noted, [query, key, value], layer)
         if length <= self._block:
             if layer.window not in self._masks:
-                self._masks[layer.window] = self._visible(self._index[:, None], self._index, layer.window)
+                self._masks[layer.window] = self._visible(self._index[first:, None], self._index, layer.window)
             return masked_attention(query, key, value, self._masks[layer.window], layer)
         if _flex_suits(query, value):
             return self._flex(query, key, value, layer)
         if query.is_cpu and not (layer.window or layer.softcap) and key.shape == value.shape:
-            self._branches = self._branches or find_branches(self._ends, query.dtype)
+            self._branches = self._branches or find_branches(self._ends, query.dtype, first)
             return attend_by_branch(query, key, value, self._branches, layer.scale, layer.sinks)
         attend = partial(checkpoint, self._attend_block, use_reentrant=False)  # or it would keep each block's keys
         blocks = enumerate(query.split(self._block, dim=1))
-        return torch.cat([attend(block, key, value, i * self._block, layer) for i, block in blocks])
+        return torch.cat([attend(block, key, value, first + i * self._block, layer) for i, block in blocks])
 
     def _visible(self, queries: Tensor, keys: Tensor, window: int | None) -> Tensor:
         visible = (keys <= queries) & (queries < self._ends[keys])
@@ -66,9 +70,11 @@ class TreeAttention:
     def _flex(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
         from torch.nn.attention.flex_attention import AuxRequest
 
-        if layer.window not in self._masks:
-            self._masks[layer.window] = self._block_mask(layer.window)
         length = len(self._index)
+        first = length - query.shape[1]
+        if layer.window not in self._masks:
+            self._masks[layer.window] = self._block_mask(layer.window, first)
+        query = pad(query, (0, 0, first, 0)) if first else query  # so that the same compiled kernels serve
         padding = _padded_length(length) - length
         cap = layer.softcap
         output, extras = _compiled_flex()(
@@ -81,9 +87,9 @@ class TreeAttention:
         )
         if layer.sinks is not None:  # the keys keep the share of the softmax that the sink leaves them
             output = (output * (extras.lse - layer.sinks[:, None]).sigmoid()[..., None]).to(output.dtype)
-        return output[0, :, :length].transpose(0, 1)
+        return output[0, :, first:length].transpose(0, 1)
 
-    def _block_mask(self, window: int | None) -> Any:
+    def _block_mask(self, window: int | None, first_query: int = 0) -> Any:
         """Works out which tiles are empty, mixed or full from each tile's extremes, without building the dense mask."""
         from torch.nn.attention.flex_attention import BlockMask
 
@@ -100,6 +106,9 @@ class TreeAttention:
         some &= tile_positions.amin(1)[:, None] - tile_positions.amax(1) < reach
         full = (first < first[:, None]) & (first[:, None] + _FLEX_TILE <= tile_ends.amin(1))
         full &= tile_positions.amax(1)[:, None] - tile_positions.amin(1) < reach
+        is_wanted = first[:, None] + _FLEX_TILE > first_query  # the queries of other tiles see only their own tile
+        some &= is_wanted | (first == first[:, None])
+        full &= is_wanted
 
         def visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
             return (key <= query) & (query < ends[key]) & (positions[query] - positions[key] < reach)

@@ -39,6 +39,7 @@ class Backend(ABC):
 
     policy: Policy
     optimizer: torch.optim.Optimizer
+    carries_trunks = False  # whether it takes packs that have one
 
     def __init__(self, train: TrainConfig, dtype: str, device: torch.device) -> None:
         self.train = train

@@ -5,10 +5,13 @@ token i attends to j exactly when j <= i < ends[j]. Two sequences share a token 
 it: the ids, and for routing replay also the experts.
 """
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -16,6 +19,10 @@ from baton.models.tokens import shared_length
 from baton.support.kept_sets import KeptSets
 from baton.types import TokenSequence
 
+if TYPE_CHECKING:
+    from baton.models.attention.carried import CarriedPrefix
+
+PASS_COST = 0.25  # a pass costs something whatever its size, and that counts as this share of a full one
 Regime = Callable[[int], Hashable]  # what the model makes of a sequence's length, as LongRoPE does
 
 
@@ -32,6 +39,20 @@ class Pack:
     experts: np.ndarray | None = None  # [tokens, layers with experts, k], to replay
     length: int = 1  # of its longest sequence, with the tokens after the last trained one
     kept: KeptSets | None = None  # for each trained token, the tokens that the sampler drew it from
+    trunk: Trunk | None = None  # tokens that come before all of these, and that an earlier pass has computed
+
+    @property
+    def tokens_before(self) -> int:
+        """Those of its trunk. The trunk's own pack has none."""
+        return int(self.positions[0])
+
+
+class Trunk:
+    """A prefix that several packs share. See trunks.py."""
+
+    def __init__(self, pack: Pack) -> None:
+        self.pack = pack
+        self.carried: CarriedPrefix | None = None  # while a model makes those packs' passes
 
 
 def pack_sequences(sequences: Sequence[TokenSequence], budget: int, regime: Regime = lambda length: None) -> list[Pack]:
@@ -98,17 +119,14 @@ def _bytes_by_token(array: np.ndarray) -> np.ndarray:
 
 
 def _cuts(lengths: list[int], shares: list[int], budget: int) -> list[int]:
-    """Where packs start, and the end. A cut repeats the prefix shared across it, so this minimises the tokens.
-
-    A pass costs something whatever its size, so each pack also counts for a quarter of the budget.
-    """
+    """Where packs start, and the end. A cut repeats the prefix shared across it, so this minimises the tokens."""
     distinct = np.cumsum([0, *(length - shared for length, shared in zip(lengths, shares))])
     before = distinct[:-1] - shares[: len(lengths)]  # sequences i up to j have distinct[j] - before[i] tokens
     costs = np.zeros(len(distinct))  # of the best packing of the first n sequences
     starts = [0]  # where the last pack of that packing starts
     for stop in range(1, len(distinct)):
         first = min(int(np.searchsorted(before, distinct[stop] - budget)), stop - 1)
-        options = costs[first:stop] + distinct[stop] - before[first:stop] + budget / 4
+        options = costs[first:stop] + distinct[stop] - before[first:stop] + PASS_COST * budget
         costs[stop] = options.min()
         starts.append(first + int(options.argmin()))
     cuts = [len(lengths)]

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from baton.actors.train.batching.packing import Pack, Regime, assign_ranks, filler_pack, pack_sequences
+from baton.actors.train.batching.trunks import by_trunk, carrying, split_off_trunks
 from baton.actors.train.parallel.collectives import all_reduce
 from baton.actors.train.parallel.mesh import Group, Mesh
 from baton.types import NOT_SAMPLED, Episode, TokenSequence, Transcript
@@ -41,6 +42,7 @@ class RankBatch:
         regime: Regime = lambda length: None,
         data: Group | None = None,
         early: Sequence[list[int]] = (),
+        with_trunks: bool = False,
     ) -> None:
         """Collective. `minibatches` lists each update's episodes for all ranks. A `budget` of 0 turns packing off.
 
@@ -56,6 +58,7 @@ class RankBatch:
         self.lengths = self._all_lengths[self.indices]
         transcripts = dict(zip(self.indices, fetch(self.indices)))
         self._regime = regime
+        self._with_trunks = with_trunks
         self._parts = [[each for index in chosen for each in transcripts[index].sequences] for chosen in mine]
         self.repack(budget)
         self.sampler_logprobs = self._column("logprobs").float()
@@ -72,7 +75,9 @@ class RankBatch:
         self.minibatches[0][:0] = [
             replace(each, is_early=True) for piece in packed[: self._early_pieces] for each in piece
         ]
-        self.packed_tokens = sum(len(each.pack.ids) for each in self.microbatches() if len(each.tokens))
+        packs = [each.pack for each in self.microbatches() if len(each.tokens)]
+        trunks = {pack.trunk for pack in packs if pack.trunk}
+        self.packed_tokens = sum(len(pack.ids) for pack in [*packs, *(trunk.pack for trunk in trunks)])
 
     def microbatches(self, first_minibatch: int = 0) -> list[Microbatch]:
         return [microbatch for minibatch in self.minibatches[first_minibatch:] for microbatch in minibatch]
@@ -132,8 +137,11 @@ class RankBatch:
     def evaluate(self, model: Callable[[Pack], Tensor], microbatches: Iterable[Microbatch] | None = None) -> Tensor:
         """Collective. `model`'s result for each token. If only some `microbatches` are given, the rest are 0."""
         found = torch.zeros_like(self.sampler_logprobs)
-        for microbatch in self.microbatches() if microbatches is None else microbatches:
-            found[microbatch.tokens] = model(microbatch.pack)[: len(microbatch.tokens)]
+        chosen = self.microbatches() if microbatches is None else microbatches
+        for trunk, run in by_trunk(chosen, lambda each: each.pack):
+            with carrying(trunk, model):
+                for microbatch in run:
+                    found[microbatch.tokens] = model(microbatch.pack)[: len(microbatch.tokens)]
         return found
 
     def _pack(self, sequences: list[TokenSequence], budget: int, regime: Regime) -> list[Microbatch]:
@@ -143,8 +151,11 @@ class RankBatch:
         self._starts += (self._starts[-1] + np.cumsum(counts, dtype=np.int64)).tolist()
         packs = pack_sequences(sequences, budget, regime)
         most = int(all_reduce(torch.tensor(len(packs), device=self._device), "MAX"))
+        packs += [filler_pack()] * (most - len(packs))
+        if self._with_trunks and budget:
+            packs = split_off_trunks(packs, budget, regime, self._device)
         microbatches = []
-        for pack in packs + [filler_pack()] * (most - len(packs)):
+        for pack in packs:
             tokens = [np.arange(*self._starts[first + member : first + member + 2]) for member in pack.members]
             owners = np.repeat(np.arange(len(tokens)), list(map(len, tokens)))
             microbatches.append(Microbatch(pack, self._joined(tokens).long(), self._joined([owners]).long()))

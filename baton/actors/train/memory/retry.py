@@ -59,6 +59,7 @@ class MicrobatchLimit:
                 raise StepRefused(f"{self._advice(policy, longest)}\n{first_failure(cause, self._device)}")
             else:
                 is_last_try = True  # the memory may have been there, but in pieces
+                batch.repack(0)  # a sequence takes a little less without a trunk
             retries += 1
 
     def take_metrics(self) -> Metrics:
@@ -80,7 +81,10 @@ class MicrobatchLimit:
     def _describe(self, batch: RankBatch) -> tuple[int, bool]:
         """Collective. The tokens in the longest micro-batch of any rank, and whether any holds several sequences."""
         packs = [microbatch.pack for microbatch in batch.microbatches()]
-        mine = [max((len(pack.ids) for pack in packs), default=0), any(len(pack.members) > 1 for pack in packs)]
+        mine = [
+            max((pack.tokens_before + len(pack.ids) for pack in packs), default=0),
+            any(len(pack.members) > 1 for pack in packs),
+        ]
         longest, can_split = all_reduce(torch.tensor(mine, device=self._device), "MAX").tolist()
         return longest, bool(can_split)
 
