@@ -103,7 +103,7 @@ def by_graph(model: Any, counting: Counting) -> Any:
     from baton.actors.rollout.engines.decoding.graph import DecodeGraph
 
     decoder = launched(model, counting)
-    decoder.graph = DecodeGraph(counting.capture, model.device)
+    decoder.shortcut = DecodeGraph(counting.capture, model.device)
     return decoder
 
 

@@ -51,6 +51,8 @@ def _broken_in_one_task(config: Config) -> Iterator[str]:
             "cluster.colocate makes the two sides take turns, so it cannot be combined with algorithm.max_staleness. "
             "Set max_staleness: 0 or colocate: false."
         )
+    if rollout.keep_cache and not config.algorithm.max_staleness:
+        yield "rollout.keep_cache: no reply is in flight during an on-policy update. Set algorithm.max_staleness too."
     if config.train.backend != "composer" and config.train.composer != ComposerConfig():
         yield "train.composer: these settings would be ignored. Set train.backend: composer."
     if (config.train.composer.fsdp or {}).keys() & {"activation_checkpointing", "activation_cpu_offload"}:

@@ -156,6 +156,7 @@ class RolloutConfig:
     tensor_parallel: int = key(1, "vLLM only: devices that split each layer.", ge=1)
     pipeline_parallel: int = key(1, "vLLM only: stages that split the layers.", ge=1)
     engine_args: dict[str, Any] = key(dict, "vLLM's engine arguments, or `cache_gb` for the built-in engine.")
+    keep_cache: bool = key(False, "Replies in flight [keep their cache](speed.md#asynchrony) when new weights arrive.")
     max_concurrent_episodes: int = key(256, "Episodes that one replica runs at once.", ge=1)
     episode_timeout: float = key(3600.0, "Seconds after which an episode ends as a failure.", gt=0)
     reward_workers: int = key(2, "Most processes per replica and task that run blocking rewards.", ge=1)

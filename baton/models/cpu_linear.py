@@ -1,17 +1,23 @@
-"""Linear layers through oneDNN, which on AMD's processors beats torch's default, most of all on few rows."""
+"""The fastest product for a linear layer on a CPU.
+
+A compiled kernel wins on few rows. Otherwise oneDNN does, except on Intel's processors, for which torch's default is tuned.
+"""
 
 from __future__ import annotations
 
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from baton.models.few_rows import few_rows_product
+from baton.models.compiled.product import few_rows_product
 
 _FEW_ROWS = 64
 _CAPABILITY = torch.backends.cpu.get_cpu_capability() if torch.backends.mkldnn.is_available() else None
+_CPU_INFO = Path("/proc/cpuinfo")
+_HAS_TUNED_MKL = torch.backends.mkl.is_available() and _CPU_INFO.exists() and "GenuineIntel" in _CPU_INFO.read_text()
 _DTYPES = {torch.float32, torch.bfloat16}
 
 
@@ -40,7 +46,7 @@ def inference_linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tenso
 def _onednn_is_faster(dtype: torch.dtype, few_rows: bool) -> bool:
     if _CAPABILITY == "AVX2":  # on many rows it would be a tenth slower, or more
         return few_rows and dtype == torch.float32
-    return _CAPABILITY == "AVX512" and dtype in _DTYPES
+    return _CAPABILITY == "AVX512" and dtype in _DTYPES and (few_rows or not _HAS_TUNED_MKL)
 
 
 def _forward(layer: torch.nn.Linear, inputs: Tensor) -> Tensor:
@@ -51,7 +57,7 @@ def _forward(layer: torch.nn.Linear, inputs: Tensor) -> Tensor:
     shape = (*inputs.shape[:-1], -1)
     if torch.is_inference_mode_enabled():  # not no_grad: the trainer must get the same bits with and without one
         return inference_linear(rows, weight, layer.bias).view(shape)
-    if weight.dtype != torch.float32:
+    if weight.dtype != torch.float32 or _HAS_TUNED_MKL:
         return torch.nn.functional.linear(inputs, weight, layer.bias)
     outputs = _Product.apply(rows, weight).view(shape)
     return outputs if layer.bias is None else outputs + layer.bias

@@ -13,6 +13,7 @@ pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason
 def capability(request, monkeypatch):
     """Takes each kind of processor's path on this one. oneDNN gives the same products on any, only more slowly."""
     monkeypatch.setattr(cpu_linear, "_CAPABILITY", request.param)
+    monkeypatch.setattr(cpu_linear, "_HAS_TUNED_MKL", False)
     return request.param
 
 

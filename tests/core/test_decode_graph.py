@@ -75,8 +75,8 @@ def test_replays_give_the_models_logprobs_while_samples_come_and_go(model_folder
     assert str(decoder).endswith(", by CUDA graph")
     samples = script()
     assert largest_gap(reference.load(model_folder(family)), samples, play(decoder, samples)) < 1e-4
-    assert decoder.graph.failure is None
-    assert decoder.graph.captures > 2
+    assert decoder.shortcut.failure is None
+    assert decoder.shortcut.captures > 2
 
 
 @pytest.mark.parametrize("family", ["gpt_oss", "qwen3_next", "granitemoehybrid+experts"])
@@ -85,7 +85,7 @@ def test_padding_changes_no_logprob_and_no_record_of_experts(model_folder, famil
     samples, records = script(5, 8, 4), []
     plain = play(decoder, samples, lambda key: records.append(decoder.experts(key, 0)))
     decoder.clear()
-    decoder.graph = graph.DecodeGraph(lambda one_pass: one_pass, CPU)
+    decoder.shortcut = graph.DecodeGraph(lambda one_pass: one_pass, CPU)
     padded = play(decoder, samples, lambda key: np.testing.assert_equal(decoder.experts(key, 0), records.pop(0)))
     np.testing.assert_allclose(np.concatenate(padded), np.concatenate(plain), atol=1e-5)
 
@@ -97,11 +97,11 @@ def test_a_replay_sees_weights_written_in_place_and_clearing_frees_the_cache_and
     play(decoder, samples)
     for name, parameter in plain.named_parameters():
         model.get_parameter(name).copy_(parameter.mul_(1.25))
-    captures, samples = decoder.graph.captures, [(0, [9, *prompt[1:]], reply) for _, prompt, reply in samples]
+    captures, samples = decoder.shortcut.captures, [(0, [9, *prompt[1:]], reply) for _, prompt, reply in samples]
     assert largest_gap(plain, samples, play(decoder, samples)) < 1e-4
-    assert decoder.graph.captures == captures
+    assert decoder.shortcut.captures == captures
 
-    held = [weakref.ref(each) for each in (decoder.graph._replay, decoder._tail_rows.by_token[0])]
+    held = [weakref.ref(each) for each in (decoder.shortcut._replay, decoder._tail_rows.by_token[0])]
     decoder.clear()
     assert [each() for each in held] == [None, None]
 
@@ -119,17 +119,20 @@ def test_a_replay_applies_an_adapter_that_arrives_after_the_proof(model_folder, 
             plain.get_parameter(name.replace(".lora_A", "")).add_(b.normal_(0, 0.1) @ a.normal_(0, 0.1))
     samples = script(3, 8, 1)
     assert largest_gap(plain, samples, play(decoder, samples)) < 1e-4
-    assert decoder.graph.captures
+    assert decoder.shortcut.captures
 
 
-def test_long_answers_take_few_captures_and_the_cache_moves_rarely(model_folder, monkeypatch):
+def test_long_answers_take_few_captures_and_the_cache_never_moves(model_folder, monkeypatch):
     _, decoder = open_decoder(model_folder(num_hidden_layers=1), capture=lambda one_pass: one_pass)
     sizes, resize = [], cache.CacheRows.resize
     monkeypatch.setattr(cache.CacheRows, "resize", lambda rows, *size: (sizes.append(size), resize(rows, *size)))
     play(decoder, script(12, 512, 1))
-    assert len(sizes) <= 4  # once for the prompts, and three times for the answers
+    assert len(sizes) == 2  # once for the prompts, and once for the answers
     assert max(tokens for _, tokens in sizes) == 512
-    assert decoder.graph.captures <= 6
+    assert decoder.shortcut.captures <= 6
+    decoder.weights_changed()
+    play(decoder, script(9, 40, 5))
+    assert len(sizes) == 2
 
 
 def stale(one_pass):
@@ -158,14 +161,14 @@ def test_a_pass_that_cannot_be_replayed_is_launched_and_the_decoder_says_why(mod
     use_graph(decoder, capture, CPU)
     assert "without CUDA graphs because" in str(decoder)
     assert reason in str(decoder)
-    assert decoder.graph is None
+    assert decoder.shortcut is None
     samples = script(3, 6, 2)
     assert largest_gap(reference.load(model_folder()), samples, play(decoder, samples)) < 1e-4
 
 
 def test_a_capture_that_fails_in_a_run_costs_no_sample(model_folder, caplog):
     _, decoder = open_decoder(model_folder("lfm2"), capture=None)
-    decoder.graph, samples = graph.DecodeGraph(refused, CPU), script(3, 8, 2)
+    decoder.shortcut, samples = graph.DecodeGraph(refused, CPU), script(3, 8, 2)
     assert largest_gap(reference.load(model_folder("lfm2")), samples, play(decoder, samples)) < 1e-4
     assert caplog.text.count("no room for the graph") == 1
 

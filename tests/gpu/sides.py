@@ -100,10 +100,10 @@ class EngineSide(Side):
 
     def sample_without_graphs(self, requests):
         decoder = self.engine.decoder
-        graph, decoder.graph = decoder.graph, None
+        graph, decoder.shortcut = decoder.shortcut, None
         decoder.clear()
         self.sample(requests)
-        decoder.graph = graph
+        decoder.shortcut = graph
 
     def profile(self, requests):
         profiler = self.profiler()
@@ -113,7 +113,7 @@ class EngineSide(Side):
         return self.top_kernels(profiler)
 
     def graphs(self):
-        graph = self.engine.decoder.graph
+        graph = self.engine.decoder.shortcut
         return graph.captures, graph.failure
 
     def sleep(self):

@@ -138,6 +138,11 @@ class RolloutActor(Worker):
         from baton.actors.rollout.engines.torch_engine import TorchEngine
 
         built_in = TorchEngine(
-            config.model, self.device, record_experts=record, lora=lora, **config.rollout.engine_args
+            config.model,
+            self.device,
+            record_experts=record,
+            lora=lora,
+            keep_cache=config.rollout.keep_cache,
+            **config.rollout.engine_args,
         )
         return built_in, Prompter(chat)

@@ -71,6 +71,7 @@ class Engine(Protocol):
         """Receives an update, and returns a receipt for each rank.
 
         Requests in flight go on afterwards from a fresh prefill, so a token's log-prob is that of its version alone.
+        With `rollout.keep_cache` they just go on, and their tokens keep the version under which they began.
         """
 
     async def sleep(self) -> None:

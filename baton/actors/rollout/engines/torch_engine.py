@@ -38,6 +38,7 @@ class _Job:
     rng: np.random.Generator
     output: asyncio.Queue[Token | BaseException] = field(default_factory=asyncio.Queue)
     sampled: list[int] = field(default_factory=list)
+    version: int = 0  # of the oldest weights that its cache came from
     cancelled: bool = False
 
     def ends_with(self, token: int, count: int) -> bool:
@@ -56,9 +57,11 @@ class TorchEngine:
         cache_gb: float | None = None,
         record_experts: bool = False,
         lora: LoraConfig | None = None,
+        keep_cache: bool = False,
     ) -> None:
         """With `lora`, the weights stay those of the model's files, and an update is an adapter."""
         self.takes_adapter = lora is not None
+        self._keeps_cache = keep_cache
         self._factors: dict[str, torch.Tensor] = {}
         self._records_experts = record_experts
         self._device = device
@@ -93,7 +96,7 @@ class TorchEngine:
 
     async def load_weights(self) -> list[Receipt]:
         async with self._lock:
-            self._restart_running()
+            await self._call(self._before_new_weights)
             receipt = await self._call(self._receive)
             self._version = receipt.version
         return [receipt]
@@ -117,6 +120,14 @@ class TorchEngine:
 
     async def _call(self, function: Callable[[], T]) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._thread, function)
+
+    @torch.inference_mode()
+    def _before_new_weights(self) -> None:
+        """The cache's memory stays where it is, and so does any graph."""
+        self.decoder.weights_changed()
+        while self._running and not self._keeps_cache:
+            self._waiting.appendleft(self._running[-1])
+            self._finish(self._running[-1])
 
     def _receive(self) -> Receipt:
         if self.takes_adapter:
@@ -158,7 +169,7 @@ class TorchEngine:
         for row, (job, token, logprob) in enumerate(zip(jobs, ids.tolist(), chosen.tolist())):
             top = _top(logprobs, row, job.request.top_logprobs)
             kept = truncation.kept.get(row)
-            tokens.append((job, Token(token, logprob, self._version, top, self._new_experts(job), kept)))
+            tokens.append((job, Token(token, logprob, job.version, top, self._new_experts(job), kept)))
             job.sampled.append(token)
             self.decoder.append(job, token)
             if job.ends_with(token, len(job.sampled)):
@@ -180,6 +191,7 @@ class TorchEngine:
                 left = job.request.max_tokens - len(job.sampled)
                 if not self.decoder.add(job, job.request.prompt + job.sampled, left):
                     return
+                job.version = self._version
                 self._running.append(job)
             self._waiting.popleft()
 

@@ -19,7 +19,7 @@ from torch import Tensor
 from baton.actors.rollout.engines.decoding.cache import Cached, CacheRows, PrefixCache, reusable_length
 from baton.actors.rollout.engines.decoding.cached_pass import CachedPass, Prefill
 from baton.actors.rollout.engines.decoding.fused_llama import FusedLlama
-from baton.actors.rollout.engines.decoding.graph import DecodeGraph
+from baton.actors.rollout.engines.decoding.interface import Shortcut
 from baton.actors.rollout.engines.decoding.tails import Shape, Tail, Tails, encode, least_shape
 from baton.models.attention.packed import describe_pass, run_packed
 from baton.models.experts import ExpertLayers
@@ -35,6 +35,7 @@ class _Prefix:
     filled: int = 0  # how many of its tokens have been prefilled
     logits: Tensor | None = None  # after its last token
     samples: int = 0
+    is_current: bool = True  # the weights have not changed since it was added, so other samples may use it
 
 
 @dataclass(eq=False)
@@ -68,16 +69,16 @@ class BatchDecoder:
         self._token_bytes = sum(tensor.nbytes for tensor in self._one_token.by_token)
         self._state_bytes = sum(state.nbytes for state in found.states)
         self.prefilled = 0
-        self.graph: DecodeGraph | None = None  # if set, it runs the passes that have no prefill
-        self.graph_note = ""  # for the user: whether there is one, or why not
+        self.shortcut: Shortcut | None = None
+        self.shortcut_note = ""  # for the user: whether there is one, or why not
         self.clear()
 
     def __str__(self) -> str:
-        return ("batches, with a fused pass" if isinstance(self.run, FusedLlama) else "batches") + self.graph_note
+        return ("batches, with a fused pass" if isinstance(self.run, FusedLlama) else "batches") + self.shortcut_note
 
     def clear(self) -> None:
-        """Forgets every sample, and frees the cache and the graph."""
-        self._drop_graph()
+        if self.shortcut:
+            self.shortcut.clear()
         self._samples: dict[Hashable, _Sample] = {}
         self._prefixes: list[_Prefix] = []  # by row
         self._tails: list[_Sample] = []  # by row
@@ -85,12 +86,18 @@ class BatchDecoder:
         self._tail_rows = CacheRows(self._one_token)
         self._prefix_cache = PrefixCache(self._cache_bytes)
 
+    def weights_changed(self) -> None:
+        self._prefix_cache = PrefixCache(self._cache_bytes)
+        for prefix in self._prefixes:
+            prefix.is_current = False
+
     def add(self, key: Hashable, prompt: list[int], max_tokens: int) -> bool:
         tokens = np.array(prompt)
-        prefix = next((other for other in self._prefixes if np.array_equal(other.tokens, tokens)), None)
+        prefix = next((p for p in self._prefixes if p.is_current and np.array_equal(p.tokens, tokens)), None)
         prefix_lengths = [len(other.tokens) for other in self._prefixes] + ([] if prefix else [len(tokens)])
         tail_lengths = [sample.max_tokens for sample in self._samples.values()] + [max_tokens]
-        if self._samples and self._bytes_for(prefix_lengths) + self._bytes_for(tail_lengths) > self._cache_bytes:
+        needed = sum(self._bytes_for(len(lengths), max(lengths)) for lengths in (prefix_lengths, tail_lengths))
+        if self._samples and needed > self._cache_bytes:
             return False
         if prefix is None:
             prefix = _Prefix(tokens, row=len(self._prefixes))
@@ -107,7 +114,7 @@ class BatchDecoder:
         sample = self._samples.pop(key)
         prefix = sample.prefix
         prefix.samples -= 1
-        if prefix.filled and (keep or not prefix.samples):
+        if prefix.filled and prefix.is_current and (keep or not prefix.samples):
             self._add_to_prefix_cache(sample, sample.cached if keep else 0)
         if sample.row is not None:
             last = self._tails.pop()
@@ -140,25 +147,34 @@ class BatchDecoder:
             parts.append(self._tail_rows.by_token[-1][sample.row, :, max(start - length, 0) : sample.cached])
         return torch.cat(parts, dim=1).transpose(0, 1).cpu().numpy()
 
-    def _bytes_for(self, lengths: list[int]) -> int:
-        return len(lengths) * (max(lengths) * self._token_bytes + self._state_bytes)
-
-    def _drop_graph(self) -> None:
-        if self.graph:
-            self.graph.clear()
+    def _bytes_for(self, rows: int, tokens: int) -> int:
+        return rows * (tokens * self._token_bytes + self._state_bytes)
 
     def _make_room(self) -> None:
-        """Growing copies the whole cache, so it leaves room to spare, though no more than the samples may use."""
+        """Growing copies the whole cache, so it leaves room to spare, though no more than the samples may use.
+
+        Under a graph, each tail gets all of that room at once.
+        """
         longest = max(len(prefix.tokens) for prefix in self._prefixes)
         if not self._prefix_rows.has_room(len(self._prefixes), longest):
-            self._drop_graph()
-            self._prefix_rows.resize(len(self._prefixes), longest + longest // 4)
+            self._grow(self._prefix_rows, len(self._prefixes), longest + longest // 4)
         samples = self._samples.values()
         longest = max(len(sample.tail) for sample in samples)
         if longest and not self._tail_rows.has_room(len(samples), longest):
-            self._drop_graph()
             limit = max(sample.max_tokens for sample in samples)
-            self._tail_rows.resize(len(samples), max(longest, min(_TAIL_GROWTH * longest, limit)))
+            is_fixed = self.shortcut and self.shortcut.fixes_addresses
+            self._grow(
+                self._tail_rows, len(samples), max(longest, limit if is_fixed else min(_TAIL_GROWTH * longest, limit))
+            )
+
+    def _grow(self, cache: CacheRows, rows: int, tokens: int) -> None:
+        """The other side keeps its size too if memory allows, so that the cache soon stops moving."""
+        if self.shortcut:
+            self.shortcut.clear()
+        other = self._tail_rows if cache is self._prefix_rows else self._prefix_rows
+        larger = max(rows, cache.rows), max(tokens, cache.tokens)
+        fits = self._bytes_for(*larger) + self._bytes_for(other.rows, other.tokens) <= self._cache_bytes
+        cache.resize(*(larger if fits else (rows, tokens)))
 
     def _start_tails(self) -> None:
         """A sample gets a row once it has a token. It starts from its prefix's recurrent states."""
@@ -186,15 +202,17 @@ class BatchDecoder:
     def _longest_match(self, tokens: np.ndarray) -> tuple[int, Cached | None]:
         length, source = self._prefix_cache.longest_match(tokens)
         has_states = bool(self._one_token.states)
-        live, row = max((reusable_length(p.tokens[: p.filled], tokens, has_states), p.row) for p in self._prefixes)
+        current = [prefix for prefix in self._prefixes if prefix.is_current]
+        matches = ((reusable_length(p.tokens[: p.filled], tokens, has_states), p.row) for p in current)
+        live, row = max(matches, default=(0, 0))
         return (live, self._prefix_rows.read(row, live)) if live > length else (length, source)
 
     def _forward(self, prefills: list[Prefill]) -> Tensor:
         tails = [Tail(s.tail[-1], s.prefix.row, len(s.prefix.tokens), s.cached) for s in self._tails]
         if prefills:
             logits = self._prefill_and_decode(prefills, tails)
-        elif self.graph:
-            logits = self.graph.run(self._decode, tails, self._prefix_rows, self._tail_rows)
+        elif self.shortcut:
+            logits = self.shortcut.run(self._decode, tails, self._prefix_rows, self._tail_rows)
         else:
             logits = self._decode(*self._on_device(tails))
         for sample in self._tails:

@@ -42,6 +42,10 @@ class DecoderByLength:
         for decoder in self._decoders.values():
             decoder.clear()
 
+    def weights_changed(self) -> None:
+        for decoder in self._decoders.values():
+            decoder.weights_changed()
+
     def add(self, key: Hashable, prompt: list[int], max_tokens: int) -> bool:
         sample = _Sample(list(prompt), len(prompt) + max_tokens, None)
         if self._place(key, sample):

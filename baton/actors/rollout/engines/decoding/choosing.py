@@ -11,6 +11,7 @@ import torch
 
 from baton.actors.rollout.engines.decoding.batched import BatchDecoder
 from baton.actors.rollout.engines.decoding.by_length import DecoderByLength
+from baton.actors.rollout.engines.decoding.compiled import use_compiled_pass
 from baton.actors.rollout.engines.decoding.fused_llama import FusedLlama
 from baton.actors.rollout.engines.decoding.graph import CudaCapture
 from baton.actors.rollout.engines.decoding.graph_proof import use_graph
@@ -42,6 +43,8 @@ def choose_decoder(model: Any, cache_bytes: int, record_experts: bool = False) -
     decoder = new_decoder()
     if isinstance(decoder, BatchDecoder) and model.device.type == "cuda":
         use_graph(decoder, CudaCapture(model.device), model.device)
+    elif isinstance(decoder, BatchDecoder):
+        use_compiled_pass(decoder, model)
     return decoder
 
 

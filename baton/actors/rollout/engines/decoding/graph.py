@@ -27,7 +27,9 @@ _LOG = logging.getLogger("baton")
 
 
 class DecodeGraph:
-    """Runs the passes that only decode. It holds one graph at a time, whose memory `clear` gives back."""
+    """A `Shortcut` that holds one graph at a time, whose memory `clear` gives back."""
+
+    fixes_addresses = True
 
     def __init__(self, capture: Capture, device: torch.device) -> None:
         self._capture = capture
@@ -37,7 +39,6 @@ class DecodeGraph:
         self.clear()
 
     def clear(self) -> None:
-        """Must be called when a tensor that the pass reads is replaced. Writing to one in place is fine."""
         self._shape: Shape | None = None
         self._encoded = torch.empty(0)
         self._replay: Pass | None = None

@@ -12,6 +12,7 @@ from transformers.utils import import_utils
 
 from baton.actors.rollout.engines.decoding.batched import BatchDecoder
 from baton.actors.rollout.engines.decoding.graph import Capture, DecodeGraph, Pass
+from baton.actors.rollout.engines.decoding.interface import Shortcut
 from baton.errors import one_line
 from baton.support.imports import replaced
 
@@ -29,8 +30,8 @@ def use_graph(decoder: BatchDecoder, capture: Capture, device: torch.device) -> 
         obstacle = f"its pass cannot be captured ({one_line(error)})"
     decoder.clear()
     decoder.prefilled = 0
-    decoder.graph = None if obstacle else DecodeGraph(capture, device)
-    decoder.graph_note = f", without CUDA graphs because {obstacle}" if obstacle else ", by CUDA graph"
+    decoder.shortcut = None if obstacle else DecodeGraph(capture, device)
+    decoder.shortcut_note = f", without CUDA graphs because {obstacle}" if obstacle else ", by CUDA graph"
 
 
 def _obstacle(decoder: BatchDecoder, capture: Capture, device: torch.device) -> str | None:
@@ -45,8 +46,8 @@ def _obstacle(decoder: BatchDecoder, capture: Capture, device: torch.device) -> 
 
     launched = DecodeGraph(rehearse, device)
     replayed = DecodeGraph(capture, device)
-    expected = _logprobs(decoder, launched)
-    found = _logprobs(decoder, replayed)
+    expected = trial_logprobs(decoder, launched)
+    found = trial_logprobs(decoder, replayed)
     if replayed.failure:
         return replayed.failure
     gap = (found - expected).abs().mean(-1).max().item()
@@ -72,10 +73,10 @@ def _refusing_syncs(device: torch.device) -> Iterator[None]:
         torch.cuda.set_sync_debug_mode(before)
 
 
-def _logprobs(decoder: BatchDecoder, graph: DecodeGraph) -> Tensor:
+def trial_logprobs(decoder: BatchDecoder, shortcut: Shortcut | None) -> Tensor:
     """Decodes a few fixed samples to their ends."""
     decoder.clear()
-    decoder.graph = graph
+    decoder.shortcut = shortcut
     for key, (prompt, length) in enumerate(zip(_PROMPTS, _LENGTHS)):
         decoder.add(key, prompt, length)
     found = []

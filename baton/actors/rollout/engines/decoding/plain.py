@@ -45,6 +45,9 @@ class PlainDecoder:
     def clear(self) -> None:
         self._samples.clear()
 
+    def weights_changed(self) -> None:
+        """Samples share nothing that outlasts a step."""
+
     def add(self, key: Hashable, prompt: list[int], max_tokens: int) -> bool:
         if len(self._samples) < _MAX_SAMPLES:
             self._samples[key] = _Sample(list(prompt), {})

@@ -2,6 +2,7 @@
 
 A weight update ends what vLLM is running, and each request is then sent again with its tokens so far. Every vLLM
 request thus sees one version, which makes the version of each token exact and lets the prefix cache be cleared.
+With `rollout.keep_cache`, requests are frozen for the update instead, and each version has its own prefix cache.
 """
 
 from __future__ import annotations
@@ -65,6 +66,7 @@ class VllmEngine:
         self._lora = self._choose_lora(VllmLora(stored, lora, float32_on_gpu, rollout.engine_args)) if lora else None
         self._lora_request: Any = None  # until the first update, the base model is served
         self.takes_adapter = self._lora is not None
+        self._keeps_cache = rollout.keep_cache and not self.takes_adapter  # its adapter slot cannot change under them
         arguments = engine_arguments(stored, rollout, on_gpu, max_context, Path(self._scratch.name))
         arguments["dtype"] = str(dtype).removeprefix("torch.")
         arguments["enable_return_routed_experts"] = record_experts
@@ -120,7 +122,8 @@ class VllmEngine:
         await self.llm.init_weight_transfer_engine(WeightTransferInitRequest(link))
 
     async def load_weights(self) -> list[Receipt]:
-        await self._pause_requests()
+        keeps_cache = self._keeps_cache and not self._asleep
+        await (self._freeze_requests() if keeps_cache else self._pause_requests())
         if self._asleep:
             await self.llm.wake_up(["weights"])
         reports = await self._receive()
@@ -128,7 +131,7 @@ class VllmEngine:
             raise WeightUpdateError(f"The weight update did not take in vLLM. {problems[0]}")
         if self._asleep:
             await self.llm.wake_up()
-        await self._reset_cache()
+        await (self.llm.resume_generation() if keeps_cache else self._reset_cache())
         self._version = reports[0]["version"]
         self._lora_request = self._lora.request() if self._lora else None
         self._asleep = False
@@ -166,6 +169,10 @@ class VllmEngine:
         await self.llm.update_weights(WeightTransferUpdateRequest({}))
         await self.llm.finish_weight_update()
         return await self.llm.collective_rpc("baton_report")
+
+    async def _freeze_requests(self) -> None:
+        self._accepting.clear()
+        await self.llm.pause_generation(mode="keep", clear_cache=False)
 
     async def _pause_requests(self) -> None:
         """An abort makes vLLM hand over the tokens of an unfinished run.
@@ -214,7 +221,8 @@ class VllmEngine:
         experts = ExpertStream(layout, self.llm, request_id, len(prompt) - experts_from) if layout else None
         version = self._version
         stream = asyncio.current_task()
-        outputs = self.llm.generate({"prompt_token_ids": prompt}, settings, request_id, lora_request=self._lora_request)
+        inputs: Any = {"prompt_token_ids": prompt} | ({"cache_salt": f"version {version}"} if self._keeps_cache else {})
+        outputs = self.llm.generate(inputs, settings, request_id, lora_request=self._lora_request)
         position = len(sampled)
         finish_reason = None
         async with aclosing(outputs):
