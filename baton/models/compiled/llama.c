@@ -9,7 +9,7 @@
 
 typedef float unaligned __attribute__((vector_size(4 * LANES), may_alias, aligned(4)));
 typedef int32_t integers __attribute__((vector_size(4 * LANES)));
-enum { MOST_DIM = 256, CHUNK = 8 * LANES }; /* of a head, and the keys whose scores are held at a time */
+enum { MOST_DIM = 256, CHUNK = 32 }; /* of a head, and the tokens whose keys and values fit in the nearest cache */
 
 typedef struct {
     Linear qkv, out, gate_up, down;
@@ -33,6 +33,33 @@ INLINE float total(vector x) {
     return _mm512_reduce_add_ps(x);
 #else
     return ((x[0] + x[4]) + (x[1] + x[5])) + ((x[2] + x[6]) + (x[3] + x[7]));
+#endif
+}
+
+INLINE float most(vector x, float least) {
+#ifdef __AVX512F__
+    const float found = _mm512_reduce_max_ps(x);
+    return found > least ? found : least;
+#else
+    for (int i = 0; i < LANES; i++) least = x[i] > least ? x[i] : least;
+    return least;
+#endif
+}
+
+/* Lane i of the result is the total of parts[i]. There must be room for as many parts again. */
+INLINE vector totals(vector *parts) {
+#ifdef __AVX512F__
+    const __m512i even = _mm512_setr_epi32(0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30);
+    const __m512i odd = _mm512_add_epi32(even, _mm512_set1_epi32(1));
+#pragma GCC unroll 16
+    for (int i = 0; i < LANES - 1; i++) /* the sums of neighbouring lanes of two parts become a further part */
+        parts[LANES + i] = _mm512_permutex2var_ps(parts[2 * i], even, parts[2 * i + 1]) +
+                           _mm512_permutex2var_ps(parts[2 * i], odd, parts[2 * i + 1]);
+    return parts[2 * LANES - 2];
+#else
+    vector result;
+    for (int i = 0; i < LANES; i++) result[i] = total(parts[i]);
+    return result;
 #endif
 }
 
@@ -97,19 +124,24 @@ typedef struct {
 } Softmax;
 
 INLINE void read_chunk(Softmax *state, const unaligned *keys, const unaligned *values, int count, int width) {
-    vector scores[CHUNK / LANES], sums[MOST_DIM / LANES], shares = {0};
+    vector scores[CHUNK / LANES], sums[MOST_DIM / LANES] = {0}, shares = {0};
     word *score = (word *)scores;
     float highest = state->highest;
-    for (int t = 0; t < count; t++) {
-        vector products = {0};
+    for (int v = 0; v * LANES < count; v++) {
+        vector parts[2 * LANES];
 #pragma GCC unroll 16
-        for (int i = 0; i < width; i++) products += state->query[i] * keys[t * width + i];
-        score[t] = total(products);
-        highest = score[t] > highest ? score[t] : highest;
+        for (int lane = 0; lane < LANES; lane++) {
+            const int t = v * LANES + lane < count ? v * LANES + lane : 0;
+            parts[lane] = (vector){0};
+#pragma GCC unroll 4
+            for (int i = 0; i < width; i++) parts[lane] += state->query[i] * keys[t * width + i];
+        }
+        scores[v] = totals(parts);
+        highest = most(scores[v], highest);
     }
     for (int t = count; t % LANES; t++) score[t] = -INFINITY;
     for (int v = 0; v * LANES < count; v++) shares += scores[v] = exponential(scores[v] - highest);
-    const float shrink = expf(state->highest - highest);
+    const float shrink = state->highest == highest ? 1 : expf(state->highest - highest);
 #pragma GCC unroll 16
     for (int i = 0; i < width; i++) sums[i] = state->values[i] * shrink;
     for (int t = 0; t < count; t++)

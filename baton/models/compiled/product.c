@@ -44,19 +44,31 @@ INLINE vector multiply_add(vector sum, vector inputs, word weight, int is_bfloat
     return sum + inputs * weight;
 }
 
+INLINE void add_words(vector sums[TILE][2], const vector *inputs, const word *weight, int64_t words, int count, int bands,
+                      int is_bfloat16) {
+#pragma GCC unroll 16
+    for (int n = 0; n < TILE; n++, weight += words) {
+        __asm__("" : "+r"(weight)); /* keeps one pointer, where the compiler would keep more than there are registers */
+#pragma GCC unroll 4
+        for (int k = 0; k < count; k++)
+#pragma GCC unroll 2
+            for (int b = 0; b < bands; b++) sums[n][b] = multiply_add(sums[n][b], inputs[b * words + k], weight[k], is_bfloat16);
+    }
+}
+
 /* The tile of outputs from `next` on, for one or two bands. The last tile starts early, and drops what it repeats. */
 INLINE void tile(const Linear *layer, const vector *inputs, vector *out, int64_t next, int bands, int adds, int is_bfloat16) {
     const int64_t words = layer->words, first = next + TILE > layer->outputs ? layer->outputs - TILE : next;
     const word *weight = layer->weight + first * words;
     vector sums[TILE][2] = {0};
-    for (int64_t k = 0; k < words; k++) {
-        __builtin_prefetch(weight + (words + k) * TILE, 0, 2);
-#pragma GCC unroll 16
-        for (int n = 0; n < TILE; n++)
-#pragma GCC unroll 2
-            for (int b = 0; b < bands; b++)
-                sums[n][b] = multiply_add(sums[n][b], inputs[b * words + k], weight[n * words + k], is_bfloat16);
+    const int stride = bands == 1 ? 4 : 2;
+    int64_t k = 0;
+    for (; k + stride <= words; k += stride) {
+#pragma GCC unroll 4
+        for (int ahead = 0; ahead < stride * TILE; ahead += 16) __builtin_prefetch(weight + (words + k) * TILE + ahead, 0, 2);
+        add_words(sums, inputs + k, weight + k, words, stride, bands, is_bfloat16);
     }
+    for (; k < words; k++) add_words(sums, inputs + k, weight + k, words, 1, bands, is_bfloat16);
 #pragma GCC unroll 16
     for (int n = 0; n < TILE; n++)
 #pragma GCC unroll 2
