@@ -19,29 +19,39 @@ class Limits:
     def __str__(self) -> str:
         return f"Limits: {self.flops / 1e9:.0f} GFLOPS in matrix products, {self.bandwidth / 1e9:.0f} GB/s of reading"
 
-    def shares(self, steps: list[dict[str, Any]], new_tokens: int) -> str:
+    def floor(self, step: dict[str, Any]) -> float:
+        """The seconds that a step's matrix products must take, with each distinct token computed once on each side."""
+        return (self._generating_flop(step) + self._training_flop(step)) / self.flops
+
+    def _generating_flop(self, step: dict[str, Any]) -> float:
+        prefilled = _total(step, "engine/prefilled_tokens")
+        return 2 * (self.parameters * step["tokens/sampled"] + (self.parameters - self.head) * prefilled)
+
+    def _training_flop(self, step: dict[str, Any]) -> float:
+        packed = step["tokens/packed"]
+        return 6 * ((self.parameters - self.head) * packed + self.head * min(step["tokens/sampled"], packed))
+
+    def shares(self, steps: list[dict[str, Any]], passes: int) -> str:
         """Each phase's least possible time, as a share of the time that it took."""
 
         def of(step: dict[str, Any]) -> dict[str, float]:
-            def total(suffix: str) -> float:
-                return sum(value for name, value in step.items() if name.endswith(suffix))
-
-            body, sampled, packed = self.parameters - self.head, step["tokens/sampled"], step["tokens/packed"]
-            decoding = max(2 * self.parameters * sampled / self.flops, new_tokens * self.bytes / self.bandwidth)
-            generating = decoding + 2 * body * total("engine/prefilled_tokens") / self.flops
-            training = 6 * (body * packed + self.head * min(sampled, packed)) / self.flops
+            busy = _total(step, "engine/busy")
+            generating = max(self._generating_flop(step) / self.flops, passes * self.bytes / self.bandwidth)
             return {
-                "generation at the limit": generating / total("engine/busy"),
-                "training at the limit": training / step["time/train"],
+                "the step at the floor": self.floor(step) / step["time/step"],
+                "generation at the limit": generating / busy,
+                "training at the limit": self._training_flop(step) / self.flops / step["time/train"],
                 "weight sync at the limit": 2 * self.bytes / self.bandwidth / step["time/weight_sync"],
                 "of a step in weight sync": step["time/weight_sync"] / step["time/step"],
-                "of a step outside the engine and the learner": (
-                    1 - (total("engine/busy") + step["time/learner"]) / step["time/step"]
-                ),
+                "of a step outside the engine and the learner": 1 - (busy + step["time/learner"]) / step["time/step"],
             }
 
         found = [of(step) for step in steps]
-        return "; ".join(f"{statistics.median(one[name] for one in found):.0%} {name}" for name in found[0])
+        return "; ".join(f"{statistics.median(one[name] for one in found):.1%} {name}" for name in found[0])
+
+
+def _total(step: dict[str, Any], suffix: str) -> float:
+    return sum(value for name, value in step.items() if name.endswith(suffix))
 
 
 def _measure(device: str, dtype: str) -> tuple[float, float, int, int]:
@@ -52,7 +62,7 @@ def _measure(device: str, dtype: str) -> tuple[float, float, int, int]:
 
     def best(work: Callable[[], Any]) -> float:
         times = []
-        for _ in range(20):
+        for _ in range(60):
             started = time.perf_counter()
             work().flatten()[0].item()
             times.append(time.perf_counter() - started)

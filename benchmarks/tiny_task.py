@@ -43,6 +43,17 @@ class SlowWorld:
         return "The tool is done.", wait, not self.turns_left
 
 
+class Search:
+    """A tool that takes every reply for a query, so that all trainers get the same turns from any model."""
+
+    def reset(self) -> None:
+        pass
+
+    def step(self, reply: str) -> tuple[str, float, bool]:
+        page = zlib.crc32(reply.encode()) % 1000
+        return f"Page {page} matches your search. It says to add up the amounts first.", 0.0, False
+
+
 def write_task(folder: Path, model: dict[str, Any], row: dict[str, Any], words: int = 3, **sections: Any) -> str:
     """Returns the config's path. `row` is added to every row, and `sections` to the config."""
     sys.path.append(str(Path(__file__).resolve().parent.parent / "tests"))

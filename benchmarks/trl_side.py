@@ -37,9 +37,29 @@ def reward(completions: list[Any], completion_ids: list[list[int]], answer: list
     endings = ["stop" if ids[-1] == tokenizer.eos_token_id else "length" for ids in completion_ids]
     texts = [completion[0]["content"] for completion in completions]
     scores = [score() if function == "noise" else score(*given) for given in zip(texts, answer, endings)]
-    last["reward/mean"], last["tokens/sampled"] = sum(scores) / len(scores), sum(map(len, completion_ids))
+    last["reward/mean"] = sum(scores) / len(scores)
+    last["tokens/sampled"] = sum(map(len, completion_ids)) - last.pop("tokens/given", 0)
     last["generated"] = time.perf_counter()
     return scores
+
+
+def play_turns(prompts: list[Any], trainer: Any) -> dict[str, Any]:
+    """Generates as TRL's own tool loop does. That loop needs parsable calls, which a small model seldom makes."""
+    tool = runpy.run_path(file)["Search"]()
+    prompt_ids, _, _ = trainer._tokenize_prompts(prompts)
+    completions: list[list[int]] = [[] for _ in prompts]
+    masks: list[list[int]] = [[] for _ in prompts]
+    for turns_left in reversed(range(config["rollout"]["max_turns"])):
+        contexts = [prompt + completion for prompt, completion in zip(prompt_ids, completions)]
+        replies, _, _ = trainer._generate_single_turn(contexts, None, {}, 1)
+        for completion, mask, reply in zip(completions, masks, replies):
+            ending = "" if reply[-1] == tokenizer.eos_token_id else "<|im_end|>"
+            text = f"{ending}\n<|im_start|>user\n{tool.step(tokenizer.decode(reply))[0]}<|im_end|>\n"
+            result = tokenizer.encode(text + "<|im_start|>assistant\n") if turns_left else []
+            completion += reply + result
+            mask += [1] * len(reply) + [0] * len(result)
+    last["tokens/given"] = sum(mask.count(0) for mask in masks)
+    return {"prompt_ids": prompt_ids, "completion_ids": completions, "logprobs": None, "env_mask": masks}
 
 
 class Clock(transformers.TrainerCallback):
@@ -77,4 +97,6 @@ settings = trl.GRPOConfig(
     **MODES[mode],
 )
 rows = [json.loads(line) for line in Path(config["data"]["train"]).read_text().splitlines()]
-trl.GRPOTrainer(name, reward, settings, train_dataset=datasets.Dataset.from_list(rows), callbacks=[Clock()]).train()
+rollout = play_turns if "environment" in config["rollout"] else None
+data = datasets.Dataset.from_list(rows)
+trl.GRPOTrainer(name, reward, settings, train_dataset=data, callbacks=[Clock()], rollout_func=rollout).train()

@@ -1,7 +1,7 @@
 """Baton beside TRL's GRPOTrainer, alternating: python benchmarks/versus_trl.py [WORKLOAD ...] [--device cuda]
 
 Both get the same model, dtype, rows, batch and cores, and neither checkpoints its activations, evaluates or saves
-checkpoints. Each run's first two steps are not timed, except in the demo.
+checkpoints. Each run's first step is not timed, except in the demo.
 """
 
 import argparse
@@ -15,25 +15,25 @@ from typing import Any
 
 from common import ROOT, Measured, measure, records
 from limits import Limits
-from workloads import MICROBATCHES, SIZES, write_config
+from workloads import MICROBATCHES, SIZES, TOOL_TURNS, write_config
 
 from baton.support.processes import TENSOR_ALLOCATOR
 
-WARM_UP = 2  # the optimizer's state appears at the end of the first step, so memory still grows in the second
+WARM_UP = 1
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("workloads", nargs="*", default=list(SIZES["cpu"]), help="short, gsm8k, 4-shot or demo")
+parser.add_argument("workloads", nargs="*", default=list(SIZES["cpu"]), help="short, gsm8k, 4-shot, tools or demo")
 parser.add_argument("--device", choices=SIZES, default="cpu")
 parser.add_argument("--dtype", choices=["float32", "bfloat16"], help="float32 on CPUs and bfloat16 on GPUs by default")
 parser.add_argument("--gsm8k", default="openai/gsm8k", help="the hub data set, or a JSONL file of its rows")
-parser.add_argument("--rounds", type=int, default=2, help="runs of each side")
-parser.add_argument("--steps", type=int, default=5, help=f"in each run, of which {WARM_UP} warm up")
+parser.add_argument("--rounds", type=int, default=1, help="runs of each side; the demo has twice as many")
+parser.add_argument("--steps", type=int, default=6, help=f"in each run, of which {WARM_UP} warms up")
 parser.add_argument("--sides", default="Baton,TRL")
 parser.add_argument("--trl-mode", choices=["generate", "continuous", "vllm"], help="vllm on GPUs by default")
 parser.add_argument("--trl-microbatches", type=int)
 arguments = parser.parse_args()
 if arguments.steps <= WARM_UP:
-    parser.error(f"--steps must be more than the {WARM_UP} that warm up")
+    parser.error(f"--steps must be more than the {WARM_UP} that warms up")
 on_gpu = arguments.device == "cuda"
 dtype = arguments.dtype or ("bfloat16" if on_gpu else "float32")
 
@@ -62,7 +62,8 @@ def spread(values: list[float]) -> str:
 def compare(workload: str) -> None:
     found: dict[str, dict[str, list[float]]] = {side: defaultdict(list) for side in arguments.sides.split(",")}
     headline, own_steps = "seconds to reward 0.8" if workload == "demo" else "seconds a step", []
-    for seed in range(arguments.rounds):
+    limits = Limits(arguments.device, dtype)
+    for seed in range(arguments.rounds * (2 if workload == "demo" else 1)):
         for side, figures in found.items():
             with tempfile.TemporaryDirectory() as scratch:
                 measured, steps = run(side, workload, seed, Path(scratch))
@@ -85,10 +86,11 @@ def compare(workload: str) -> None:
         ratio = statistics.median(found["TRL"][headline]) / statistics.median(found["Baton"][headline])
         print(f"{workload}: Baton is {ratio:.2f} times as fast")
     if own_steps:
-        print(f"{workload}, Baton:", limits.shares(own_steps, SIZES[arguments.device][workload][2]), flush=True)
+        passes = SIZES[arguments.device][workload][2] * (TOOL_TURNS if workload == "tools" else 1)
+        print(f"{workload}: the floor is {spread([limits.floor(step) for step in own_steps])} seconds a step. {limits}")
+        print(f"{workload}, Baton:", limits.shares(own_steps, passes))
+    sys.stdout.flush()
 
 
-limits = Limits(arguments.device, dtype)
-print(limits, flush=True)
 for chosen in arguments.workloads:
     compare(chosen)

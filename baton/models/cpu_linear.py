@@ -1,6 +1,6 @@
 """The fastest product for a linear layer on a CPU.
 
-A compiled kernel wins on few rows. Otherwise oneDNN does, except on Intel's processors, for which torch's default is tuned.
+A compiled kernel wins on few rows. Otherwise oneDNN does, except on Intel's processors, where torch's default does.
 """
 
 from __future__ import annotations

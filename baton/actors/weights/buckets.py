@@ -14,7 +14,7 @@ from torch import Tensor
 from baton.types import Receipt
 
 BUCKET_BYTES = 128 << 20  # on GPUs. A sender holds two, and a larger tensor travels alone.
-CPU_BUCKET_BYTES = 8 << 20  # small enough to stay in the processor's cache between copies
+CPU_BUCKET_BYTES = 64 << 20
 
 NamedWeight = tuple[list[str], Tensor]  # a tied tensor has several names
 Allocate = Callable[[int, torch.device], Tensor]

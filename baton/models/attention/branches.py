@@ -32,7 +32,7 @@ def find_branches(ends: Tensor, dtype: torch.dtype, first: int = 0) -> list[Bran
     forks = [0, *(ends.diff().nonzero()[:, 0] + 1).tolist(), len(ends)]
     starts = [0]
     for start, stop in pairwise(forks[1:]):
-        if stop - starts[-1] > _SHORT:
+        if stop - starts[-1] > _SHORT or ends[starts[-1]] - starts[-1] > 2 * _SHORT:  # or many would see it masked
             starts.append(start)
     branches = [Branch(slice(0, first), slice(0, len(ends)), None, is_causal=False)] if first else []
     for start, stop in pairwise([*starts, len(ends)]):

@@ -52,6 +52,7 @@ class _Carried:
             tensor.register_hook(self._with_later_passes)
 
     def _with_later_passes(self, own: Tensor) -> Tensor:
+        assert self.gradient is not None
         return (own + self.gradient).to(own.dtype)
 
 

@@ -27,7 +27,7 @@ _noted: dict[Any, tuple[list[Tensor], Layer]] | None = None  # in `compiling_ahe
 class TreeAttention:
     """An `Attend` for one pack. Token i is visible to the tokens from i up to `ends[i]`, which are its subtree.
 
-    There may be fewer queries than keys. They are then the last tokens', and every earlier token must be visible to all.
+    There may be fewer queries than keys. They are then the last tokens', and all must see every earlier token.
     """
 
     def __init__(self, positions: Tensor, ends: Tensor, block: int | None = None) -> None:
