@@ -1,13 +1,14 @@
 """Kills a run's processes at seeded random moments, and checks that nothing was lost: python benchmarks/chaos.py
 
 Victims take turns: a rollout actor, a train actor, a reward worker, the controller. The moment is a random one, or the
-middle of a save, or the middle of a weight transfer, which shows from outside as a burst of loopback traffic.
+middle of a save, or the middle of a weight transfer, which shows from outside as a change in the memory that the two sides share.
 Recovery is the time from the kill until the victim's work is being done again.
 """
 
 import argparse
 import itertools
 import json
+import os
 import random
 import statistics
 import subprocess
@@ -17,6 +18,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -66,6 +68,11 @@ class Victim:
                 found += [child] * (TITLES.get(kind, "\0") in " ".join(child.cmdline()))
         return found
 
+    def transfer_buffer(self) -> Path:
+        (trainer,) = self.find("train")
+        descriptors = Path(f"/proc/{trainer.pid}/fd").iterdir()
+        return next(path for path in descriptors if "memfd:baton" in os.path.realpath(path))
+
     def wait_for_moment(self, moment: str, rng: random.Random) -> None:
         if moment == "save":
             root = self.folder / "checkpoints"
@@ -73,8 +80,10 @@ class Victim:
             wait_for(lambda: any(not (new / "commit.json").exists() for new in set(root.glob("*")) - known), 0.002)
         elif moment == "transfer":
             self.wait_for_steps(1)
-            sent = psutil.net_io_counters(pernic=True)["lo"].bytes_sent
-            wait_for(lambda: psutil.net_io_counters(pernic=True)["lo"].bytes_sent > sent + 1_500_000, 0.0005)
+            with self.transfer_buffer().open("rb") as buffer:
+                peek = partial(os.pread, buffer.fileno(), 4096, 1 << 20)
+                before = peek()
+                wait_for(lambda: peek() != before, 0.0005)
         else:
             time.sleep(rng.uniform(0, 1))
 

@@ -30,6 +30,11 @@ def remembering_step(session: Any) -> None:
     state.setdefault("checksums", []).append(zlib.crc32(groups[0][0].text.encode()))
 
 
+def long_tail(rng: random.Random) -> float:
+    """A delay, in medians."""
+    return min(rng.lognormvariate(0, 1), 12)
+
+
 class SlowWorld:
     """Each turn waits for a log-normal time, as tools do. The episode's reward is its total wait."""
 
@@ -37,7 +42,7 @@ class SlowWorld:
         self.median, self.turns_left = delay, turns
 
     async def step(self, reply: str) -> tuple[str, float, bool]:
-        wait = self.median * min(random.Random(reply).lognormvariate(0, 1), 12)
+        wait = self.median * long_tail(random.Random(reply))
         await asyncio.sleep(wait)
         self.turns_left -= 1
         return "The tool is done.", wait, not self.turns_left

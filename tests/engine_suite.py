@@ -201,6 +201,38 @@ class EngineSuite:
         assert rig.gap(request, tokens)[new].max() < rig.tolerance
         assert rig.gap(request, tokens, old)[~new].max() < rig.tolerance
 
+    def test_a_kept_cache_serves_only_the_request_that_was_in_flight(self, rig, monkeypatch):
+        monkeypatch.setattr(rig.engine, "_keeps_cache", True)
+        request, old = Request(PROMPT * 4, 200, 1.0, (4,), keep_cache=True), rig.model
+        later = replace(request, max_tokens=4)
+        rig.change_weights()
+        weights = rig.weights()
+
+        async def scenario():
+            await rig.connect()
+            stream = rig.engine.generate(request)
+            first = await anext(stream)
+            await rig.send(weights)
+            beside = await rig.collect(later)
+            return [first] + [token async for token in stream], beside, await rig.collect(later)
+
+        tokens, beside, after = rig.run(scenario())
+        for new in (beside, after):
+            assert {token.version for token in new} == {rig.version}
+            assert rig.gap(later, new).max() < rig.tolerance
+        assert [token.version for token in tokens] == [rig.version - 1] * 200
+
+        # The new weights went on from the old weights' keys and values.
+        before = int((rig.gap(request, tokens, old) > rig.tolerance).int().argmax())
+        assert before > 0
+        ids = torch.tensor([request.prompt + [token.id for token in tokens]])
+        read = len(request.prompt) + before - 1
+        with torch.no_grad():
+            cache = old(ids[:, :read], use_cache=True).past_key_values
+            logprobs = rig.model(ids[:, read:-1], past_key_values=cache).logits[0].log_softmax(-1)
+        expected = logprobs.gather(1, ids[0, read + 1 :, None])[:, 0]
+        assert (expected - torch.tensor([token.logprob for token in tokens[before:]])).abs().max() < rig.tolerance
+
     def test_a_sleeping_engine_wakes_with_the_next_update(self, rig):
         rig.run(rig.engine.sleep())
         rig.change_weights()

@@ -22,9 +22,10 @@ from baton.controller.outputs.recorder import Recorder
 from baton.controller.preflight.inputs import Checked
 from baton.controller.schedule.sampling import Scheduler
 from baton.controller.signals import ControllerLoop, Stopped
+from baton.controller.step.checks import check_count
 from baton.controller.step.losses import Losses
 from baton.controller.step.state import snapshot
-from baton.controller.step.work import Context, Step, Update, check_count
+from baton.controller.step.work import Context, Step, Update
 from baton.errors import BatonError, RolledBack, StepFailed, StepRefused
 from baton.types import Metrics, Row
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 
 from baton.actors.train.backends.interface import Backend
-from baton.actors.train.batching.rank_batch import Fetch, Microbatch, RankBatch, as_float64
-from baton.actors.train.credit import Estimates
+from baton.actors.train.batching.rank_batch import Fetch, RankBatch, as_float64
 from baton.actors.train.critic import Critic
+from baton.actors.train.estimator import Estimator
 from baton.actors.train.head_start import HeadStart, Piece
 from baton.actors.train.memory.host import HostCopy
 from baton.actors.train.memory.retry import MicrobatchLimit
-from baton.actors.train.models import LogprobModel, Models
+from baton.actors.train.models import Models
 from baton.actors.train.objective import Objective
 from baton.actors.train.parallel.collectives import refusing_together
 from baton.actors.train.parallel.sharding import load_policy, reshard
@@ -46,7 +46,6 @@ class Learner:
         self._token_budgets = {task: view.rollout.token_budget for task, view in config.by_task().items()}
         self._limit = MicrobatchLimit(config.train, backend.device)
         self._host = HostCopy(backend.device)
-        self._as_sampled = Distribution(config.rollout.temperature, truncated=True)
         self._kl_factor = torch.ones((), dtype=torch.float64)  # by which kl_target has changed kl_coef
         self.updating = False  # whether the step in progress has already changed the weights
         self._models = Models(config, backend)
@@ -56,6 +55,7 @@ class Learner:
             start = load_policy(config)
             self._critic = Critic(config.algorithm, config.train, config.model.dtype, backend.device, start)
             self._critic.before_pass = lambda: backend.before_pass()
+        self._estimator = Estimator(config, backend, self._models, self._critic, self._limit)
 
     def paths(self) -> dict[str, str]:
         """How each model that is loaded is computed, by its role."""
@@ -88,12 +88,12 @@ class Learner:
 
         With a `temperature` they are over the whole vocabulary. Without, they have the sampler's, and its kept sets.
         """
-        distribution = self._as_sampled if temperature is None else Distribution(temperature)
+        distribution = self._estimator.as_sampled if temperature is None else Distribution(temperature)
         self._host.move_back()
         source = self._models.get(model)
         chosen = [i for i, episode in enumerate(episodes) if episode.sampled_tokens]
-        batch = self._distribute(episodes, [chosen], fetch, [source])
-        return batch.gather(self._logprobs(source, batch, distribution, batch.microbatches))
+        batch = self._estimator.distribute(episodes, [chosen], fetch, [source])
+        return batch.gather(self._estimator.logprobs(source, batch, distribution, batch.microbatches))
 
     def train_ahead(
         self, step: int, episodes: Sequence[Episode], fetch: Fetch, options: TrainOptions, keys: Sequence[Hashable]
@@ -148,9 +148,9 @@ class Learner:
         plan = self._plan(episodes, options, is_whole=False)
         if not plan.has_gradient or plan.credit.needs_whole_batch or not self._head_start.can_take(plan, keys):
             return
-        frozen = self._frozen_models(plan)
-        batch = self._distribute(episodes, plan.minibatches, fetch, [self._models.policy, *frozen.values()])
-        estimates = self._estimate(plan, batch, frozen)
+        frozen = self._estimator.frozen_models(plan)
+        batch = self._estimator.distribute(episodes, plan.minibatches, fetch, [self._models.policy, *frozen.values()])
+        estimates = self._estimator.estimate(plan, batch, frozen)
         advantages = plan.credit.assign(batch, estimates)
         # The passes overwrite the old log-probs. The batch must see those that the advantages came from.
         written = replace(estimates, old_logprobs=estimates.old_logprobs.clone())
@@ -163,7 +163,7 @@ class Learner:
                 count_experts(each.pack for each in batch.microbatches() if plan.first_update_gives_old_logprobs)
                 self._backend.accumulate([(e.pack, partial(objective.loss, e, True)) for e in batch.microbatches()])
 
-        with self._backend.policy.under(self._distribution(plan)):
+        with self._backend.policy.under(self._estimator.distribution(plan)):
             self._limit.retrying(self._backend.policy, batch, accumulate)
         if (failure := objective.failure()) is not None:
             raise StepRefused(failure)
@@ -176,7 +176,7 @@ class Learner:
         self, step: int, episodes: Sequence[Episode], fetch: Fetch, options: TrainOptions, keys: Sequence[Hashable]
     ) -> StepResult:
         plan = self._plan(episodes, options, is_whole=True)
-        frozen = self._frozen_models(plan)
+        frozen = self._estimator.frozen_models(plan)
         offered = len(self._head_start.keys())
         minibatches = plan.minibatches if plan.has_gradient else [_one_to_compare(episodes)]
         early: list[list[int]] = []
@@ -185,14 +185,14 @@ class Learner:
             minibatches = [[i for i in minibatches[0] if i not in done], *minibatches[1:]]
         else:
             self._start_afresh(step)
-        batch = self._distribute(episodes, minibatches, fetch, [self._models.policy, *frozen.values()], early)
-        estimates = self._estimate(plan, batch, frozen)
+        batch = self._estimator.distribute(episodes, minibatches, fetch, [self._models.policy, *frozen.values()], early)
+        estimates = self._estimator.estimate(plan, batch, frozen)
         self._head_start.fill_in(estimates)
-        compared = self._logprobs_to_compare(plan, batch, estimates)
+        compared = self._estimator.logprobs_to_compare(plan, batch, estimates)
         advantages = plan.credit.assign(batch, estimates)
         objective = Objective(self._algorithm, plan, batch, estimates, advantages, step)
 
-        with self._backend.policy.under(self._distribution(plan)):
+        with self._backend.policy.under(self._estimator.distribution(plan)):
             metrics = self._update(plan, batch, objective, step)
         metrics |= objective.divergence_metrics() | objective.sampler_error_metrics(*compared)
         metrics |= self._models.routing.metrics()
@@ -218,73 +218,6 @@ class Learner:
         lengths = np.array([episode.sampled_tokens for episode in episodes])
         budgets = np.array([self._token_budgets.get(episode.task, self._algorithm.max_tokens) for episode in episodes])
         return overlong_penalty(lengths / budgets, 1, self._settings.overlong_share)
-
-    def _distribution(self, plan: StepPlan) -> Distribution:
-        return self._as_sampled if plan.loss.is_policy_gradient else Distribution()
-
-    def _frozen_models(self, plan: StepPlan) -> dict[str, LogprobModel]:
-        """Those that the step needs."""
-        models = {}
-        if self._settings.needs_reference or "reference_logprobs" in plan.loss.asks_for:
-            models["reference"] = self._models.reference
-        if plan.credit.teacher_coef or "teacher_logprobs" in plan.loss.asks_for:
-            models["teacher"] = self._models.teacher
-        return models
-
-    def _distribute(
-        self,
-        episodes: Sequence[Episode],
-        minibatches: list[list[int]],
-        fetch: Fetch,
-        models: Sequence[LogprobModel],
-        early: Sequence[list[int]] = (),
-    ) -> RankBatch:
-        """This rank's part of the batch, which is packed if all the `models` that will read it support that."""
-        budget = self._limit.tokens if all(model.policy.supports_packing for model in models) else 0
-
-        def regime(length: int) -> tuple[int, ...]:
-            return tuple(model.policy.rope.regime(length) for model in models)
-
-        data = self._backend.policy.mesh.data
-        with_trunks = self._backend.carries_trunks and all(model.policy.path.carries_prefixes for model in models)
-        return RankBatch(episodes, minibatches, fetch, budget, self._backend.device, regime, data, early, with_trunks)
-
-    def _estimate(self, plan: StepPlan, batch: RankBatch, frozen: dict[str, LogprobModel]) -> Estimates:
-        distribution = self._distribution(plan)
-        first_minibatch = 1 if plan.first_update_gives_old_logprobs else 0
-        count_experts = self._models.routing.counter()
-
-        def before_updates() -> list[Microbatch]:
-            microbatches = batch.remaining(first_minibatch)
-            count_experts(each.pack for each in microbatches)
-            return microbatches
-
-        old_logprobs = self._logprobs(self._models.policy, batch, distribution, before_updates)
-        found = {name: self._logprobs(model, batch, distribution, batch.remaining) for name, model in frozen.items()}
-        values = None
-        if self._critic and plan.credit.needs_values:
-            values = self._limit.retrying(self._critic.policy, batch, partial(batch.evaluate, self._critic.values))
-        return Estimates(old_logprobs, found.get("reference"), found.get("teacher"), values)
-
-    def _logprobs(
-        self, model: LogprobModel, batch: RankBatch, distribution: Distribution, choose: Callable[[], list[Microbatch]]
-    ) -> Tensor:
-        """`choose` is called for each try, because running out of memory changes the batch's micro-batches."""
-        with model.weights_in_place():
-            return self._limit.retrying(model.policy, batch, lambda: model.logprobs(batch, distribution, choose()))
-
-    def _logprobs_to_compare(self, plan: StepPlan, batch: RankBatch, estimates: Estimates) -> tuple[Tensor, Tensor]:
-        """The policy's log-probs as the sampler defines them, and a mask of the sampled tokens for which they hold.
-
-        A step that trains under another distribution spends one more pass on them, over its first micro-batch.
-        """
-        if plan.loss.is_policy_gradient or not batch.total(batch.sampled.sum()):
-            return estimates.old_logprobs, batch.sampled
-        if self._as_sampled.temperature == 1 and not batch.total(batch.kept_sizes().sum().long()):
-            return estimates.old_logprobs, batch.sampled
-        logprobs = self._logprobs(self._models.policy, batch, self._as_sampled, lambda: batch.microbatches()[:1])
-        tokens = batch.microbatches()[0].tokens
-        return logprobs, batch.sampled & torch.zeros_like(batch.sampled).index_fill(0, tokens, True)
 
     def _update(self, plan: StepPlan, batch: RankBatch, objective: Objective, step: int) -> Metrics:
         """Makes the step's optimizer updates, and returns the mean of what they report.

@@ -5,13 +5,12 @@ from __future__ import annotations
 import itertools
 import math
 import uuid
-from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple, get_args
 from weakref import WeakSet
 
-from baton.config.algorithm import COMPARING
 from baton.controller.data import conversations
 from baton.controller.fleet.supervision import Fleet
 from baton.controller.fleet.trainers import Model
@@ -21,13 +20,14 @@ from baton.controller.preflight.inputs import Checked
 from baton.controller.schedule.sampling import Group, Scheduler, Submission
 from baton.controller.signals import Stopped
 from baton.controller.step import batches
+from baton.controller.step.checks import as_rows, check_count, check_fresh, check_scorable, lacks_baselines
 from baton.controller.step.episodes import Bundle, EpisodeView
 from baton.controller.step.losses import ChosenLoss, Losses
 from baton.controller.step.overlap import Offer, Overlap
 from baton.errors import StepRefused, nearest
 from baton.models.text.messages import BadRow
 from baton.rewards.weighting import RewardWeights
-from baton.types import Batch, Code, Metrics, Row, StepResult, TrainOptions, Transcript
+from baton.types import Batch, Code, Metrics, StepResult, TrainOptions, Transcript
 
 SKIPPED = "skipped"  # why an episode is dropped whose batch was blamed for a collapse
 _MOST_MISSES = 3
@@ -85,7 +85,7 @@ class Step:
             raise
 
     def submit(self, rows: Any, generations: int | None, task: str | None, sample_ahead: bool = False) -> Submission:
-        rows = _as_rows(rows)
+        rows = as_rows(rows)
         if generations is not None:
             check_count("generations", generations, most=65536)
         if not self._config.rollout.replicas:
@@ -174,14 +174,11 @@ class Step:
             raise StepRefused("train() was given no episodes.")
         chosen = self._context.losses.choose(loss, columns, has_advantages=advantages is not None)
         if chosen.is_policy_gradient:
-            self._check_fresh(given.episodes)
+            check_fresh(given.episodes, self.number, self._config.algorithm.max_staleness)
         if chosen.needs_rewards:
-            self._check_scorable(given.episodes)
-            if self._config.algorithm.resolved().advantage in COMPARING and set(map(len, given.groups())) == {1}:
-                self._context.warn_once(
-                    "train() got groups of one episode, which have no baseline, so their advantages are 0. Pass the "
-                    "episodes to compare as one group, as in [[a, b]], or pass `advantages`, or loss='cross_entropy'."
-                )
+            check_scorable(given.episodes, self._context.checked.can_score)
+            if warning := lacks_baselines(given, self._config.algorithm.resolved().advantage):
+                self._context.warn_once(warning)
         options = _options(given, arranged, chosen, advantages, columns)
         if self._is_skipped:
             for record in arranged.batch.episodes:
@@ -261,28 +258,6 @@ class Step:
             views[number] = group
         return views
 
-    def _check_fresh(self, episodes: Iterable[EpisodeView]) -> None:
-        limit = self._config.algorithm.max_staleness
-        for episode in episodes:
-            version = episode._record.oldest_version
-            if episode.dropped or version is None or episode._record.is_given:
-                continue
-            if not 0 <= self.number - 1 - version <= limit:
-                raise StepRefused(
-                    f"Step {self.number} was given an episode that the weights of step {version} sampled, and "
-                    f"algorithm.max_staleness is {limit}. Sample it again, raise max_staleness, or train on it with "
-                    "loss='cross_entropy'."
-                )
-
-    def _check_scorable(self, episodes: Sequence[EpisodeView]) -> None:
-        can_score = self._context.checked.can_score
-        may_have_reward = (e.reward is not None or (can_score and not e._record.is_given) for e in episodes)
-        if episodes and not any(may_have_reward):
-            raise StepRefused(
-                "None of these episodes has a reward, so the algorithm would learn nothing. Add `rewards` to the "
-                "config, set each episode's `reward`, pass `advantages`, or train with loss='cross_entropy'."
-            )
-
 
 def _options(
     given: batches.Given, arranged: batches.Arranged, loss: ChosenLoss, advantages: Any, columns: Mapping[str, Any]
@@ -294,17 +269,5 @@ def _options(
     return options
 
 
-def check_count(name: str, count: Any, most: int) -> None:
-    if isinstance(count, bool) or not hasattr(count, "__index__") or not 1 <= count <= most:
-        raise StepRefused(f"`{name}` must be a whole number from 1 to {most:,}, not {count!r:.60}.")
-
-
 def _read(calls: FleetCalls, reference: Any) -> list[Transcript]:
     return calls.run_unless_stopped(lambda _: reference)
-
-
-def _as_rows(rows: Any) -> list[Row]:
-    found = list(rows) if isinstance(rows, Iterable) and not isinstance(rows, str | Mapping) else None
-    if found is None or not all(isinstance(row, dict) for row in found):
-        raise StepRefused(f"Expected a list of rows such as [{{'prompt': ...}}], and found {rows!r:.80}.")
-    return found
