@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import json
 import os
 import shlex
 import signal
@@ -15,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from baton.errors import BatonError, ConfigError, printable
+from baton.support.run_state import read_run_state
 
 _OVERVIEW = """\
 to begin:
@@ -227,9 +227,8 @@ def _run_with_config(arguments: argparse.Namespace) -> None:
 
 def _how_to_export(run: str) -> str | None:
     """For a run that was stopped, if it has a checkpoint."""
-    with suppress(OSError, ValueError):
-        state = json.loads(Path(run, "run.json").read_bytes())
-        if step := state.get("saved"):
+    with suppress(OSError, ConfigError):
+        if step := (read_run_state(Path(run)) or {}).get("saved"):
             command = shlex.join(["baton", "export", run, "-o", f"{Path(run).resolve().name}-step-{step}"])
             return printable(f"To get the model of step {step}, run: {command}")
     return None

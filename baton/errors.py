@@ -4,6 +4,7 @@ import difflib
 import re
 from collections.abc import Iterable
 
+WORKER_LOST = "A worker was lost"
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -42,7 +43,7 @@ class StepFailed(BatonError):
 class RolledBack(BatonError):
     """A trainer or a node was lost, or the run collapsed, and the session has gone back to its checkpoint of `step`."""
 
-    def __init__(self, step: int, cause: str = "A worker was lost") -> None:
+    def __init__(self, step: int, cause: str = WORKER_LOST) -> None:
         super().__init__(f"{cause}, so the weights, the draws and the state are back as after step {step}.")
         self.step = step
 

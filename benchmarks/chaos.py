@@ -1,7 +1,7 @@
 """Kills a run's processes at seeded random moments, and checks that nothing was lost: python benchmarks/chaos.py
 
 Victims take turns: a rollout actor, a train actor, a reward worker, the controller. The moment is a random one, or the
-middle of a save, or the middle of a weight transfer, which shows from outside as a change in the memory that the two sides share.
+middle of a save, or the middle of a weight transfer, which shows as a change in the two sides' shared memory.
 Recovery is the time from the kill until the victim's work is being done again.
 """
 

@@ -81,7 +81,7 @@ class SleepingTrainer(Worker):
         metrics = dict.fromkeys(("logprob_error/mean", "update/skipped", "grad_norm"), 0.0)
         return None if self._rank else StepResult(metrics, rewards.tolist(), advantages.tolist())
 
-    async def send_weights(self, version: int, replicas: list[int]) -> tuple[Receipt, list[int]]:
+    async def send_weights(self, version: int, replicas: list[int], adapter_only: bool) -> tuple[Receipt, list[int]]:
         return Receipt(version, ""), []
 
     async def export(self, *_: Any) -> None:

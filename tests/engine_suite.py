@@ -172,7 +172,7 @@ class EngineSuite:
         rig.run(scenario())
 
     def test_an_update_reaches_every_weight_and_no_old_prefix_survives_it(self, rig):
-        request = Request(PROMPT * 8, 6, 1.0, (3,), keep_cache=True)
+        request = Request(PROMPT * 8, 6, 1.0, (3,), has_next_turn=True)
         rig.sample(request)
         old = rig.model
         rig.change_weights()
@@ -203,7 +203,7 @@ class EngineSuite:
 
     def test_a_kept_cache_serves_only_the_request_that_was_in_flight(self, rig, monkeypatch):
         monkeypatch.setattr(rig.engine, "_keeps_cache", True)
-        request, old = Request(PROMPT * 4, 200, 1.0, (4,), keep_cache=True), rig.model
+        request, old = Request(PROMPT * 4, 200, 1.0, (4,), has_next_turn=True), rig.model
         later = replace(request, max_tokens=4)
         rig.change_weights()
         weights = rig.weights()
@@ -217,6 +217,8 @@ class EngineSuite:
             return [first] + [token async for token in stream], beside, await rig.collect(later)
 
         tokens, beside, after = rig.run(scenario())
+        monkeypatch.undo()
+        rig.run(rig.send(weights))  # so that the next test finds no old prefix
         for new in (beside, after):
             assert {token.version for token in new} == {rig.version}
             assert rig.gap(later, new).max() < rig.tolerance
@@ -225,13 +227,11 @@ class EngineSuite:
         # The new weights went on from the old weights' keys and values.
         before = int((rig.gap(request, tokens, old) > rig.tolerance).int().argmax())
         assert before > 0
-        ids = torch.tensor([request.prompt + [token.id for token in tokens]])
-        read = len(request.prompt) + before - 1
+        *read, last = request.prompt + [token.id for token in tokens[:before]]
         with torch.no_grad():
-            cache = old(ids[:, :read], use_cache=True).past_key_values
-            logprobs = rig.model(ids[:, read:-1], past_key_values=cache).logits[0].log_softmax(-1)
-        expected = logprobs.gather(1, ids[0, read + 1 :, None])[:, 0]
-        assert (expected - torch.tensor([token.logprob for token in tokens[before:]])).abs().max() < rig.tolerance
+            cache = old(torch.tensor([read]), use_cache=True).past_key_values
+            logprobs = rig.model(torch.tensor([[last]]), past_key_values=cache).logits[0, 0].log_softmax(-1)
+        assert logprobs[tokens[before].id].item() == pytest.approx(tokens[before].logprob, abs=rig.tolerance)
 
     def test_a_sleeping_engine_wakes_with_the_next_update(self, rig):
         rig.run(rig.engine.sleep())

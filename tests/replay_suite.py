@@ -88,7 +88,7 @@ def own_experts(model, ids, record=None):
 
 def conversation(rig, *seed):
     prompter = Prompter(ChatFormat(ModelConfig(name=rig.folder)))
-    return Conversation(rig.engine, prompter, seed, temperature=1.0, keep_cache=True)
+    return Conversation(rig.engine, prompter, seed, temperature=1.0, has_next_turn=True)
 
 
 async def reply(talk, ids, max_tokens=6):

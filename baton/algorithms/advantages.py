@@ -27,9 +27,9 @@ def weighted_rewards(episodes: Sequence[Episode], weights: Mapping[str, float]) 
     return rewards
 
 
-def overlong_penalty(lengths: np.ndarray, limit: int, share: float) -> np.ndarray:
-    """DAPO (Yu et al. 2025, equation 13): 0 until the last `share` of `limit`, then falling evenly to -1."""
-    return np.clip((limit * (1 - share) - lengths) / (limit * share), -1, 0) if share else np.zeros(len(lengths))
+def overlong_penalty(used: np.ndarray, share: float) -> np.ndarray:
+    """DAPO (Yu et al. 2025, equation 13): 0 until the last `share` of the budget is `used`, then falling to -1."""
+    return np.clip((1 - share - used) / share, -1, 0) if share else np.zeros(len(used))
 
 
 def scored_groups(rewards: np.ndarray, groups: Sequence[int] | np.ndarray) -> list[list[int]]:

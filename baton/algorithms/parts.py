@@ -128,7 +128,7 @@ class Algorithm:
 
     def __init__(self, algorithm: AlgorithmConfig, rollout: RolloutConfig) -> None:
         self.settings = algorithm.resolved()
-        self.max_tokens = rollout.max_new_tokens * rollout.max_turns
+        self.max_tokens = rollout.token_budget
         values = vars(self.settings) | {"max_tokens": self.max_tokens}
         self._offered = {name: values[name] for name in _SETTINGS}
         self.advantage = self._part("advantage")

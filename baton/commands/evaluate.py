@@ -25,8 +25,9 @@ from baton.controller.health import Health
 from baton.controller.outputs.console import Console
 from baton.controller.outputs.episode_files import episode_lines
 from baton.controller.outputs.run_folder import RunFolder, finite
-from baton.controller.preflight import folder_checks, inputs
+from baton.controller.preflight import folder_checks
 from baton.controller.preflight.memory_checks import with_memory_plan
+from baton.controller.preflight.problems import Problems
 from baton.controller.preflight.readiness import check_task, place
 from baton.controller.schedule.dispatch import WorkerLost
 from baton.controller.signals import first_of, run_stoppable, unless_stopped
@@ -36,7 +37,7 @@ from baton.support.storage import replace_file
 
 
 def run(config: Config, connect: Connect, trained: bool = False) -> None:
-    config, console, problems = eval_config(config, trained), Console(), inputs.Problems()
+    config, console, problems = eval_config(config, trained), Console(), Problems()
     checked = check_task(config, problems)
     with problems.collect():
         folder_checks.check_writable(config)

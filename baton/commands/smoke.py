@@ -43,7 +43,7 @@ async def smoke_test(
                 if error := next((episode.error for episode in batch.episodes if episode.error), None):
                     raise BatonError(in_task(task, f"An episode failed.\n{error}"))
                 console.say(in_task(task, f"Sampled and scored a group of {len(batch.episodes)}."))
-        for step in (1, 2):  # the optimizer's state exists only from the second on
+        for step in (1, 2):  # the second follows a weight transfer
             await fleet.trainers.train(longest := _longest_batch(placement.memory.apply(config), checked, step))
             await fleet.publish()
         console.say(f"Trained on sequences of {longest.episodes[0].total_tokens:,} tokens, and sent the weights.")

@@ -14,7 +14,7 @@ OWN_SECTIONS = ("data", "rewards", "rollout", "eval")  # those that a task can h
 _SHARED_BECAUSE = {
     "all tasks are sampled by the same replicas": (
         "rollout.engine rollout.replicas rollout.tensor_parallel rollout.pipeline_parallel rollout.engine_args "
-        "rollout.max_concurrent_episodes rollout.http rollout.http_host rollout.api_key"
+        "rollout.keep_cache rollout.max_concurrent_episodes rollout.http rollout.http_host rollout.api_key"
     ),
     "the trainer computes a batch's log-probs in one way": "rollout.temperature rollout.top_p rollout.top_k",
     "it becomes part of the exported model's template": "data.chat_template_kwargs",

@@ -13,12 +13,11 @@ from baton.controller.fleet.supervision import Fleet
 from baton.controller.recovery import Recovery
 from baton.controller.schedule.dispatch import WorkerLost
 from baton.controller.signals import ControllerLoop, Stopped, first_of, unless_stopped
-from baton.errors import BatonError, RolledBack, StepRefused
+from baton.errors import WORKER_LOST, BatonError, RolledBack, StepRefused
 
 T = TypeVar("T")
 Work = Callable[[Fleet], Awaitable[T]]
 _STOP_SECONDS = 5
-_WORKER_LOST = "A worker was lost"
 
 
 class FleetCalls:
@@ -30,7 +29,7 @@ class FleetCalls:
         self._healing = threading.Lock()
         self._is_down = True  # there is no fleet that can be used
         self._restarted_from: Checkpoint | None = None
-        self._restart_cause = _WORKER_LOST
+        self._restart_cause = WORKER_LOST
         self._fatal: BatonError | None = None  # why no further call can work
         self.postpone_stop = False  # the step has made its update, so a stop waits for the step to end
 
@@ -47,7 +46,7 @@ class FleetCalls:
         self._start_if_down()
         assert self._restarted_from is not None
         start, self._restarted_from = self._restarted_from, None
-        self._restart_cause = _WORKER_LOST
+        self._restart_cause = WORKER_LOST
         self.postpone_stop = False
         return start
 

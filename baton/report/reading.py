@@ -14,12 +14,12 @@ from typing import Any, TypeVar
 import yaml
 
 from baton.errors import ConfigError
+from baton.support.run_state import read_run_state
 
 T = TypeVar("T")
 Record = dict[str, Any]
 Column = dict[int, float]  # a metric, in the order of its steps
 
-_FORMAT = 1
 _LARGEST = 1e300  # an axis for larger values would overflow
 _SILENCE_SECONDS = 30  # a live run rewrites its heartbeat several times within this
 
@@ -103,19 +103,14 @@ def read_run(path: Path) -> SavedRun:
 
 def _state(path: Path) -> Record:
     try:
-        state = json.loads((path / "run.json").read_bytes())
-    except (FileNotFoundError, NotADirectoryError):
-        runs = sorted(file.parent for file in path.glob("*/run.json"))
-        example = f", such as {runs[-1]}" if runs else ""
-        advice = f"Name a run's output_dir{example}."
-        why = "is not a Baton run: it has no run.json" if path.is_dir() else "is not a folder"
-        raise ConfigError(f"{path} {why}. {advice}") from None
+        state = read_run_state(path)
     except OSError as error:
         raise ConfigError(f"Cannot read {path / 'run.json'}: {error.strerror}.") from None
-    except ValueError:
-        raise ConfigError(f"{path / 'run.json'} is damaged.") from None
-    if not isinstance(state, dict) or state.get("format") != _FORMAT:
-        raise ConfigError(f"{path} was not written by this version of Baton. Upgrade Baton.")
+    if state is None:
+        runs = sorted(file.parent for file in path.glob("*/run.json"))
+        example = f", such as {runs[-1]}" if runs else ""
+        why = "is not a Baton run: it has no run.json" if path.is_dir() else "is not a folder"
+        raise ConfigError(f"{path} {why}. Name a run's output_dir{example}.")
     return state
 
 

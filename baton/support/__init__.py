@@ -1,1 +1,1 @@
-"""Plumbing that knows nothing of RL: files, JSON, imports and processes. Private."""
+"""Small helpers that every layer may import. Private."""

@@ -237,7 +237,7 @@ def test_the_engine_batches_and_its_logprobs_are_the_plain_ones(model_folder, fa
     rig, passes = Rig(make_engine, folder, 1e-4, load=reference.load_published), []
 
     def sample(prompts):
-        requests = [Request(prompt, 12 - i, 1.0, (i,), keep_cache=True) for i, prompt in enumerate(prompts)]
+        requests = [Request(prompt, 12 - i, 1.0, (i,), has_next_turn=True) for i, prompt in enumerate(prompts)]
         replies = rig.sample(*requests)
         assert max(rig.gap(request, tokens).max() for request, tokens in zip(requests, replies)) < rig.tolerance
         return [prompt + [token.id for token in tokens] for prompt, tokens in zip(prompts, replies)]

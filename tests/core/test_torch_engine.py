@@ -77,7 +77,7 @@ def test_a_hybrid_model_prefills_a_groups_prompt_once(model_folder):
 def test_earlier_turns_are_not_prefilled_again(model_folder, family):
     rig, prompt = make_rig(model_folder(family)), PROMPT
     for turn in range(3):
-        request = Request(prompt, 5, 1.0, (turn,), keep_cache=True)
+        request = Request(prompt, 5, 1.0, (turn,), has_next_turn=True)
         (tokens,) = rig.sample(request)
         assert rig.gap(request, tokens).max() < 1e-4
         prompt = prompt + [token.id for token in tokens] + [1, 2, 3]
@@ -92,7 +92,7 @@ def test_random_arrivals_cancellations_and_a_small_cache_leave_every_logprob_rig
     async def client(number):
         await asyncio.sleep(rng.uniform(0, 0.3))
         prompt = PROMPT[: rng.integers(1, 40)] + rng.integers(5, 9, rng.integers(0, 3)).tolist()
-        request = Request(prompt, int(rng.integers(1, 50)), 1.0, (number,), keep_cache=bool(number % 2))
+        request = Request(prompt, int(rng.integers(1, 50)), 1.0, (number,), has_next_turn=bool(number % 2))
         tokens, stream = [], rig.engine.generate(request)
         async for token in stream:
             tokens.append(token)

@@ -62,7 +62,9 @@ def test_a_group_that_a_reward_compares_is_never_split():
     replicas = [Replica(random.Random(0)) for _ in range(2)]
 
     async def main():
-        await Dispatcher(lambda: replicas, 100, may_split=False).submit(block(1, 1, 8), 0)
+        dispatcher = Dispatcher(lambda: replicas, 100)
+        dispatcher.may_split = False
+        await dispatcher.submit(block(1, 1, 8), 0)
 
     asyncio.run(main())
     assert [request.indices for replica in replicas for request in replica.requests] == [range(8)]

@@ -217,7 +217,7 @@ class Learner:
         """Each episode is held against the budget of its own task."""
         lengths = np.array([episode.sampled_tokens for episode in episodes])
         budgets = np.array([self._token_budgets.get(episode.task, self._algorithm.max_tokens) for episode in episodes])
-        return overlong_penalty(lengths / budgets, 1, self._settings.overlong_share)
+        return overlong_penalty(lengths / budgets, self._settings.overlong_share)
 
     def _update(self, plan: StepPlan, batch: RankBatch, objective: Objective, step: int) -> Metrics:
         """Makes the step's optimizer updates, and returns the mean of what they report.

@@ -33,9 +33,7 @@ class LogprobModel(ABC):
         self._backend = backend
         self.policy = policy
 
-    def logprobs(
-        self, batch: RankBatch, distribution: Distribution, microbatches: Iterable[Microbatch] | None = None
-    ) -> Tensor:
+    def logprobs(self, batch: RankBatch, distribution: Distribution, microbatches: Iterable[Microbatch]) -> Tensor:
         """The caller holds `weights_in_place`."""
 
         def one_pass(pack: Pack) -> Tensor:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 from contextlib import suppress
 from dataclasses import replace
@@ -16,6 +15,7 @@ from baton.controller.checkpoints.best import Ranking
 from baton.controller.checkpoints.store import Checkpoints
 from baton.errors import ConfigError
 from baton.models.fingerprint import fingerprint
+from baton.support.run_state import read_run_state
 
 # The rest of the saved config may need files and variables that only the training job had.
 _KEYS = (
@@ -143,14 +143,10 @@ class EarlierRun:
 
 def _read_state(folder: Path) -> dict[str, Any]:
     try:
-        state = json.loads((folder / "run.json").read_bytes())
-    except (FileNotFoundError, NotADirectoryError):
-        hint = " Choose its checkpoint with --step." if folder.name.startswith("step-") else ""
-        raise ConfigError(
-            f"{folder} is not a run folder, since it has no run.json. Give the run's output_dir.{hint}"
-        ) from None
-    except (OSError, ValueError) as error:
+        state = read_run_state(folder)
+    except OSError as error:
         raise ConfigError(f"{folder / 'run.json'} cannot be read: {error}") from None
-    if not isinstance(state, dict) or state.get("format") != 1:
-        raise ConfigError(f"{folder} was not written by this version of Baton. Upgrade Baton.")
+    if state is None:
+        hint = " Choose its checkpoint with --step." if folder.name.startswith("step-") else ""
+        raise ConfigError(f"{folder} is not a run folder, since it has no run.json. Give the run's output_dir.{hint}")
     return state

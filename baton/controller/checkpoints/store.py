@@ -138,8 +138,7 @@ class Checkpoints:
                 self.remove(step)
 
     def remove_all(self) -> None:
-        for step in self._steps():
-            self.remove(step)
+        self.remove_after(-1)
         with suppress(OSError):
             self._fs.rmdir(self._path)
 

@@ -28,7 +28,7 @@ _DEFAULTS = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "MLFLOW_LOGGING_LEVEL": "ERROR",
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
-    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",  # the tracker retries by itself
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",  # Baton retries by itself
     "MLFLOW_HTTP_REQUEST_TIMEOUT": "20",
     "WANDB_ERROR_REPORTING": "false",
     "OPENAI_AGENTS_DISABLE_TRACING": "1",  # or the Agents SDK uploads every episode wherever OPENAI_API_KEY is set

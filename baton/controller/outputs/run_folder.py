@@ -18,9 +18,9 @@ from baton.config.schema import Config
 from baton.config.tree import dump_yaml, parse_yaml
 from baton.controller.outputs.episode_files import EpisodeFiles
 from baton.errors import ConfigError
+from baton.support.run_state import FORMAT, read_run_state
 from baton.support.storage import append_file, replace_file
 
-FORMAT = 1
 _OUR_NAMES = ("config.yaml", "metrics.jsonl", "eval.jsonl", "episodes", "checkpoints", "model")
 
 
@@ -36,19 +36,11 @@ class RunFolder:
 
     def state(self) -> dict[str, Any]:
         """`run.json`, or nothing for a new run. Refuses a folder with files that a new run would overwrite."""
-        try:
-            state = json.loads((self.path / "run.json").read_bytes())
-        except (FileNotFoundError, NotADirectoryError):
-            if taken := [name for name in _OUR_NAMES if _holds_something(self.path / name)]:
-                raise ConfigError(
-                    f"output_dir: {self.path} holds {taken[0]} but is not a Baton run. Choose another folder."
-                ) from None
-            return {}
-        except ValueError:
-            raise ConfigError(f"output_dir: {self.path / 'run.json'} is damaged. Choose another folder.") from None
-        if state.get("format") != FORMAT:
-            raise ConfigError(f"output_dir: {self.path} was not written by this version of Baton. Upgrade Baton.")
-        return state
+        if (state := read_run_state(self.path)) is not None:
+            return state
+        if taken := [name for name in _OUR_NAMES if _holds_something(self.path / name)]:
+            raise ConfigError(f"output_dir: {self.path} holds {taken[0]} but is not a Baton run. Choose another.")
+        return {}
 
     def update_state(self, **changes: Any) -> None:
         with self._state_lock:  # MLflow's thread writes here too
@@ -126,8 +118,8 @@ class RunFolder:
 def other_run(folder: str, ours: Path) -> dict[str, Any] | None:
     """The state of the run in `folder`, if there is one there and it is not `ours`."""
     try:
-        return None if ours.exists() and ours.samefile(folder) else json.loads(Path(folder, "run.json").read_bytes())
-    except (OSError, ValueError):
+        return None if ours.exists() and ours.samefile(folder) else read_run_state(Path(folder))
+    except (OSError, ConfigError):
         return None
 
 

@@ -1,7 +1,7 @@
 """Multi-turn episodes as MLflow traces. Imported only once there is one to send.
 
 `MlflowClient.start_trace` and `mlflow.start_span` export to the process's global tracking URI, whatever the client's,
-and swallow errors. That URI belongs to the user's program, and the tracker must see an outage to try again. So each
+and swallow errors. That URI belongs to the user's program, and the logger must see an outage to try again. So each
 trace is built from MLflow's entities and stored through a client for the run's own URI.
 """
 
@@ -51,7 +51,7 @@ def sampled_traces(batch: Batch, result: StepResult, count: int, decode: Decode)
 
 
 class EpisodeTrace:
-    """One episode's trace, made on the event loop and sent later from the tracker's thread."""
+    """One episode's trace, made on the event loop and sent later from the logger's thread."""
 
     def __init__(
         self,

@@ -17,6 +17,7 @@ from baton.controller.outputs.loggers import mlflow_logger
 from baton.controller.outputs.loggers.choosing import chosen_loggers
 from baton.controller.outputs.run_lock import exclusive
 from baton.controller.preflight import folder_checks, inputs, model_checks, paths, replay_checks
+from baton.controller.preflight.problems import Problems
 from baton.controller.preflight.reward_trial import try_rewards
 from baton.controller.signals import run_stoppable
 from baton.support.storage import finish_interrupted_writes
@@ -26,7 +27,7 @@ from baton.support.storage import finish_interrupted_writes
 def ready(config: Config, connect: Connect, console: Console, only_checking: bool = False) -> Iterator[inputs.Checked]:
     """Makes every check, and holds the run folder and the connection to Ray."""
     with ExitStack() as stack:
-        problems = inputs.Problems()
+        problems = Problems()
         if checked := check_task(config, problems):
             config = checked.config
             stack.callback(checked.start.close)
@@ -59,7 +60,7 @@ def ready(config: Config, connect: Connect, console: Console, only_checking: boo
         yield checked
 
 
-def check_task(config: Config, problems: inputs.Problems, needs_weights: bool = True) -> inputs.Checked | None:
+def check_task(config: Config, problems: Problems, needs_weights: bool = True) -> inputs.Checked | None:
     """The checks that need neither the run folder nor Ray."""
     if checked := inputs.check_inputs(config, problems, needs_weights):
         with problems.collect():

@@ -56,10 +56,10 @@ class _Work:
 class Dispatcher:
     """The queue of groups for one fleet's replicas. `capacity` is the episodes that each may play at once."""
 
-    def __init__(self, replicas: Callable[[], Iterable[Replica]], capacity: int, may_split: bool = True) -> None:
+    def __init__(self, replicas: Callable[[], Iterable[Replica]], capacity: int) -> None:
         self._replicas = replicas
         self._capacity = capacity
-        self.may_split = may_split
+        self.may_split = True
         self._queue: list[_Work] = []
         self._load: Counter[Replica] = Counter()  # unfinished episodes
         self._tasks: set[asyncio.Task[None]] = set()

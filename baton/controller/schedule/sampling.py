@@ -86,8 +86,12 @@ class Scheduler:
 
     def row_number(self, row: Row, task: str | None) -> int | None:
         """Its place in the task's `data.train`, if this step drew it from there."""
+        draw = self._draw_of(row, task)
+        return draw.row if draw else None
+
+    def _draw_of(self, row: Row, task: str | None) -> Draw | None:
         draw = self._drawn.get(id(row))
-        return draw.row if draw and draw.task == task else None
+        return draw if draw and draw.task == task else None
 
     def task_of(self, row: Row, given: str | None = None) -> str | None:
         """The task that is `given`, or that it was drawn from, or that it names. Raises BadRow if that is no task."""
@@ -110,8 +114,7 @@ class Scheduler:
             if task not in self._views:
                 first = next(iter(self._views))
                 raise BadRow(f"it needs a task. Pass task={first!r}, or give the row a column '{TASK}'.")
-            draw = self._drawn.get(id(row))
-            draw = draw if draw and draw.task == task else None
+            draw = self._draw_of(row, task)
             if draw and draw.number not in self._seeded:
                 self._seeded.add(draw.number)
                 submission.draws.append(draw.number)

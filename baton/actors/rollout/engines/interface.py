@@ -24,7 +24,7 @@ class Request:
     seed: tuple[int, ...]
     stop_ids: frozenset[int] = frozenset()
     top_logprobs: int = 0
-    keep_cache: bool = False  # another turn is likely to continue this one
+    has_next_turn: bool = False  # or is likely to, so its cache is worth keeping
     experts_from: int = 0  # an engine that records experts leaves out those of the prompt's tokens before this one
     streamed: bool = False  # a client is waiting for each token. Otherwise an engine may hand them over in runs.
     top_p: float = 1.0  # of the probability that `top_k` leaves

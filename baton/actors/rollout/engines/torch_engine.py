@@ -197,7 +197,7 @@ class TorchEngine:
 
     def _finish(self, job: _Job) -> None:
         self._running.remove(job)
-        self.decoder.remove(job, keep=job.request.keep_cache)
+        self.decoder.remove(job, keep=job.request.has_next_turn)
 
     @torch.no_grad()
     @half_the_threads()

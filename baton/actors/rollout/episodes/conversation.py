@@ -39,7 +39,7 @@ class Conversation:
         prompter: Prompter,
         seed: tuple[int, ...],
         temperature: float,
-        keep_cache: bool,
+        has_next_turn: bool,
         top_p: float = 1.0,
         top_k: int | None = None,
         stop: Sequence[str] = (),
@@ -48,7 +48,7 @@ class Conversation:
         self._engine = engine
         self._prompter = prompter
         self._seed = seed
-        self._keep_cache = keep_cache
+        self._has_next_turn = has_next_turn
         self._turns_started = 0
         self.sampling = Sampling(temperature, top_p, top_k)  # the run's
         self.notices: list[str] = []  # for the user, about an agent's requests
@@ -95,7 +95,7 @@ class Conversation:
             seed,
             chat.stop_ids,
             top_logprobs,
-            self._keep_cache,
+            self._has_next_turn,
             experts_from=already_recorded(self.turns, context.ids),
             streamed=on_token is not None,
             top_p=sampling.top_p,

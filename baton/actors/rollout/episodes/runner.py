@@ -156,13 +156,13 @@ class EpisodeRunner:
                     return play
 
     def _new_play(self, request: GroupRequest, index: int, toolbox: Toolbox) -> Play:
-        keep_cache = self._config.max_turns > 1
+        has_next_turn = self._config.max_turns > 1
         conversation = Conversation(
             self._engine,
             self._prompter,
             (*request.seed, index),
             request.temperature,
-            keep_cache,
+            has_next_turn,
             request.top_p,
             request.top_k,
             request.stop,

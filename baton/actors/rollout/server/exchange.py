@@ -53,7 +53,7 @@ class Exchange:
             caller.prompter,
             (seed,),
             rollout.temperature,
-            keep_cache=True,
+            has_next_turn=True,
             top_p=rollout.top_p,
             top_k=rollout.top_k,
             stop=rollout.stop,

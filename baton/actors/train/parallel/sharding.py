@@ -45,12 +45,11 @@ def layers(module: torch.nn.Module) -> list[torch.nn.Module]:
     return [layer for child in module.children() for layer in layers(child)]
 
 
-def shard(policy: Policy, device: torch.device, dtype: torch.dtype, train: TrainConfig | None = None) -> Policy:
+def shard(policy: Policy, device: torch.device, dtype: torch.dtype, train: TrainConfig) -> Policy:
     """Collective. Spreads the policy over the ranks as `train` says, and makes it compute on `device` in `dtype`.
 
     Trained parameters get float32 master weights, and frozen ones are held in `dtype`.
     """
-    train = train or TrainConfig()
     policy.mesh = Mesh(train.shard_size, train.context_parallel)
     if policy.mesh.context.size > 1 and not policy.supports_packing:
         raise ConfigError(f"train.context_parallel: set it to 1. A model here must run {policy.path}.")

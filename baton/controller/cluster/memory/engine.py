@@ -52,7 +52,7 @@ class EngineMemory:
         return self._prefill_tokens * per_token + logits + _CUDA_GRAPHS
 
     def sync(self) -> float:
-        """The most that either end of a weight update holds: a bucket, its clones, and a layer that is being reloaded.
+        """The most that either end of a weight update holds: buckets, their clones, and a layer that is being reloaded.
 
         A tensor that is larger than a bucket, such as an embedding, travels whole. LoRA is counted as a full update,
         which is what an engine gets if it cannot take the adapter alone.

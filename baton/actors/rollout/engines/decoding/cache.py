@@ -11,6 +11,8 @@ from torch import Tensor
 
 from baton.models.tokens import shared_length
 
+_MOST_ENTRIES = 1024
+
 
 class Cached(NamedTuple):
     """What is kept of one sequence."""
@@ -75,16 +77,15 @@ class CacheRows:
 class PrefixCache:
     """Finished sequences that a later prompt may continue. Evicts the least recently used."""
 
-    def __init__(self, max_bytes: int, max_entries: int = 1024) -> None:
+    def __init__(self, max_bytes: int) -> None:
         self._entries: list[tuple[np.ndarray, Cached, int]] = []  # with their sizes in bytes
         self._max_bytes = max_bytes
-        self._max_entries = max_entries
 
     def add(self, tokens: np.ndarray, cached: Cached) -> None:
         self._entries = [entry for entry in self._entries if shared_length(entry[0], tokens) < len(entry[0])]
         self._entries.append((tokens, cached, cached.bytes))
         total = sum(size for _, _, size in self._entries)
-        while total > self._max_bytes or len(self._entries) > self._max_entries:
+        while total > self._max_bytes or len(self._entries) > _MOST_ENTRIES:
             total -= self._entries.pop(0)[2]
 
     def longest_match(self, tokens: np.ndarray) -> tuple[int, Cached | None]:
