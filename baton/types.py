@@ -186,6 +186,7 @@ class TrainOptions:
     loss: Code | None = None
     advantages: list[Any] | None = None  # final: they are not compared within groups or whitened
     columns: dict[str, list[Any]] = field(default_factory=dict)  # for a loss that asks for them by name
+    loss_digest: str = ""  # of the loss and all that it refers to
 
 
 @dataclass

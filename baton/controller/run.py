@@ -170,6 +170,7 @@ class Run:
         """Saves the last step that ended, unless the weights have moved on from it."""
         if self.can_save:
             with suppress(RolledBack):
+                self.calls.run_to_completion(lambda fleet: fleet.trainers.stop_training_ahead())
                 self.calls.run_to_completion(lambda fleet: self._saver.save_on_leaving(fleet.trainers, self._progress))
         self.wait_for_save()
 

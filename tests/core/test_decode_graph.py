@@ -124,15 +124,41 @@ def test_a_replay_applies_an_adapter_that_arrives_after_the_proof(model_folder, 
 
 def test_long_answers_take_few_captures_and_the_cache_never_moves(model_folder, monkeypatch):
     _, decoder = open_decoder(model_folder(num_hidden_layers=1), capture=lambda one_pass: one_pass)
-    sizes, resize = [], cache.CacheRows.resize
-    monkeypatch.setattr(cache.CacheRows, "resize", lambda rows, *size: (sizes.append(size), resize(rows, *size)))
+    sizes, step = set(), decoder.step
+
+    def watched():
+        result = step()
+        sizes.add(tuple((rows.rows, rows.tokens) for rows in (decoder._prefix_rows, decoder._tail_rows)))
+        return result
+
+    monkeypatch.setattr(decoder, "step", watched)
     play(decoder, script(12, 512, 1))
-    assert len(sizes) == 2  # once for the prompts, and once for the answers
-    assert max(tokens for _, tokens in sizes) == 512
+    assert sizes == {((4, 64), (0, 0)), ((4, 64), (12, 512))}  # once for the prompts, and once for the answers
     assert decoder.shortcut.captures <= 6
     decoder.weights_changed()
     play(decoder, script(9, 40, 5))
     assert len(sizes) == 2
+
+
+def test_the_cache_takes_no_room_to_spare_beyond_its_size(model_folder):
+    _, decoder = open_decoder(model_folder(), capture=lambda one_pass: one_pass)
+    decoder._cache_bytes = 1000 * decoder._token_bytes
+
+    def held():
+        return sum(rows.rows * rows.tokens for rows in (decoder._prefix_rows, decoder._tail_rows))
+
+    assert decoder.add("endless", [5, 6], 32768)
+    for _ in range(3):
+        decoder.step()
+        decoder.append("endless", 7)
+    decoder.remove("endless")
+    assert held() <= 256
+
+    plain = reference.load(model_folder())
+    for prompt, reply in [(200, 3), (3, 200), (200, 3)]:  # each side gives back what it took before
+        samples = [(0, [5 + prompt] * prompt, [9] * reply)]
+        assert largest_gap(plain, samples, play(decoder, samples)) < 1e-4
+        assert held() <= 1250
 
 
 def stale(one_pass):

@@ -95,6 +95,10 @@ def check_running_out(folder, **train):
         with failing(backend.policy, [number], layer=1, backward=backward):
             assert_same_step((train_on(learner, episodes).metrics, state_of(learner)), expected, retries=1)
 
+    later = train_on(learner, episodes, 2).metrics
+    assert learner._limit.tokens == 250  # the trunks were given up, and not the size
+    assert later["tokens/packed"] > expected[0]["tokens/packed"] + SYSTEM
+
 
 def test_running_out_of_memory_in_a_trunk_or_after_it_changes_nothing(model_folder):
     check_running_out(model_folder())

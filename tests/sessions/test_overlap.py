@@ -44,8 +44,10 @@ def test_early_work_is_kept_where_train_agrees_with_it_and_every_update_is_exact
         assert kept >= 4 and not wasted
 
         # With advantages and a loss of one's own.
+        sign = torch.tensor(-1.0)
+
         def loss(logprobs, advantages, size):
-            return -logprobs * advantages * size
+            return sign * logprobs * advantages * size
 
         def advantages(group):
             return [np.sin(episode.index + np.arange(episode.sampled_tokens)) for episode in group]
@@ -62,8 +64,13 @@ def test_early_work_is_kept_where_train_agrees_with_it_and_every_update_is_exact
         papers.descend(model, -torch.cat(terms).mean(), LR)
         recompute.assert_exported(model, session.export(tmp_path / "after"))
 
+        # A step that takes the first group to finish, and leaves the rest.
+        pending = session.submit(session.draw())
+        session.train(next(pending.as_completed()))
+        assert session._run._scheduler.position == 3
+
     lines = reference.records(tmp_path / "run/metrics.jsonl")
     model = reference.load(model_folder())
-    for line in lines[:-1]:
+    for line in lines[:-2]:
         reference.sgd_step(model, reference.records(tmp_path / f"run/episodes/{line['step']:06d}.jsonl"), LR)
     recompute.assert_exported(model, tmp_path / "before")

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import ray
-from ray import cloudpickle
 
 from baton.actors.worker import Setup, Worker, on_node
 from baton.errors import ConfigError
@@ -268,7 +267,7 @@ class TrainActor(Worker):
 
 def _arguments(batch: Batch, options: TrainOptions) -> tuple[int, list[Episode], Fetch, TrainOptions, list[Any]]:
     """For the learner. Two episodes have the same key if they have the same transcript and the same kind of loss."""
-    kind = cloudpickle.dumps((options.loss, options.advantages is None, sorted(options.columns)))
+    kind = options.loss_digest, options.advantages is None, *sorted(options.columns)
     return batch.step, batch.episodes, _fetcher(batch), options, [(kind, *stored) for stored in batch.transcripts]
 
 

@@ -60,7 +60,8 @@ class Estimator:
             return tuple(model.policy.rope.regime(length) for model in models)
 
         data = self._backend.policy.mesh.data
-        with_trunks = self._backend.carries_trunks and all(model.policy.path.carries_prefixes for model in models)
+        can_carry = self._backend.carries_trunks and all(model.policy.path.carries_prefixes for model in models)
+        with_trunks = can_carry and self._limit.allows_trunks
         return RankBatch(episodes, minibatches, fetch, budget, self._backend.device, regime, data, early, with_trunks)
 
     def estimate(self, plan: StepPlan, batch: RankBatch, frozen: dict[str, LogprobModel]) -> Estimates:

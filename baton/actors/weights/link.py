@@ -8,7 +8,6 @@ IPC to a rank on the sender's own GPU, since NCCL refuses two ranks on one devic
 from __future__ import annotations
 
 import json
-import os
 import socket
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -83,9 +82,10 @@ class Link:
         self._opened: tuple[HostHandle, Tensor] | None = None  # a receiver's view of that
 
     def host_buffer(self, size: int) -> HostBuffer:
-        if self._host_buffer is None or self._host_buffer.handle.size < size:
-            self._host_buffer = HostBuffer(size)
-        return self._host_buffer
+        buffer = self._host_buffer
+        if buffer is None or buffer.handle.size < size:
+            buffer = self._host_buffer = HostBuffer(size)
+        return buffer
 
     def send(self, header: dict[str, Any], data: Tensor | None = None) -> None:
         """Returns once the receivers no longer need `data`."""
@@ -138,6 +138,7 @@ class Link:
         """From any thread. Ends a wait on the link, which gloo itself does not always do when the peer dies."""
         if self not in _CLOSED:
             _CLOSED.append(self)
+            self._host_buffer = None
             if self._nccl:
                 self._nccl.abort()
 
@@ -181,11 +182,12 @@ class Link:
 
 def _share_a_host(store: Any, rank: int, size: int, host: str) -> bool:
     """Collective. Whether every rank has the sender's address, and can open its memory."""
-    if not hasattr(os, "memfd_create"):
-        return False
     if rank == 0:
-        trial = HostBuffer(1)
-        store.set("trial", json.dumps([host, trial.handle]))
+        try:
+            trial = HostBuffer(1)
+            store.set("trial", json.dumps([host, trial.handle]))
+        except (AttributeError, OSError, RuntimeError):  # it is not Linux, or a container forbids it
+            store.set("trial", json.dumps([None, None]))
     senders_host, handle = json.loads(store.get("trial"))
     store.set(f"shares/{rank}", "yes" if senders_host == host and HostHandle(*handle).can_be_opened() else "")
     return all([store.get(f"shares/{other}") for other in range(size)])  # noqa: C419, the trial must outlast them all
@@ -203,7 +205,7 @@ def send_weights(
     checksum = Checksum()
     broken = list[int]()
     in_flight: list[Future[None]] = []
-    where: dict[str, HostHandle] = {}
+    in_use: dict[str, HostBuffer] = {}  # held here too, since the link that owns it may close before the others
 
     def send(header: dict[str, Any], data: Tensor | None = None) -> None:
         for key in links.keys() - broken:
@@ -218,9 +220,8 @@ def send_weights(
             in_flight.pop().result()
 
     def in_host_memory(size: int, device: torch.device) -> Tensor:
-        buffer = on_this_host[0].host_buffer(size)
-        where["host"] = buffer.handle
-        return buffer.data
+        in_use["host"] = on_this_host[0].host_buffer(size)
+        return in_use["host"].data
 
     on_this_host = [link for link in links.values() if link.uses_host_memory]
     shared: Allocate | None = in_host_memory if on_this_host else None
@@ -230,7 +231,8 @@ def send_weights(
         for entries, data in fill_buckets(weights, bucket_bytes, shared, wait):
             for names, tensor in unpack(entries, data):
                 checksum.add(names, tensor)
-            header = {"tensors": entries, "bytes": len(data), "offset": data.storage_offset(), **where}
+            header = {"tensors": entries, "bytes": len(data), "offset": data.storage_offset()}
+            header |= {name: buffer.handle for name, buffer in in_use.items()}
             wait()
             in_flight.append(sending.submit(send, header, data))
             del data, tensor  # or they would keep a buffer that is being replaced

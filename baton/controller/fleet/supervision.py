@@ -99,7 +99,10 @@ class Fleet:
 
     async def prepare_to_sample(self) -> None:
         self._replicas_wanted.set()  # a step that has made its update runs to its end, even after a signal
-        await self.publish()
+        if self.overlaps and all(replica.version == self.trainers.version for replica in self._replicas):
+            self.dispatcher.pump()  # publishing would wait for the trainers' early work
+        else:
+            await self.publish()
 
     async def usage(self) -> Metrics:
         models = [model.handle for model in self._models if model.handle and model.loaded.is_set()]

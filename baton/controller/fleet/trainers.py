@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import asyncio
+import hashlib
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
+from dataclasses import replace
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 import ray
+from ray import cloudpickle
 
 from baton.actors.train.actor import TrainActor
 from baton.actors.train.parallel.shard_index import write_index
@@ -40,6 +43,7 @@ class Trainers:
         self.lock = asyncio.Lock()  # held for each collective call
         self.started = asyncio.Event()
         self._has_reserved = False
+        self._is_leaving = False
 
     async def supervise(self) -> None:
         """Starts the ranks, and raises WorkerLost once one of them is lost."""
@@ -55,7 +59,7 @@ class Trainers:
     async def train(self, batch: Batch, options: TrainOptions | None = None) -> StepResult | None:
         """None if the step was abandoned."""
         shared_batch = ray.put(batch)  # or it would be serialised once for each rank
-        shared_options = ray.put(options)
+        shared_options = _shared(options or TrainOptions())
         async with self._lock_with_devices():
             result = await self._on_all(lambda rank: rank.call(TrainActor.train, shared_batch, shared_options))
             if result is not None:
@@ -63,9 +67,15 @@ class Trainers:
         return result
 
     async def train_ahead(self, batch: Batch, options: TrainOptions) -> None:
-        shared_batch, shared_options = ray.put(batch), ray.put(options)
+        shared_batch, shared_options = ray.put(batch), _shared(options)
         async with self.lock:
-            await self._on_all(lambda rank: rank.call(TrainActor.train_ahead, shared_batch, shared_options))
+            if not self._is_leaving:
+                await self._on_all(lambda rank: rank.call(TrainActor.train_ahead, shared_batch, shared_options))
+
+    async def stop_training_ahead(self) -> None:
+        """For good, and at the next pass, so that the last save need not wait."""
+        self._is_leaving = True
+        await self.abandon()
 
     async def logprobs(self, batch: Batch, model: Model, temperature: float | None) -> list[np.ndarray] | None:
         """None if the work was abandoned."""
@@ -134,3 +144,8 @@ class Trainers:
         """Returns rank 0's answer."""
         answers = await asyncio.gather(*map(call, self.ranks))
         return answers[0]
+
+
+def _shared(options: TrainOptions) -> Any:
+    """The digest is taken here, because a rank's copy of a tensor in the loss would pickle differently each time."""
+    return ray.put(replace(options, loss_digest=hashlib.sha256(cloudpickle.dumps(options.loss)).hexdigest()))

@@ -168,8 +168,11 @@ class Scheduler:
     async def collect(self, submission: Submission) -> list[Group]:
         """The groups, in the order of their rows."""
         batches = await asyncio.gather(*(asyncio.shield(place.done) for place in submission.places))
-        self._uncollected.discard(submission)
+        self.count_as_collected(submission)
         return list(map(_group_of, batches))
+
+    def count_as_collected(self, submission: Submission) -> None:
+        self._uncollected.discard(submission)
 
     def cancel(self, submission: Submission) -> None:
         self._uncollected.discard(submission)

@@ -52,6 +52,8 @@ class Overlap:
     async def offer_as_they_finish(self, scheduler: Scheduler, submission: Submission) -> None:
         """Guesses that these groups are the step's batch. The last ones to finish are left to `train`."""
         count = len(submission.requests)
+        updates = self._algorithm.minibatches
+        in_first_update = count if updates == 1 else 0.75 * (count // updates)  # masked episodes move its end
         known: set[int] = set()
         while True:
             finished = await scheduler.finished(submission, known)
@@ -59,7 +61,7 @@ class Overlap:
             if len(known) == count:
                 return
             for number, (episodes, transcripts) in finished.items():
-                if number < count // self._algorithm.minibatches and not self._will_be_dropped(episodes):
+                if number + 1 <= in_first_update and not self._will_be_dropped(episodes):
                     self.offer(Offer(episodes, transcripts, TrainOptions()))
 
     def close(self) -> None:

@@ -105,13 +105,13 @@ class Step:
                 await self._overlap.offer_as_they_finish(self._scheduler, submission)
             return dict(enumerate(await self._scheduler.collect(submission)))
 
-        views = list(self._wait_for(submission, collect).values())
-        self._sampled += [view for group in views for view in group]
-        return views
+        return list(self._wait_for(submission, collect).values())
 
     def finished(self, submission: Submission, known: Collection[int]) -> dict[int, list[EpisodeView]]:
         self._may_guess = False
-        return self._wait_for(submission, lambda: self._scheduler.finished(submission, known))
+        groups = self._wait_for(submission, lambda: self._scheduler.finished(submission, known))
+        self._scheduler.count_as_collected(submission)  # since these may be trained before the rest are asked for
+        return groups
 
     def _wait_for(
         self, submission: Submission, groups: Callable[[], Awaitable[dict[int, Group]]]
@@ -125,7 +125,9 @@ class Step:
 
         with self._watch("wait_for_rollouts"):
             found = self._calls.run_unless_stopped(wait)
-        submission.views |= self._views({n: group for n, group in found.items() if n not in submission.views})
+        new = self._views({number: group for number, group in found.items() if number not in submission.views})
+        self._sampled += [view for group in new.values() for view in group]
+        submission.views |= new
         return {number: submission.views[number] for number in found}
 
     def episode(self, source: Any, tools: Any, task: str | None) -> EpisodeView:

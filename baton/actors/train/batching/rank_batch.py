@@ -58,7 +58,7 @@ class RankBatch:
         self.lengths = self._all_lengths[self.indices]
         transcripts = dict(zip(self.indices, fetch(self.indices)))
         self._regime = regime
-        self._with_trunks = with_trunks
+        self.with_trunks = with_trunks
         self._parts = [[each for index in chosen for each in transcripts[index].sequences] for chosen in mine]
         self.repack(budget)
         self.sampler_logprobs = self._column("logprobs").float()
@@ -152,7 +152,7 @@ class RankBatch:
         packs = pack_sequences(sequences, budget, regime)
         most = int(all_reduce(torch.tensor(len(packs), device=self._device), "MAX"))
         packs += [filler_pack()] * (most - len(packs))
-        if self._with_trunks and budget:
+        if self.with_trunks and budget:
             packs = split_off_trunks(packs, budget, regime, self._device)
         microbatches = []
         for pack in packs:

@@ -25,6 +25,7 @@ class MicrobatchLimit:
 
     def __init__(self, train: TrainConfig, device: torch.device) -> None:
         self.tokens = train.microbatch_tokens
+        self.allows_trunks = True  # they are given up first, since a smaller micro-batch would have the same trunk
         self._train = train
         self._device = device
         self._retries = 0
@@ -51,15 +52,17 @@ class MicrobatchLimit:
                 self._wait_for_device()
             # Only here, past the handler, does the traceback let go of the pass's activations.
             self._free_memory(policy)
-            longest, can_split = self._describe(batch)
-            if can_split and tokens > 1:
+            longest, can_split, has_trunks = self._describe(batch)
+            if has_trunks:
+                self.allows_trunks = batch.with_trunks = False
+                batch.repack(tokens)
+            elif can_split and tokens > 1:
                 tokens = max(1, min(tokens, longest) // 2)
                 batch.repack(tokens)
             elif is_last_try:
                 raise StepRefused(f"{self._advice(policy, longest)}\n{first_failure(cause, self._device)}")
             else:
                 is_last_try = True  # the memory may have been there, but in pieces
-                batch.repack(0)  # a sequence takes a little less without a trunk
             retries += 1
 
     def take_metrics(self) -> Metrics:
@@ -78,15 +81,16 @@ class MicrobatchLimit:
         gc.collect()
         torch.cuda.empty_cache()
 
-    def _describe(self, batch: RankBatch) -> tuple[int, bool]:
-        """Collective. The tokens in the longest micro-batch of any rank, and whether any holds several sequences."""
+    def _describe(self, batch: RankBatch) -> tuple[int, bool, bool]:
+        """Collective. The longest micro-batch of any rank, and whether any has several sequences, or a trunk."""
         packs = [microbatch.pack for microbatch in batch.microbatches()]
         mine = [
-            max((pack.tokens_before + len(pack.ids) for pack in packs), default=0),
+            max((len(pack.ids) for pack in packs), default=0),
             any(len(pack.members) > 1 for pack in packs),
+            any(pack.trunk for pack in packs),
         ]
-        longest, can_split = all_reduce(torch.tensor(mine, device=self._device), "MAX").tolist()
-        return longest, bool(can_split)
+        longest, can_split, has_trunks = all_reduce(torch.tensor(mine, device=self._device), "MAX").tolist()
+        return longest, bool(can_split), bool(has_trunks)
 
     def _advice(self, policy: Policy, longest: int) -> str:
         train = self._train

@@ -25,6 +25,7 @@ from baton.models.attention.packed import describe_pass, run_packed
 from baton.models.experts import ExpertLayers
 
 PREFILL_TOKENS = 2048  # in one pass
+_SPARE = 1.25  # the most that the rows may hold with room to spare, against the cache's size
 _TAIL_GROWTH = 4  # when the longest tail fills its row, the rows become this many times as long
 
 
@@ -151,30 +152,35 @@ class BatchDecoder:
         return rows * (tokens * self._token_bytes + self._state_bytes)
 
     def _make_room(self) -> None:
-        """Growing copies the whole cache, so it leaves room to spare, though no more than the samples may use.
+        """Growing copies the cache, so it leaves room to spare, though no more than the samples may use.
 
-        Under a graph, each tail gets all of that room at once.
+        While memory allows, neither side shrinks, and under a graph each tail gets all its room at once. The cache
+        then soon stops moving.
         """
-        longest = max(len(prefix.tokens) for prefix in self._prefixes)
-        if not self._prefix_rows.has_room(len(self._prefixes), longest):
-            self._grow(self._prefix_rows, len(self._prefixes), longest + longest // 4)
         samples = self._samples.values()
-        longest = max(len(sample.tail) for sample in samples)
-        if longest and not self._tail_rows.has_room(len(samples), longest):
-            limit = max(sample.max_tokens for sample in samples)
-            is_fixed = self.shortcut and self.shortcut.fixes_addresses
-            self._grow(
-                self._tail_rows, len(samples), max(longest, limit if is_fixed else min(_TAIL_GROWTH * longest, limit))
-            )
-
-    def _grow(self, cache: CacheRows, rows: int, tokens: int) -> None:
-        """The other side keeps its size too if memory allows, so that the cache soon stops moving."""
+        prompt = max(len(prefix.tokens) for prefix in self._prefixes)
+        tail = max(len(sample.tail) for sample in samples)
+        tails = len(samples) if tail else 0
+        if self._prefix_rows.has_room(len(self._prefixes), prompt) and self._tail_rows.has_room(tails, tail):
+            return
         if self.shortcut:
             self.shortcut.clear()
-        other = self._tail_rows if cache is self._prefix_rows else self._prefix_rows
-        larger = max(rows, cache.rows), max(tokens, cache.tokens)
-        fits = self._bytes_for(*larger) + self._bytes_for(other.rows, other.tokens) <= self._cache_bytes
-        cache.resize(*(larger if fits else (rows, tokens)))
+        limit = max(tail, *(sample.max_tokens for sample in samples))
+        needed = {self._prefix_rows: (len(self._prefixes), prompt), self._tail_rows: (tails, tail)}
+        least = {
+            self._prefix_rows: (len(self._prefixes), prompt + prompt // 4),
+            self._tail_rows: (tails, min(_TAIL_GROWTH * tail, limit)),
+        }
+        is_fixed = self.shortcut and self.shortcut.fixes_addresses
+        wanted = least | ({self._tail_rows: (tails, limit)} if is_fixed else {})
+        ample = {
+            cache: (cache.rows, cache.tokens) if cache.has_room(*needed[cache]) else cache.grown_to(*wanted[cache])
+            for cache in needed
+        }
+        fits = sum(self._bytes_for(*size) for size in ample.values()) <= _SPARE * self._cache_bytes
+        sizes = ample if fits else least
+        for cache in sorted(sizes, key=lambda cache: not cache.has_room(*sizes[cache])):  # one that shrinks goes first
+            cache.resize(*sizes[cache])
 
     def _start_tails(self) -> None:
         """A sample gets a row once it has a token. It starts from its prefix's recurrent states."""

@@ -37,6 +37,10 @@ def round_up(size: int, step: int) -> int:
     return math.ceil(size / step) * step
 
 
+def _rounded(rows: int, tokens: int) -> tuple[int, int]:
+    return round_up(rows, 4), math.ceil(tokens / 32) * 32
+
+
 class CacheRows:
     """One sequence per row, in tensors [rows, ...] that a pass reads and writes in place."""
 
@@ -49,10 +53,15 @@ class CacheRows:
     def has_room(self, rows: int, tokens: int) -> bool:
         return rows <= self.rows and tokens <= self.tokens
 
+    def grown_to(self, rows: int, tokens: int) -> tuple[int, int]:
+        """The size that it would have with room for these too."""
+        return _rounded(max(rows, self.rows), max(tokens, self.tokens))
+
     def resize(self, rows: int, tokens: int) -> None:
         """Moves to new tensors of at least this size, keeping what lies in the first `rows` and `tokens`."""
-        rows = round_up(rows, 4)
-        tokens = math.ceil(tokens / 32) * 32
+        rows, tokens = _rounded(rows, tokens)
+        if (rows, tokens) == (self.rows, self.tokens):
+            return
         for i, old in enumerate(self.by_token):
             self.by_token[i] = old.new_zeros(rows, old.shape[1], tokens, old.shape[3])
             self.by_token[i][: self.rows, :, : self.tokens] = old[:rows, :, :tokens]
