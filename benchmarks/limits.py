@@ -11,10 +11,17 @@ from workloads import MODELS
 
 
 class Limits:
+    """The best that any `measure` has found. A shared machine has slow minutes, which would flatter the shares."""
+
     def __init__(self, device: str, dtype: str) -> None:
-        found = subprocess.check_output([sys.executable, __file__, device, dtype])  # so this process holds no device
-        self.flops, self.bandwidth, self.parameters, self.head = map(float, found.split())
-        self.bytes = self.parameters * (4 if dtype == "float32" else 2)
+        self._command = [sys.executable, __file__, device, dtype]  # so that this process holds no device
+        self._value_bytes = 4 if dtype == "float32" else 2
+        self.flops = self.bandwidth = 0.0
+
+    def measure(self) -> None:
+        flops, bandwidth, self.parameters, self.head = map(float, subprocess.check_output(self._command).split())
+        self.flops, self.bandwidth = max(self.flops, flops), max(self.bandwidth, bandwidth)
+        self.bytes = self.parameters * self._value_bytes
 
     def __str__(self) -> str:
         return f"Limits: {self.flops / 1e9:.0f} GFLOPS in matrix products, {self.bandwidth / 1e9:.0f} GB/s of reading"

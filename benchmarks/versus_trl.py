@@ -59,10 +59,11 @@ def spread(values: list[float]) -> str:
     return f"{statistics.median(values):.2f} ({min(values):.2f} to {max(values):.2f})"
 
 
-def compare(workload: str) -> None:
+def compare(workload: str) -> list[dict[str, Any]]:
+    """Returns the steps of Baton's that were timed."""
     found: dict[str, dict[str, list[float]]] = {side: defaultdict(list) for side in arguments.sides.split(",")}
     headline, own_steps = "seconds to reward 0.8" if workload == "demo" else "seconds a step", []
-    limits = Limits(arguments.device, dtype)
+    limits.measure()
     for seed in range(arguments.rounds * (2 if workload == "demo" else 1)):
         for side, figures in found.items():
             with tempfile.TemporaryDirectory() as scratch:
@@ -85,12 +86,14 @@ def compare(workload: str) -> None:
     if len(found) == 2:
         ratio = statistics.median(found["TRL"][headline]) / statistics.median(found["Baton"][headline])
         print(f"{workload}: Baton is {ratio:.2f} times as fast")
-    if own_steps:
-        passes = SIZES[arguments.device][workload][2] * (TOOL_TURNS if workload == "tools" else 1)
-        print(f"{workload}: the floor is {spread([limits.floor(step) for step in own_steps])} seconds a step. {limits}")
-        print(f"{workload}, Baton:", limits.shares(own_steps, passes))
     sys.stdout.flush()
+    return own_steps
 
 
-for chosen in arguments.workloads:
-    compare(chosen)
+limits = Limits(arguments.device, dtype)
+timed = {workload: compare(workload) for workload in arguments.workloads}
+print(limits)
+for workload in filter(timed.get, timed):
+    passes = SIZES[arguments.device][workload][2] * (TOOL_TURNS if workload == "tools" else 1)
+    print(f"{workload}: the floor is {spread(list(map(limits.floor, timed[workload])))} seconds a step")
+    print(f"{workload}, Baton:", limits.shares(timed[workload], passes))
