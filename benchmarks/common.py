@@ -1,6 +1,7 @@
 """What the benchmarks share: running a command while watching its memory, and reading a run's records."""
 
 import json
+import math
 import os
 import subprocess
 import sys
@@ -20,8 +21,11 @@ ROOT = Path(__file__).resolve().parent.parent
 @dataclass
 class Measured:
     seconds: float
-    peak_gib: float  # proportional set size of the whole process tree, so shared pages count once
+    memory: list[tuple[float, float]]  # when, and the GiB of the whole process tree, with shared pages counted once
     line_times: list[tuple[float, str]]  # when each line of output appeared
+
+    def peak_gib(self, until: float = math.inf) -> float:
+        return max(gib for at, gib in self.memory if at <= until)
 
     def first(self, start: str) -> float:
         return next(at for at, line in self.line_times if line.startswith(start))
@@ -34,7 +38,7 @@ def measure(
     with tempfile.NamedTemporaryFile("r") as log, open(log.name, "w") as output:
         started = time.perf_counter()
         process = psutil.Popen(command, cwd=ROOT, stdout=output, stderr=subprocess.STDOUT, env=os.environ | (env or {}))
-        lines, peak, resident, polls, enough = [], 0, 0, 0, False
+        lines, memory, resident, polls, enough = [], [(0.0, 0.0)], 0, 0, False
         while True:
             ended, new = process.poll() is not None, log.readlines()
             lines += [(time.perf_counter() - started, line) for line in new]
@@ -43,11 +47,12 @@ def measure(
             if not enough and (enough := any(map(until, new))):
                 process.terminate()
             if (polls := polls + 1) % 20 == 0 and (now := _tree_memory(process, exact=False)) > 1.01 * resident:
-                peak, resident = max(peak, _tree_memory(process, exact=True)), now
+                memory.append((time.perf_counter() - started, _tree_memory(process, exact=True) / 2**30))
+                resident = now
             time.sleep(0.1)
     if process.returncode and not enough:
         raise RuntimeError("".join(line for _, line in lines[-40:]))
-    return Measured(time.perf_counter() - started, peak / 2**30, lines)
+    return Measured(time.perf_counter() - started, memory, lines)
 
 
 def train(config: str, folder: Path, *overrides: str, core: int | None = None) -> tuple[Measured, list[dict[str, Any]]]:

@@ -22,7 +22,7 @@ def rows(folder: Path) -> None:
             file.writelines(json.dumps({"prompt": f"What is {i} + {i}? " * 4}) + "\n" for i in range(count))
         overrides = f"data.train={folder}/big.jsonl", f"output_dir={folder}/check"
         measured = measure([sys.executable, "-m", "baton", "check", config, *overrides])
-        print(f"checking {count:,} rows: {measured.seconds:.0f} s, peak memory {measured.peak_gib:.2f} GiB")
+        print(f"checking {count:,} rows: {measured.seconds:.0f} s, peak memory {measured.peak_gib():.2f} GiB")
 
 
 def steps(folder: Path) -> None:
@@ -48,7 +48,7 @@ def sized(folder: Path, prompts: int, words: int) -> None:
     print(
         f"{prompts} prompts of {lines[-1]['rollout-0/engine/prefilled_tokens'] // prompts} tokens: first step done "
         f"after {measured.first('step '):.0f} s, {statistics.median(line['time/step'] for line in lines[1:]):.2f} s a "
-        f"step, peak memory {measured.peak_gib:.2f} GiB"
+        f"step, peak memory {measured.peak_gib():.2f} GiB"
     )
 
 

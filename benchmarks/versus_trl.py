@@ -69,7 +69,9 @@ def compare(workload: str) -> list[dict[str, Any]]:
             with tempfile.TemporaryDirectory() as scratch:
                 measured, steps = run(side, workload, seed, Path(scratch))
             figures["seconds to start"].append(measured.first("step ") - steps[0]["time/step"])
-            figures["peak GiB of host memory"].append(measured.peak_gib)
+            last_step = max(at for at, line in measured.line_times if line.startswith("step "))
+            figures["peak GiB of host memory in the steps"].append(measured.peak_gib(until=last_step))
+            figures["GiB with the end of the run"].append(measured.peak_gib())  # only Baton writes the model there
             if workload == "demo":
                 figures[headline].append(
                     next((at for at, line in measured.line_times if has_learnt(line)), float("inf"))
