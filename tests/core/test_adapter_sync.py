@@ -59,6 +59,7 @@ def test_sampler_and_trainer_agree_after_each_adapter_update(model_folder, tmp_p
 
 
 def test_an_adapter_moves_under_two_percent_of_the_bytes_of_every_weight(model_folder, monkeypatch):
+    monkeypatch.setattr("baton.actors.weights.link._share_a_host", lambda *_: False)  # so every byte is broadcast
     broadcast, moved = Link._broadcast, []
     monkeypatch.setattr(Link, "_broadcast", lambda link, data: moved.append(data.nbytes) or broadcast(link, data))
     folder = model_folder(hidden_size=256, intermediate_size=512)

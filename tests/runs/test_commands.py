@@ -145,6 +145,7 @@ def test_a_wheel_and_a_git_install_each_train_outside_the_checkout_at_the_same_t
     for name in ("wheel", "git"):
         reference.check_run(tmp_path / name / "run", model_folder(), LR)
         assert "<mark title" in (tmp_path / name / "run/report.html").read_text()
+        assert {path.name for path in (tmp_path / name).rglob("baton/**/*.c")} == {"llama.c", "product.c"}
     assert [record["step"] for record in reference.records(tmp_path / "git/run/eval.jsonl")] == [0, 1, 2]
     for step in (1, 2):
         plain, evaluated = (

@@ -1,7 +1,10 @@
 """A session whose trainers start on each group as it finishes, recomputed in float64."""
 
+import time
+
 import numpy as np
 import papers
+import pytest
 import recompute
 import reference
 import torch
@@ -74,3 +77,29 @@ def test_early_work_is_kept_where_train_agrees_with_it_and_every_update_is_exact
     for line in lines[:-2]:
         reference.sgd_step(model, reference.records(tmp_path / f"run/episodes/{line['step']:06d}.jsonl"), LR)
     recompute.assert_exported(model, tmp_path / "before")
+
+
+def test_a_run_that_is_ending_saves_without_waiting_for_early_work(ray_cluster, model_folder, tmp_path):
+    train = {"overlap": True, "max_tokens_per_microbatch": 1}
+    config = settings(tmp_path, model_folder(), train=train, checkpoint={"every": 100})
+    passes = tmp_path / "passes"
+    passes.touch()
+
+    def slow_loss(logprobs):
+        passes.write_text(passes.read_text() + ".")
+        time.sleep(1)
+        return -logprobs
+
+    def step(session):
+        groups = session.sample(session.draw(), generations=16)
+        if session.step == 1:
+            return session.train(groups)
+        session.train_ahead(groups[0], loss=slow_loss)
+        while not passes.read_text():
+            time.sleep(0.05)
+        raise ValueError("the end")
+
+    with pytest.raises(baton.BatonError, match="the end"):
+        baton.train(config, step=step)
+    assert len(passes.read_text()) < 8
+    assert (tmp_path / "run/checkpoints/step-000001/commit.json").exists()

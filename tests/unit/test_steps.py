@@ -70,10 +70,10 @@ class World:
         self.fleet = self.trainers = self
         self.saved = dict(saved or {0: Checkpoint(0, 0, {})})
         self.batches, self.options, self.logged, self.requests, self.lagging = {}, {}, {}, [], []
-        self.dispatcher, self.has_diverged, self.killed_replicas = None, False, False
+        self.dispatcher, self.has_diverged, self.killed_replicas, self.overlaps = None, False, False, False
         self.prepare_to_sample = self.publish
         self.wait = self.review = nothing
-        self.usage = self.replace_blocked = self.account_for = self.abandon = nothing
+        self.usage = self.replace_blocked = self.account_for = self.abandon = self.stop_training_ahead = nothing
 
     async def start(self):
         await self.close()
