@@ -35,6 +35,13 @@ class Rig:
     async def collect(self, request):
         return [token async for token in self.engine.generate(request)]
 
+    async def collect_across_update(self, request, weights):
+        await self.connect()
+        stream = self.engine.generate(request)
+        first = await anext(stream)
+        await self.send(weights)
+        return [first] + [token async for token in stream]
+
     def sample(self, *requests):
         async def all_at_once():
             return await asyncio.gather(*map(self.collect, requests))
@@ -187,14 +194,7 @@ class EngineSuite:
         rig.change_weights()
         weights = rig.weights()
 
-        async def scenario():
-            await rig.connect()
-            stream = rig.engine.generate(request)
-            first = await anext(stream)
-            await rig.send(weights)
-            return [first] + [token async for token in stream]
-
-        tokens = rig.run(scenario())
+        tokens = rig.run(rig.collect_across_update(request, weights))
         new = torch.tensor([token.version == rig.version for token in tokens])
         assert len(tokens) == 200
         assert new.any() and not new.all()

@@ -95,14 +95,7 @@ class TruncationSuite:
         rig.change_weights()
         weights = rig.weights()
 
-        async def scenario():
-            await rig.connect()
-            stream = rig.engine.generate(request)
-            first = await anext(stream)
-            await rig.send(weights)
-            return [first] + [token async for token in stream]
-
-        tokens = rig.run(asyncio.wait_for(scenario(), 120))
+        tokens = rig.run(asyncio.wait_for(rig.collect_across_update(request, weights), 120))
         count = sum(token.version != rig.version for token in tokens)
         assert 0 < count < len(tokens) == 150
         assert_drawn_from(tokens[:count], expected_rows(old, request, tokens)[:count], rig.tolerance)

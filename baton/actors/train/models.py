@@ -140,9 +140,7 @@ class Models:
             self.get("teacher")
 
     def get(self, name: str) -> LogprobModel:
-        """Collective."""
-        if name not in ("policy", "reference", "teacher"):
-            raise StepRefused(f"There is no model '{name}'. Choose 'policy', 'reference' or 'teacher'.")
+        """Collective. The name is policy, reference or teacher."""
         return getattr(self, name)
 
     def paths(self) -> dict[str, str]:
