@@ -31,6 +31,7 @@ parser.add_argument("--steps", type=int, default=6, help=f"in each run, of which
 parser.add_argument("--sides", default="Baton,TRL")
 parser.add_argument("--trl-mode", choices=["generate", "continuous", "vllm"], help="vllm on GPUs by default")
 parser.add_argument("--trl-microbatches", type=int)
+parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="changes to Baton's config")
 arguments = parser.parse_args()
 if arguments.steps <= WARM_UP:
     parser.error(f"--steps must be more than the {WARM_UP} that warms up")
@@ -45,7 +46,7 @@ def has_learnt(line: str) -> bool:
 def run(side: str, workload: str, seed: int, folder: Path) -> tuple[Measured, list[dict[str, Any]]]:
     steps = 20 if workload == "demo" else arguments.steps
     config = str(write_config(folder, workload, steps, arguments.device, dtype, arguments.gsm8k, seed))
-    command, env = [sys.executable, "-u", "train.py", config], {}
+    command, env = [sys.executable, "-u", "train.py", config, *arguments.set], {}
     if side == "TRL":
         parts = arguments.trl_microbatches or MICROBATCHES[arguments.device][workload][1]
         mode = arguments.trl_mode or ("vllm" if on_gpu else "generate")
