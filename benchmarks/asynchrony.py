@@ -20,6 +20,7 @@ STEPS, WARM_UP, STALENESS, SIZE = 13, 3, 2, 8
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--groups", type=int, default=16, help=f"in a step, each of {SIZE} episodes")
 parser.add_argument("--words", type=int, default=55, help="in a prompt")
+parser.add_argument("--rollouts", type=float, default=1, help="how long they take, as a multiple of training")
 arguments = parser.parse_args()
 rng = random.Random(0)
 slowest = statistics.fmean(max(tiny_task.long_tail(rng) for _ in range(arguments.groups * SIZE)) for _ in range(200))
@@ -46,13 +47,14 @@ with tempfile.TemporaryDirectory() as scratch:
         cluster={"cpus_per_actor": 1, "device": "cpu"},
     )
     bare = timed_run(folder, "bare", 0, WARM_UP + 2 + STALENESS)
-    delay = (bare["time/train"] - bare["time/wait_for_rollouts"]) / slowest
+    delay = (arguments.rollouts * bare["time/train"] - bare["time/wait_for_rollouts"]) / slowest
     on_policy = timed_run(folder, "on-policy", delay, STEPS)
     faster = ("train.overlap=true", f"algorithm.max_staleness={STALENESS}")
     found = {setting: timed_run(folder, setting, delay, STEPS, setting) for setting in faster}
 
 rollouts, training = on_policy["time/wait_for_rollouts"], on_policy["time/train"]
 print(f"Each side alone: rollouts {rollouts:.2f} s, training {training:.2f} s")
+print(f"With no delays, rollouts take {bare['time/wait_for_rollouts']:.2f} s")
 for setting, times in ({"on-policy": on_policy} | found).items():
     step = times["time/step"]
     print(f"{setting}: {step:.2f} s a step, {step / max(rollouts, training):.2f} times the slower side's own time")
