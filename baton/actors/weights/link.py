@@ -205,7 +205,7 @@ def send_weights(
     checksum = Checksum()
     broken = list[int]()
     in_flight: list[Future[None]] = []
-    in_use: dict[str, HostBuffer] = {}  # held here too, since the link that owns it may close before the others
+    in_use: HostBuffer | None = None  # held here too, since the link that owns it may close before the others
 
     def send(header: dict[str, Any], data: Tensor | None = None) -> None:
         for key in links.keys() - broken:
@@ -220,8 +220,9 @@ def send_weights(
             in_flight.pop().result()
 
     def in_host_memory(size: int, device: torch.device) -> Tensor:
-        in_use["host"] = on_this_host[0].host_buffer(size)
-        return in_use["host"].data
+        nonlocal in_use
+        in_use = on_this_host[0].host_buffer(size)
+        return in_use.data
 
     on_this_host = [link for link in links.values() if link.uses_host_memory]
     shared: Allocate | None = in_host_memory if on_this_host else None
@@ -232,7 +233,8 @@ def send_weights(
             for names, tensor in unpack(entries, data):
                 checksum.add(names, tensor)
             header = {"tensors": entries, "bytes": len(data), "offset": data.storage_offset()}
-            header |= {name: buffer.handle for name, buffer in in_use.items()}
+            if in_use:
+                header["host"] = in_use.handle
             wait()
             in_flight.append(sending.submit(send, header, data))
             del data, tensor  # or they would keep a buffer that is being replaced
